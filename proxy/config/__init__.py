@@ -1,0 +1,1 @@
+"""`proxy.toml` as typed settings: one module for each table, and the loader."""

@@ -1,0 +1,56 @@
+"""`[[models]]`: a model and the workers that serve it."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, PositiveInt, field_validator
+
+from proxy.config.base import LocalFile, Table, resolve
+from proxy.config.connection import ConnectionSettings, WorkerUrl
+from proxy.config.pool import PoolSettings
+
+
+class SamplingDefaults(Table):
+    """They take the place of the model's own defaults; a request overrides both."""
+
+    temperature: float | None = Field(None, ge=0)
+    top_p: float | None = Field(None, gt=0, le=1)
+    top_k: PositiveInt | None = None
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, gt=0)
+    max_tokens: PositiveInt | None = None
+
+
+class ModelSettings(Table):
+    name: str = Field(min_length=1)
+    aliases: tuple[str, ...] = ()
+    workers: tuple[WorkerUrl, ...] = Field(min_length=1)
+    protocol: str = "auto"
+    served_name: str | None = None
+    """The model's name at the workers. Left out: ask them."""
+    tokenizer: str | None = None
+    """A hub id or a folder. Left out: ask the workers."""
+    chat_template: LocalFile | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    tool_format: str = "auto"
+    reasoning_format: str = "auto"
+    grammar_backend: Literal["xgrammar", "guidance", "outlines"] = "xgrammar"
+    grammar_start: Literal["auto", "first_token", "after_reasoning"] = "auto"
+    """When the workers begin to apply a grammar. `auto` asks them."""
+    context_length: PositiveInt | None = None
+    token_cache_mb: int = Field(64, ge=0)
+    sampling: SamplingDefaults = SamplingDefaults()
+    connection: ConnectionSettings = ConnectionSettings()
+    pool: PoolSettings = PoolSettings()
+
+    @field_validator("tokenizer")
+    @classmethod
+    def _folder_or_hub_id(cls, value: str | None) -> str | None:
+        if value is None:
+            return None
+        folder = resolve(Path(value))
+        if folder.is_dir():
+            return str(folder)
+        if value.startswith(("/", ".", "~")) or folder.exists():
+            raise ValueError(f"there is no folder at {folder}")
+        return value

@@ -1,0 +1,72 @@
+"""Typed errors. Each has a stable code and a message that says what to change.
+
+Messages reach clients, logs and traces, so they never hold a secret.
+"""
+
+from typing import ClassVar
+
+
+class ConfigError(Exception):
+    """The operator's set-up cannot work. Shown as one message, with no traceback."""
+
+
+class ProxyError(Exception):
+    """A request failed. Each API writes this in its own error shape.
+
+    `param` names what is at fault. Below the API layer it is an attribute of `Request` or
+    `Sampling`, such as `items` or `max_tokens`, which each API translates to its own field.
+    """
+
+    status: ClassVar[int] = 500
+    code = "internal_error"
+
+    def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.param = param
+        if code is not None:
+            self.code = code
+
+
+class InvalidRequest(ProxyError):
+    status = 400
+    code = "invalid_request"
+
+
+class Unauthorized(ProxyError):
+    status = 401
+    code = "invalid_api_key"
+
+
+class Forbidden(ProxyError):
+    status = 403
+    code = "forbidden"
+
+
+class NotFound(ProxyError):
+    status = 404
+    code = "not_found"
+
+
+class Overloaded(ProxyError):
+    """Answered with a `Retry-After` header."""
+
+    status = 429
+    code = "overloaded"
+
+
+class WorkerFailed(ProxyError):
+    status = 502
+    code = "worker_failed"
+
+
+class Unavailable(ProxyError):
+    """Something that the request needs is down for now: every worker, a server or the store."""
+
+    status = 503
+    code = "unavailable"
+
+
+class WorkerTimeout(ProxyError):
+    status = 504
+    code = "worker_timeout"

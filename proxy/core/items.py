@@ -1,0 +1,86 @@
+"""A conversation is an ordered sequence of items, whichever API it arrived on."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+Role: TypeAlias = Literal["system", "developer", "user", "assistant"]
+
+
+@dataclass(frozen=True, slots=True)
+class Media:
+    """An attachment, which only a chat upstream can take."""
+
+    at: int
+    """Its place in the text that it accompanies, in characters."""
+    part: dict[str, object]
+    """The attachment as a Chat Completions content part."""
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    role: Role
+    text: str
+    media: tuple[Media, ...] = ()
+    name: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Thought:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    id: str
+    name: str
+    arguments: str
+    """JSON text as it was written, so possibly broken."""
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    call_id: str
+    text: str
+    is_error: bool = False
+    media: tuple[Media, ...] = ()
+
+
+Item: TypeAlias = Text | Thought | Call | Result
+
+
+@dataclass(slots=True)
+class Turn:
+    """What the assistant wrote between two inputs."""
+
+    thought: str = ""
+    text: str = ""
+    calls: tuple[Call, ...] = ()
+
+
+def turns(items: Iterable[Item]) -> Iterator[Text | Result | Turn]:
+    """Group the assistant's items into the messages that templates and chat upstreams take.
+
+    Text that follows text, or a thought that follows text, opens a new turn, unless calls are
+    still waiting for their results.
+    """
+    turn: Turn | None = None
+    for item in items:
+        if isinstance(item, Result) or (isinstance(item, Text) and item.role != "assistant"):
+            if turn is not None:
+                yield turn
+                turn = None
+            yield item
+            continue
+        if turn is not None and turn.text and not turn.calls and not isinstance(item, Call):
+            yield turn
+            turn = None
+        turn = turn or Turn()
+        if isinstance(item, Call):
+            turn.calls += (item,)
+        elif isinstance(item, Thought):
+            turn.thought += item.text
+        else:
+            turn.text += item.text
+    if turn is not None:
+        yield turn

@@ -1,0 +1,187 @@
+"""The one request that every API decodes to.
+
+A request is immutable: a stage passes on `dataclasses.replace(request, ...)`. The dictionaries
+inside it are shared, and never changed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+from proxy.core.items import Item
+
+Json: TypeAlias = dict[str, Any]
+GrammarKind: TypeAlias = Literal[
+    "json_schema", "json_object", "regex", "choice", "grammar", "structural_tag"
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+    """A JSON Schema. None means that the tool takes no arguments."""
+    strict: bool | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ToolChoice:
+    """A named choice is `required` with one name and `parallel` off."""
+
+    mode: Literal["none", "auto", "required"] = "auto"
+    names: tuple[str, ...] | None = None
+    """The only tools that may be called. None allows all."""
+    parallel: bool = True
+
+    def allows(self, name: str) -> bool:
+        return self.mode != "none" and (self.names is None or name in self.names)
+
+
+@dataclass(frozen=True, slots=True)
+class Constraint:
+    """The shape that the client asked the answer to have."""
+
+    kind: GrammarKind
+    value: Any
+    """A schema, None for `json_object`, a pattern, a list of choices, EBNF text, or a tag."""
+    param: str
+    """The client's name for the field, for error messages."""
+    strict: bool = True
+    """False lets a schema be loosened where the backend cannot enforce it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Grammar:
+    """What the worker is told to enforce."""
+
+    kind: GrammarKind
+    value: str
+    """A pattern or EBNF text as it is; the other kinds as JSON text; empty for `json_object`."""
+    tool_format: str | None = None
+    """The format that calls come in under this grammar, when it is not the model's own."""
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """None leaves a parameter to the model's default."""
+
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    logit_bias: Mapping[int, float] | None = None
+    logprobs: int | None = None
+    """How many alternatives to report for each token; 0 reports the chosen token alone."""
+    stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+    clamp: bool = False
+    """Lower `max_tokens` to the room left in the context, where it would otherwise be refused."""
+
+
+@dataclass(frozen=True, slots=True)
+class Thinking:
+    enabled: bool | None = None
+    effort: str | None = None
+    separate: bool = True
+    """False keeps the thought in the content, with its tags."""
+
+
+@dataclass(frozen=True, slots=True)
+class McpSource:
+    """A request for the tools of one MCP server."""
+
+    label: str
+    url: str | None = None
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    allowed: tuple[str, ...] | None = None
+    read_only: bool = False
+    """Offer only the tools that the server marks read-only."""
+    ask: bool = False
+    """Whether the client wants to approve calls. It can tighten the operator's policy only."""
+    ask_overrides: Mapping[str, bool] = field(default_factory=dict)
+    """`ask` for single tools, by name."""
+
+
+@dataclass(frozen=True, slots=True)
+class Approval:
+    """The client's answer to an `ApprovalNeeded` event."""
+
+    id: str
+    approved: bool
+    reason: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Mcp:
+    sources: tuple[McpSource, ...] = ()
+    approvals: tuple[Approval, ...] = ()
+    """Answers that no earlier reply has acted on."""
+    max_calls: int | None = None
+    visible: bool = False
+    """The API keeps MCP calls in its history and can ask for approval; otherwise they are hidden
+    rounds, which the loop restores."""
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    id: str = "anonymous"
+    """A digest of the API key. It scopes everything that is stored."""
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """The HTTP headers, with lower-case names. They may hold secrets."""
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    ids: Sequence[int]
+    text: str = ""
+    opening: str = ""
+    """The end of `text` that already belongs to the reply: the generation prompt and any prefill.
+    It alone decides whether the output starts inside a thought."""
+
+
+@dataclass(frozen=True, slots=True)
+class Generation:
+    """A finished round, exactly as a worker saw it, so that the next can extend it."""
+
+    request: Request
+    ids: Sequence[int]
+    """The output, with the end-of-turn token if the worker sent one."""
+    worker: str
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    id: str
+    model: str
+    items: tuple[Item, ...] = ()
+    raw: str | tuple[int, ...] | None = None
+    """A completion's prompt, in place of `items`. It is not templated, nor its output parsed."""
+    tools: tuple[Tool, ...] = ()
+    tool_choice: ToolChoice = ToolChoice()
+    constraint: Constraint | None = None
+    sampling: Sampling = Sampling()
+    n: int = 1
+    thinking: Thinking = Thinking()
+    prefill: bool = False
+    """The last item is the start of the reply, which the model continues."""
+    template_args: Json = field(default_factory=dict)
+    mcp: Mcp = Mcp()
+    caller: Caller = field(default_factory=Caller)
+    extra: Json = field(default_factory=dict)
+    """Fields that the API does not know. A chat upstream gets them; otherwise they are warned of."""
+
+    # Set on the way down, each by one stage.
+    previous: Generation | None = None
+    """The round that this one continues: `items` are its items, its reply, then results."""
+    prompt: Prompt | None = None
+    grammar: Grammar | None = None

@@ -1,0 +1,85 @@
+"""The middleware contract: a request goes down, and a stream of events comes up.
+
+`await call_next(request)` returns once the worker has first answered, or raises a `ProxyError`.
+Whoever holds a stream either hands it on or closes it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack
+from typing import Protocol, Self, TypeAlias
+
+from proxy.core.events import Event, Finish
+from proxy.core.request import Request
+
+
+class Transform(Protocol):
+    """Edits the events of one stream. It is synchronous and does no I/O."""
+
+    def feed(self, events: list[Event]) -> list[Event]:
+        """Return what to pass on. A `Finish` must be passed on, and stay last."""
+
+    def finish(self) -> list[Event]:
+        """Return what is still held, after the last `feed`. It goes before the `Finish`."""
+
+
+class Stream:
+    """Batches of events, in order. A batch is never empty, and `Finish` ends its batch."""
+
+    __slots__ = ("_cleanup", "_source", "_transforms", "warnings")
+
+    def __init__(self, source: AsyncIterator[list[Event]]) -> None:
+        self._source = source
+        self._transforms: list[Transform] = []
+        self._cleanup: list[Callable[[], Awaitable[object]]] = []
+        self.warnings: list[str] = []
+        """What the request asked for and does not get. Sent as `x-proxy-warning` headers."""
+
+    def pipe(self, transform: Transform) -> Self:
+        """Pass every batch through `transform`, after those added earlier."""
+        self._transforms.append(transform)
+        return self
+
+    def on_close(self, cleanup: Callable[[], Awaitable[object]]) -> Self:
+        """Await `cleanup` on closing. Unlike a generator's `finally`, it runs even if unread."""
+        self._cleanup.append(cleanup)
+        return self
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> list[Event]:
+        while True:
+            events = await self._source.__anext__()
+            last = bool(events) and type(events[-1]) is Finish
+            for transform in self._transforms:
+                if not events:
+                    break
+                events = transform.feed(events)
+                if last:
+                    events = [*events[:-1], *transform.finish(), events[-1]]
+            if events:
+                return events
+
+    async def aclose(self) -> None:
+        """Free the worker and all else behind this stream. Closing twice does nothing more."""
+        cleanups, self._cleanup = self._cleanup, []
+        async with AsyncExitStack() as stack:
+            for cleanup in reversed(cleanups):
+                stack.push_async_callback(cleanup)
+            if close := getattr(self._source, "aclose", None):
+                await close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+
+Next: TypeAlias = Callable[[Request], Awaitable[Stream]]
+
+
+class Middleware(Protocol):
+    async def __call__(self, request: Request, call_next: Next) -> Stream: ...

@@ -1,0 +1,19 @@
+"""What a store promises. Records are scoped by caller, and expire."""
+
+from typing import Literal, Protocol, TypeAlias
+
+Kind: TypeAlias = Literal["response", "approval", "rounds"]
+
+
+class Store(Protocol):
+    """Every method raises `Unavailable` if the store is down or full."""
+
+    async def put(self, caller: str, kind: Kind, key: str, value: bytes) -> None:
+        """Write a record. Once this returns, the record survives a crash."""
+
+    async def get(self, caller: str, kind: Kind, key: str) -> bytes | None: ...
+
+    async def take(self, caller: str, kind: Kind, key: str) -> bytes | None:
+        """Read and delete at once: of several processes that try, one gets the record."""
+
+    async def aclose(self) -> None: ...

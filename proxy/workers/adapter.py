@@ -1,0 +1,94 @@
+"""What an engine protocol must provide. An adapter speaks to one worker and knows no other.
+
+Adapters raise `InvalidRequest` when the request is at fault, which is never retried and costs the
+worker nothing, and `Overloaded`, `Unavailable`, `WorkerTimeout` or `WorkerFailed` otherwise.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, Protocol
+
+from proxy.core.request import Grammar, GrammarKind, Prompt, Sampling
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerInfo:
+    """What a worker says of itself. None means that its protocol does not tell."""
+
+    protocol: str
+    model: str | None = None
+    tokenizer: str | None = None
+    """A hub id or a path on the worker's machine."""
+    context_length: int | None = None
+    vocab_size: int | None = None
+    eos_ids: tuple[int, ...] = ()
+    sampling: Mapping[str, float] = field(default_factory=dict)
+    """The model's defaults, by the names in `Sampling`."""
+    grammar_start: Literal["first_token", "after_reasoning"] | None = None
+    grammars: frozenset[GrammarKind] = frozenset()
+    """The kinds of grammar that the protocol can carry."""
+    unsupported: frozenset[str] = frozenset()
+    """The fields of `Sampling` that the protocol cannot carry."""
+    chat: bool = False
+    """The worker takes messages, and renders and parses them itself."""
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    id: str
+    """Unique to this attempt."""
+    prompt: Prompt
+    sampling: Sampling
+    """With the model's defaults applied and `max_tokens` set. `stop` is the proxy's to match."""
+    grammar: Grammar | None = None
+    markers: Sequence[str] = ()
+    """Special tokens that must show, for a protocol that returns text."""
+    headers: Mapping[str, str] = field(default_factory=dict)
+    """Trace context, to send as headers or metadata."""
+
+
+@dataclass(slots=True)
+class TokenLogprob:
+    id: int
+    logprob: float
+    top: Sequence[tuple[int, float]] = ()
+
+
+@dataclass(slots=True)
+class Chunk:
+    """New output. Counts are totals, and 0 until the worker reports them."""
+
+    ids: Sequence[int] = ()
+    text: str | None = None
+    """Set only by a protocol whose ids are incomplete; it then takes the place of decoding."""
+    logprobs: Sequence[TokenLogprob] = ()
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    """Set only beside `text`; otherwise the proxy counts ids."""
+    finish: Literal["stop", "length"] | None = None
+
+
+class Chunks(Protocol):
+    """One generation under way."""
+
+    async def read(self) -> Chunk:
+        """Wait for more. The last chunk has `finish`; a stream that ends without one raises."""
+
+    def cancel(self) -> None:
+        """Free the worker at once. Harmless when repeated, or after the last chunk."""
+
+
+class Adapter(Protocol):
+    async def describe(self) -> WorkerInfo: ...
+
+    async def check(self) -> None:
+        """Raise unless the worker is healthy."""
+
+    async def fetch_tokenizer(self, folder: Path) -> bool:
+        """Write the worker's tokenizer files into `folder`. False if it does not offer them."""
+
+    async def generate(self, job: Job) -> Chunks:
+        """Send the job. A refusal is raised here or by the first `read`."""
+
+    async def aclose(self) -> None: ...
