@@ -178,7 +178,7 @@ class Request:
     mcp: Mcp = Mcp()
     caller: Caller = field(default_factory=Caller)
     extra: Json = field(default_factory=dict)
-    """Fields that the API does not know. A chat upstream gets them; otherwise they are warned of."""
+    """Fields that the API does not use. A chat upstream gets them; elsewhere, a warning."""
 
     # Set on the way down, each by one stage.
     previous: Generation | None = None
