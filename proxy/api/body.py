@@ -1,0 +1,90 @@
+"""From bytes to a typed body, with errors that name the field."""
+
+import re
+from typing import Any, TypeVar
+
+import msgspec
+
+from proxy.config.server import Limits
+from proxy.core.errors import InvalidRequest
+from proxy.core.request import Json, Request
+
+T = TypeVar("T")
+
+_FAULT = re.compile(r"(.*?)(?: - at (?:`key` in )?`\$(.*)`)?", re.DOTALL)
+_MISSING = re.compile(r"Object missing required field `(.*)`")
+_TOOL_NAME = re.compile(r"[\w.:/-]{1,256}")
+
+
+def parse(data: bytes, limits: Limits) -> Json:
+    # Decoded, a small value takes some twenty times its bytes, so they are counted first.
+    if len(data) > limits.values and sum(map(data.count, (b",", b"[", b"{"))) > limits.values:
+        raise _over("JSON values in the body", "values", limits.values)
+    try:
+        body = msgspec.json.decode(data)
+    except RecursionError:
+        raise _over("levels of nesting", "nesting", limits.nesting) from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise InvalidRequest(f"The body is not valid JSON: {error}", code="invalid_json") from None
+    if not isinstance(body, dict):
+        raise InvalidRequest("The body must be a JSON object.", code="invalid_json")
+    level: list[Any] = [body]
+    for _ in range(limits.nesting):
+        level = [
+            member
+            for node in level
+            for member in (node.values() if type(node) is dict else node)
+            if type(member) is dict or type(member) is list
+        ]
+        if not level:
+            return body
+    raise _over("levels of nesting", "nesting", limits.nesting)
+
+
+def convert(value: object, shape: type[T], path: str = "") -> T:
+    """Check `value`, which is at `path` in the body, against a msgspec type."""
+    try:
+        return msgspec.convert(value, shape, str_keys=True)
+    except msgspec.ValidationError as error:
+        fault = _FAULT.fullmatch(str(error))
+        assert fault
+        message, param = fault[1], path + (fault[2] or "")
+        if missing := _MISSING.fullmatch(message):
+            message, param = "This field is required", f"{param}.{missing[1]}"
+        raise invalid(param.lstrip("."), f"{message[:200]}.") from None
+
+
+def invalid(param: str, message: str) -> InvalidRequest:
+    return InvalidRequest(f"{param}: {message}", param=param)
+
+
+def given(body: Json) -> Json:
+    """The fields that are set. Clients send null for the others."""
+    return {key: value for key, value in body.items() if value is not None}
+
+
+def unused(body: Json, shape: type[msgspec.Struct]) -> Json:
+    """The fields that `shape` does not read, for `Request.extra`."""
+    return {key: value for key, value in body.items() if key not in shape.__struct_encode_fields__}
+
+
+def check(request: Request, limits: Limits) -> None:
+    """Refuse what no API accepts."""
+    if len(request.items) > limits.messages:
+        raise _over("messages and tool calls", "messages", limits.messages, "items")
+    if len(request.tools) + len(request.mcp.sources) > limits.tools:
+        raise _over("tools", "tools", limits.tools, "tools")
+    if request.n > limits.n:
+        raise _over("choices", "n", limits.n, "n")
+    names = set()
+    for tool in request.tools:
+        if not _TOOL_NAME.fullmatch(tool.name):
+            raise invalid("tools", "A name is 1 to 256 letters, digits and the signs _ - . : /")
+        if tool.name in names:
+            raise invalid("tools", f"Two tools are named {tool.name!r}.")
+        names.add(tool.name)
+
+
+def _over(what: str, key: str, limit: int, param: str | None = None) -> InvalidRequest:
+    message = f"Too many {what}: the limit is {limit} (limits.{key})."
+    return InvalidRequest(message, param=param, code="limit_exceeded")

@@ -1,0 +1,81 @@
+"""What an API is made of. The responder does everything that is the same for all of them."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import msgspec
+
+from proxy.core.errors import ProxyError
+from proxy.core.events import Event
+from proxy.core.request import Caller, Json, Request
+from proxy.core.stream import Stream
+
+
+class Service(Protocol):
+    """The models, as the APIs see them."""
+
+    async def generate(self, request: Request) -> Stream: ...
+
+    async def count_tokens(self, request: Request) -> int: ...
+
+    def names(self) -> list[str]:
+        """Every name and alias that a request may use."""
+
+
+@dataclass(frozen=True, slots=True)
+class Incoming:
+    """An HTTP request that has passed the guard and the limits."""
+
+    id: str
+    """32 hex digits, also in the logs and the `x-request-id` header."""
+    caller: Caller
+    body: Json
+    """Empty unless the method is POST."""
+    path: Mapping[str, str]
+    query: Mapping[str, str]
+
+
+class Encoder(Protocol):
+    """Writes one reply. A streamed one calls `feed` and then `end` or `fail`; any other, `fold`."""
+
+    def feed(self, events: list[Event]) -> bytes:
+        """The server-sent events for one batch."""
+
+    async def end(self) -> bytes: ...
+
+    async def fail(self, error: ProxyError) -> bytes:
+        """End a stream whose status has gone out, perhaps before any `feed`."""
+
+    async def fold(self, events: list[Event]) -> Json:
+        """The whole body, from all the events of the same stream."""
+
+
+@dataclass(frozen=True, slots=True)
+class Exchange:
+    """A generation to run, and how to write it."""
+
+    requests: Sequence[Request]
+    """One, but for a batch of completions."""
+    encoder: Encoder
+    streamed: bool
+    warnings: Sequence[str] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    method: str
+    path: str
+    """In Starlette's notation."""
+    handle: Callable[[Incoming], Awaitable[Exchange | Json]]
+    error_body: Callable[[ProxyError], Json]
+    fields: Mapping[str, str] = field(default_factory=dict)
+    """This API's names for the values of `ProxyError.param`, where they differ."""
+
+
+encode = msgspec.json.Encoder().encode
+
+
+def sse(data: Json, event: str | None = None) -> bytes:
+    head = b"" if event is None else b"event: %b\n" % event.encode()
+    return b"%bdata: %b\n\n" % (head, encode(data))

@@ -1,0 +1,78 @@
+"""From a file and the environment to `Settings`, or to one message that says what is wrong.
+
+A message never repeats a value, since values may be secrets.
+"""
+
+import tomllib
+from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_settings import SettingsError
+
+from proxy.config.base import BASE_DIR
+from proxy.config.settings import Settings
+from proxy.config.text import expand, read_text
+from proxy.core.errors import ConfigError
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{path} is not valid TOML: {error}") from None
+
+
+def validate(values: dict[str, Any], folder: Path) -> Settings:
+    """Check `values`, with the environment on top. Relative paths start at `folder`."""
+    token = BASE_DIR.set(folder.absolute())
+    try:
+        return Settings(**expand(values))
+    except ValidationError as error:
+        raise ConfigError(describe(error, Settings)) from None
+    except SettingsError as error:
+        raise ConfigError(f"a PROXY_ variable does not hold valid JSON: {error}") from None
+    finally:
+        BASE_DIR.reset(token)
+
+
+def describe(error: ValidationError, table: type[BaseModel], prefix: str = "") -> str:
+    """One line for each fault, starting with its key."""
+    lines = []
+    for fault in error.errors():
+        place = fault["loc"]
+        key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place)
+        message = fault["msg"].removeprefix("Value error, ")
+        match fault["type"]:
+            case "extra_forbidden":
+                nearest = get_close_matches(str(place[-1]), _keys(table, place[:-1]), 1, 0.4)
+                message = "unknown key" + "".join(f"; did you mean {name}?" for name in nearest)
+            case "missing":
+                message = "this key is required"
+            case "tuple_type" | "list_type":
+                message = "should be a list, written [...], or [[...]] for a list of tables"
+            case "model_type" | "dict_type":
+                message = "should be a table"
+            case "too_short" if fault["input"]:
+                continue  # Only because its members failed, which is reported too.
+            case "too_short":
+                message = "should not be empty"
+        lines.append(": ".join(filter(None, [(prefix + key).lstrip("."), message])))
+    return "\n".join(lines)
+
+
+def _keys(table: type[BaseModel], place: Sequence[str | int]) -> list[str]:
+    """The keys of the table at `place`. Indexes and free names in it are stepped over."""
+    for part in place:
+        if field := table.model_fields.get(str(part)):
+            table = next(tables_in(field.annotation), table)
+    return list(table.model_fields)
+
+
+def tables_in(annotation: Any) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from tables_in(argument)

@@ -1,0 +1,54 @@
+"""`[server]` and `[limits]`: the side that faces clients."""
+
+from ipaddress import ip_address
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, SecretStr, model_validator
+
+from proxy.config.base import LocalFile, Table
+
+
+class ServerSettings(Table):
+    host: str = "127.0.0.1"
+    port: int = Field(8080, ge=0, le=65535)
+    workers: PositiveInt = 1
+    http: Literal["hypercorn", "uvicorn"] = "hypercorn"
+    api_keys: tuple[Annotated[SecretStr, Field(min_length=1)], ...] = ()
+    api_key_files: tuple[LocalFile, ...] = ()
+    allow_unauthenticated: bool = False
+    cert_file: LocalFile | None = None
+    key_file: LocalFile | None = None
+    cors_origins: tuple[str, ...] = ()
+    allowed_hosts: tuple[str, ...] = ()
+    keep_alive_interval: PositiveFloat = 10
+    flush_interval: float = Field(0, ge=0, le=1)
+    shutdown_delay: float = Field(0, ge=0)
+    shutdown_timeout: float = Field(25, ge=0)
+
+    @model_validator(mode="after")
+    def _key_has_certificate(self) -> Self:
+        if (self.cert_file is None) != (self.key_file is None):
+            raise ValueError("TLS needs both cert_file and key_file")
+        return self
+
+    @property
+    def keyed(self) -> bool:
+        return bool(self.api_keys or self.api_key_files)
+
+
+class Limits(Table):
+    body_mb: PositiveFloat = 32
+    nesting: int = Field(128, ge=8, le=256)
+    values: PositiveInt = 1_000_000
+    messages: PositiveInt = 10_000
+    tools: PositiveInt = 1024
+    n: PositiveInt = 32
+    receive_timeout: PositiveFloat = 60
+    send_timeout: PositiveFloat = 60
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

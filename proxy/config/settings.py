@@ -1,0 +1,63 @@
+"""The whole configuration."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Self
+
+from pydantic import Field, PrivateAttr, model_validator
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+
+from proxy.config.base import BASE_DIR
+from proxy.config.formats import FormatsSettings
+from proxy.config.mcp import McpSettings
+from proxy.config.middleware import MiddlewareSettings, PluginSettings
+from proxy.config.models import ModelSettings
+from proxy.config.server import Limits, ServerSettings
+from proxy.config.store import StoreSettings
+from proxy.config.telemetry import LoggingSettings, TelemetrySettings
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="PROXY_",
+        env_nested_delimiter="__",
+        extra="forbid",
+        frozen=True,
+        hide_input_in_errors=True,
+    )
+
+    models: tuple[ModelSettings, ...] = Field(min_length=1)
+    server: ServerSettings = ServerSettings()
+    limits: Limits = Limits()
+    middleware: MiddlewareSettings = MiddlewareSettings()
+    plugins: tuple[PluginSettings, ...] = ()
+    formats: FormatsSettings = Field(default_factory=FormatsSettings)
+    mcp: McpSettings = Field(default_factory=McpSettings)
+    store: StoreSettings = Field(default_factory=StoreSettings)
+    telemetry: TelemetrySettings = TelemetrySettings()
+    logging: LoggingSettings = LoggingSettings()
+    _folder: Path = PrivateAttr(default_factory=BASE_DIR.get)
+
+    @property
+    def folder(self) -> Path:
+        """Where relative paths start."""
+        return self._folder
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return env_settings, init_settings
+
+    @model_validator(mode="after")
+    def _names_are_unique(self) -> Self:
+        names = Counter(name for model in self.models for name in (model.name, *model.aliases))
+        name, count = names.most_common(1)[0]
+        if count > 1:
+            raise ValueError(f"{name!r} is used twice as a model's name or alias")
+        return self
