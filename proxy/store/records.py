@@ -1,0 +1,96 @@
+"""What is the same wherever records are kept: names, limits, the deadline and errors.
+
+A record's name is a digest of its caller, kind and key, so no key can spell another caller's
+record, and a backend never sees text that a client chose.
+"""
+
+import asyncio
+import hashlib
+import json
+from collections.abc import Awaitable
+from typing import Protocol, TypeVar
+
+import structlog
+
+from proxy.config.store import StoreSettings
+from proxy.core.errors import Unavailable
+from proxy.store.base import Kind
+
+log = structlog.get_logger(__name__)
+T = TypeVar("T")
+
+VERSION = 1
+"""Of the names and of both backends' layouts. A change needs a migration from every older one."""
+OVERHEAD = 256
+"""Bytes counted for a record's name and index entries, so that tiny records are bounded too."""
+
+
+class StoreFault(Exception):
+    """A backend failed. Clients see `state`; only the log gets `detail`. Neither holds a secret."""
+
+    def __init__(self, state: str, detail: str = "") -> None:
+        self.state = state
+        self.detail = detail
+
+
+def wrong_version(found: object) -> StoreFault:
+    return StoreFault(
+        f"has format version {found}, and this proxy reads version {VERSION}: "
+        "upgrade the proxy, or give it another store"
+    )
+
+
+class Backend(Protocol):
+    """Each method is atomic across processes, and raises only `StoreFault`."""
+
+    async def write(self, name: str, value: bytes, size: int, ttl: float, capacity: int) -> int:
+        """Write, then evict the records nearest to expiry until the sizes fit. Return how many."""
+
+    async def read(self, name: str, delete: bool) -> bytes | None: ...
+
+    async def aclose(self) -> None: ...
+
+
+class Records:
+    def __init__(self, backend: Backend, settings: StoreSettings) -> None:
+        self._backend = backend
+        self._settings = settings
+        self._capacity = int(settings.max_mb * 2**20)
+        self._has_evicted = False
+
+    async def put(self, caller: str, kind: Kind, key: str, value: bytes) -> None:
+        size = len(value) + OVERHEAD
+        if size > self._capacity:
+            raise _report(StoreFault(f"is full: a record of {size} bytes is over store.max_mb"))
+        name, ttl = _name(caller, kind, key), self._settings.ttl
+        evicted = await self._run(self._backend.write(name, value, size, ttl, self._capacity))
+        if evicted and not self._has_evicted:
+            self._has_evicted = True
+            log.warning("store is evicting its oldest records", max_mb=self._settings.max_mb)
+
+    async def get(self, caller: str, kind: Kind, key: str) -> bytes | None:
+        return await self._run(self._backend.read(_name(caller, kind, key), delete=False))
+
+    async def take(self, caller: str, kind: Kind, key: str) -> bytes | None:
+        return await self._run(self._backend.read(_name(caller, kind, key), delete=True))
+
+    async def aclose(self) -> None:
+        await self._backend.aclose()
+
+    async def _run(self, operation: Awaitable[T]) -> T:
+        try:
+            async with asyncio.timeout(self._settings.timeout):
+                return await operation
+        except TimeoutError:
+            raise _report(StoreFault(f"did not answer in {self._settings.timeout:g} s")) from None
+        except StoreFault as fault:
+            raise _report(fault) from None
+
+
+def _name(caller: str, kind: Kind, key: str) -> str:
+    return f"{kind}:{hashlib.sha256(json.dumps([caller, key]).encode()).hexdigest()}"
+
+
+def _report(fault: StoreFault) -> Unavailable:
+    log.error("store failed", state=fault.state, detail=fault.detail)
+    return Unavailable(f"The store {fault.state}.", code="store_unavailable")
