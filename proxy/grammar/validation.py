@@ -1,0 +1,132 @@
+"""Whether JSON text fits a schema.
+
+The work is bounded whatever the schema and the text. What cannot be decided within the bounds, or
+under a schema that cannot be read, is not called a violation.
+"""
+
+from typing import Any
+
+import jsonschema_rs
+import msgspec
+
+from proxy.core.request import Json
+from proxy.grammar.cache import Cache
+from proxy.grammar.schema import MAX_BYTES, Node, SchemaError, deeper_than, export, levels, read
+
+_MAX_NESTING = 64
+_MAX_MESSAGE = 300
+_FUEL = 500_000
+_PATTERNS = jsonschema_rs.FancyRegexOptions(backtrack_limit=20_000, size_limit=2 * 1024 * 1024)
+
+
+class _Validator:
+    def __init__(self, document: Json, formats: bool) -> None:
+        schema = read(document)
+        if schema.faults:
+            raise SchemaError(schema.faults[0])
+        self._fuel = 0
+        owner = self
+
+        class Toll:
+            def __init__(self, parent: Json, cost: int, path: object) -> None:
+                self._cost = cost
+
+            def validate(self, instance: object) -> None:
+                owner._fuel -= self._cost
+                if owner._fuel < 0:
+                    raise ValueError
+
+        def metered(pointer: str) -> Node:
+            # Branches that share a `$ref` multiply the work: 20 small definitions fill gigabytes.
+            body = schema.defs[pointer]
+            return {"if": {"toll": 10 + sum(map(len, levels(body)))}, "then": body}
+
+        try:
+            self._native = jsonschema_rs.Draft202012Validator(
+                export(schema.root, metered),
+                validate_formats=formats,
+                pattern_options=_PATTERNS,
+                keywords={"toll": Toll},  # type: ignore[dict-item]
+                offline=True,
+            )
+        except ValueError as error:
+            raise SchemaError(f"is not valid: {_short(str(error).splitlines()[0])}") from None
+
+    def violation(self, value: Any) -> str | None:
+        self._fuel = _FUEL
+        if self._native.is_valid(value) or self._fuel < 0:
+            return None
+        self._fuel = _FUEL // 10
+        try:
+            self._native.validate(value)
+        except jsonschema_rs.ValidationError as error:
+            if isinstance(error.kind, jsonschema_rs.ValidationErrorKind.BacktrackLimitExceeded):
+                return None
+            if self._fuel >= 0:
+                return _describe(error)
+        return "the value does not fit the schema"
+
+
+_validators: Cache[_Validator | str] = Cache("validators")
+
+
+def violation(schema: Json | None, text: str, *, formats: bool = False) -> str | None:
+    """Why `text` is not JSON that fits `schema`, in words for a client or a model.
+
+    Without a schema it must be an object. `formats` makes `format` binding. The answer may quote
+    the text, so it is user content.
+    """
+    try:
+        value = msgspec.json.decode(text)
+    except RecursionError:
+        return f"the JSON nests more than {_MAX_NESTING} levels deep"
+    except ValueError as error:
+        return f"not valid JSON: {str(error).removeprefix('JSON is malformed: ')}"
+    if text.count("{") + text.count("[") > _MAX_NESTING and deeper_than(value, _MAX_NESTING):
+        return f"the JSON nests more than {_MAX_NESTING} levels deep"
+    if schema is None:
+        return None if isinstance(value, dict) else "the value is not a JSON object"
+    validator = _validator(schema, formats)
+    return None if isinstance(validator, str) else validator.violation(value)
+
+
+def unusable(schema: Json) -> str | None:
+    """Why `violation` cannot hold text to this schema, in the words of a `SchemaError`."""
+    validator = _validator(schema, True)
+    return validator if isinstance(validator, str) else None
+
+
+def _validator(schema: Json, formats: bool) -> _Validator | str:
+    try:
+        key = msgspec.json.encode([formats, schema])
+    except (RecursionError, ValueError):
+        return "is not plain JSON"
+    if len(key) > MAX_BYTES:
+        return f"is larger than {MAX_BYTES} bytes"
+    if (known := _validators.get(key)) is not None:
+        return known
+    try:
+        return _validators.put(key, _Validator(schema, formats))
+    except SchemaError as error:
+        return _validators.put(key, str(error))
+
+
+def _describe(error: jsonschema_rs.ValidationError) -> str:
+    # "Fits none of the alternatives" helps nobody: report the one that got furthest.
+    while causes := [branch[0] for branch in getattr(error.kind, "context", ()) if branch]:
+        error = max(causes, key=_progress)
+    place = "".join(f"[{x}]" if isinstance(x, int) else f".{x}" for x in error.instance_path)
+    return _short(f"at {place.removeprefix('.')}: {error.message}" if place else error.message)
+
+
+def _progress(error: jsonschema_rs.ValidationError) -> tuple[bool, int]:
+    kinds = jsonschema_rs.ValidationErrorKind
+    other_variant = isinstance(error.kind, kinds.Constant)
+    wrong_type = isinstance(error.kind, kinds.Type)
+    return not other_variant, 2 * len(error.instance_path) - wrong_type
+
+
+def _short(message: str) -> str:
+    """A message starts with the value, which may be long, and ends with the reason."""
+    half = _MAX_MESSAGE // 2
+    return message if len(message) <= _MAX_MESSAGE else f"{message[:half]} ... {message[-half:]}"
