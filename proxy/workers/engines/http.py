@@ -1,0 +1,216 @@
+"""HTTP towards one worker: JSON documents and server-sent events.
+
+Every failure is a `ProxyError`. Nothing here has a deadline, which is the caller's to set. No
+redirect is followed, no cookie kept, and the environment's proxy settings are not read.
+"""
+
+import asyncio
+import os
+import re
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from proxy.config.connection import VERSIONED
+from proxy.core.errors import ProxyError, Unavailable, WorkerFailed
+from proxy.workers.engines.endpoint import MAX_MESSAGE, Endpoint
+
+_FAULTS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+_LINE_END = re.compile(rb"\r\n?")
+# uvicorn, which most engines run on, closes an idle connection after 5 s.
+_KEEP_ALIVE = 4
+_LINGER = 0.05
+
+
+class HttpTransport:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self._options: dict[str, Any] = {"allow_redirects": False}
+        self._versioned = bool(VERSIONED.search(endpoint.path))
+        connector: aiohttp.BaseConnector
+        if endpoint.socket:
+            self._base = "http://localhost"
+            connector = aiohttp.UnixConnector(
+                endpoint.socket, limit=0, keepalive_timeout=_KEEP_ALIVE
+            )
+        else:
+            self._base = f"{'https' if endpoint.tls else 'http'}://{endpoint.target}{endpoint.path}"
+            connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE)
+        if endpoint.tls:
+            self._options |= {"ssl": endpoint.tls_context(), "server_hostname": endpoint.host}
+        self._session = aiohttp.ClientSession(
+            connector=connector,
+            headers={
+                "host": endpoint.authority,
+                "content-type": "application/json",
+                # A compressing gateway holds events back.
+                "accept-encoding": "identity",
+                **endpoint.headers,
+            },
+            timeout=aiohttp.ClientTimeout(),
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+
+    async def get(self, path: str) -> Any:
+        """The JSON document at `path`, or None if the answer is not JSON."""
+        async with await self._send("GET", path, None, {}) as response:
+            return _parse(await _body(response))
+
+    async def stream(self, path: str, body: object, headers: Mapping[str, str]) -> "Events":
+        """Post `body` as JSON, and return once the worker has accepted it."""
+        response = await self._send("POST", path, msgspec.json.encode(body), headers)
+        return Events(self, response)
+
+    def failure(self, document: Any, status: int | None = None) -> ProxyError:
+        """The error that a body or an event reports, in any engine's shape."""
+        if isinstance(document, list) and document:
+            document = document[0]
+        error = document.get("error", document) if isinstance(document, dict) else document
+        if isinstance(error, dict):
+            code = error.get("code") or error.get("status_code")
+            status = status or (code if isinstance(code, int) else None)
+            error = error.get("message") or error.get("detail") or ""
+        return self.endpoint.error(status or 500, str(error or ""))
+
+    async def aclose(self) -> None:
+        await self._session.close()
+
+    async def _send(
+        self, method: str, path: str, data: bytes | None, headers: Mapping[str, str]
+    ) -> aiohttp.ClientResponse:
+        url = self._base + (path.removeprefix("/v1") if self._versioned else path)
+        try:
+            response = await self._session.request(
+                method, url, data=data, headers=headers, **self._options
+            )
+        except _FAULTS as error:
+            raise Unavailable(f"The worker cannot be reached: {_cause(error)}") from None
+        if response.status < 300:
+            return response
+        async with response:
+            if response.status < 400:
+                raise WorkerFailed("The worker answered with a redirect; configure its final URL.")
+            body = await _body(response)
+        raise self.failure(_parse(body) or body.decode(errors="replace"), response.status)
+
+
+class Events:
+    """The `data` of each server-sent event in one response."""
+
+    __slots__ = ("_partial", "_ready", "_response", "_transport")
+
+    def __init__(self, transport: HttpTransport, response: aiohttp.ClientResponse) -> None:
+        self._transport = transport
+        self._response = response
+        self._ready: deque[bytes] = deque()
+        self._partial = bytearray()
+
+    @property
+    def waiting(self) -> bool:
+        """Whether `read` would return at once."""
+        return bool(self._ready)
+
+    async def read(self) -> bytes | None:
+        """The next event, or None at the end of the body. An error field raises."""
+        while not self._ready:
+            try:
+                data = await self._response.content.readany()
+            except _FAULTS as error:
+                raise WorkerFailed(f"The worker's stream broke: {_cause(error)}") from None
+            if data:
+                self._split(data)
+            elif self._partial:
+                # The last event may lack its blank line, or be a plain JSON error under a 200.
+                rest, self._partial = bytes(self._partial), bytearray()
+                if isinstance(document := _parse(rest), dict):
+                    raise self._transport.failure(
+                        document if "error" in document else "it did not stream its answer"
+                    )
+                self._add(_LINE_END.sub(b"\n", rest))
+            else:
+                return None
+        event = self._ready.popleft()
+        if event.startswith(b"error:"):
+            raise self._transport.failure(_parse(event[6:]) or event[6:].decode(errors="replace"))
+        return event
+
+    async def drain(self) -> None:
+        """After the last event, let the body end, so that its connection can serve again."""
+        if not self._response.content.is_eof():
+            with suppress(*_FAULTS):
+                async with asyncio.timeout(_LINGER):
+                    await self._response.content.readany()
+        self.cancel()
+
+    def cancel(self) -> None:
+        """Drop the connection, which is what frees the worker, unless the body has ended."""
+        self._response.close()
+
+    def _split(self, data: bytes) -> None:
+        if self._partial:
+            self._partial += data
+            if len(self._partial) > MAX_MESSAGE:
+                raise WorkerFailed(f"The worker sent an event over {MAX_MESSAGE >> 20} MiB.")
+            if b"\n" not in data and b"\r" not in data:
+                return
+            data = bytes(self._partial)
+            self._partial.clear()
+        held = b""
+        if b"\r" in data:
+            # A final CR may be half of a CRLF.
+            held = b"\r" if data.endswith(b"\r") else b""
+            data = _LINE_END.sub(b"\n", data.removesuffix(held))
+        *blocks, rest = data.split(b"\n\n")
+        self._partial += rest + held
+        for block in blocks:
+            self._add(block)
+
+    def _add(self, block: bytes) -> None:
+        if block.startswith(b"data: ") and b"\n" not in block:
+            event = block[6:]
+        else:
+            lines = block.split(b"\n")
+            data = (line[5:].removeprefix(b" ") for line in lines if line.startswith(b"data:"))
+            # llama.cpp has sent errors in a field of their own.
+            event = next((line for line in lines if line.startswith(b"error:")), b"\n".join(data))
+        if event:
+            self._ready.append(event)
+
+
+async def _body(response: aiohttp.ClientResponse) -> bytes:
+    body = bytearray()
+    try:
+        while data := await response.content.readany():
+            body += data
+            if len(body) > MAX_MESSAGE:
+                raise WorkerFailed(f"The worker sent a body over {MAX_MESSAGE >> 20} MiB.")
+    except _FAULTS as error:
+        raise WorkerFailed(f"The worker's answer broke off: {_cause(error)}") from None
+    return bytes(body)
+
+
+def _parse(body: bytes) -> Any:
+    try:
+        return msgspec.json.decode(body)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _cause(error: Exception) -> str:
+    """Why a connection failed, without the address, which is none of a client's business."""
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        reason = getattr(error.certificate_error, "verify_message", "it is not valid")
+        return f"its certificate was refused ({reason}); see connection.ca_file"
+    if isinstance(error, aiohttp.ClientSSLError):
+        return "the TLS handshake failed"
+    if isinstance(error, aiohttp.ClientConnectorDNSError):
+        return "its name does not resolve"
+    if isinstance(error, aiohttp.ClientResponseError):
+        return "it does not answer in HTTP; check the URL's scheme"
+    if isinstance(error, aiohttp.ClientConnectorError) and error.errno:
+        return os.strerror(error.errno).lower()
+    return "the connection was closed"

@@ -1,0 +1,143 @@
+"""gRPC towards one worker. Every failure is a `ProxyError`, and deadlines are the caller's.
+
+Streams carry plain bytes, so `GrpcTransport.stream` is all that another HTTP/2 reader would replace.
+"""
+
+import re
+import ssl
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from proxy.core.errors import ProxyError, WorkerFailed
+from proxy.workers.adapter import Chunk
+from proxy.workers.engines.endpoint import MAX_MESSAGE, Endpoint
+
+_OPTIONS = {
+    "grpc.max_receive_message_length": MAX_MESSAGE,
+    "grpc.max_send_message_length": -1,
+    # A long error message travels in the trailers.
+    "grpc.max_metadata_size": 1 << 20,
+    "grpc.enable_http_proxy": 0,
+    "grpc.enable_retries": 0,
+    "grpc.service_config_disable_resolution": 1,
+    # The default back-off grows to two minutes, and channels would share it.
+    "grpc.initial_reconnect_backoff_ms": 100,
+    "grpc.max_reconnect_backoff_ms": 500,
+    "grpc.dns_min_time_between_resolutions_ms": 1000,
+    "grpc.use_local_subchannel_pool": 1,
+}
+_STATUS = {
+    grpc.StatusCode.INVALID_ARGUMENT: 400,
+    grpc.StatusCode.OUT_OF_RANGE: 400,
+    grpc.StatusCode.UNAUTHENTICATED: 401,
+    grpc.StatusCode.PERMISSION_DENIED: 403,
+    grpc.StatusCode.NOT_FOUND: 404,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: 429,
+    grpc.StatusCode.UNIMPLEMENTED: 501,
+    grpc.StatusCode.UNAVAILABLE: 503,
+    grpc.StatusCode.DEADLINE_EXCEEDED: 504,
+}
+_PEER = re.compile(r"\b(ipv[46]|unix):\S+ ?")
+
+
+class Messages(Protocol):
+    """The answers to one streaming call."""
+
+    async def read(self) -> bytes | None:
+        """The next message, or None once the call has ended well."""
+
+    def cancel(self) -> None: ...
+
+
+class GrpcTransport:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self._metadata = tuple(endpoint.headers.items())
+        target = f"unix:{endpoint.socket}" if endpoint.socket else f"dns:///{endpoint.target}"
+        options = [*_OPTIONS.items(), ("grpc.default_authority", endpoint.authority)]
+        if endpoint.tls:
+            options.append(("grpc.ssl_target_name_override", endpoint.authority))
+            self._channel = grpc.aio.secure_channel(target, _credentials(endpoint), options)
+        else:
+            self._channel = grpc.aio.insecure_channel(target, options)
+
+    async def call(self, method: str, answer: Any, request: bytes = b"") -> Any:
+        """Make a unary call, and parse its answer as the message class `answer`."""
+        try:
+            return answer.FromString(
+                await self._channel.unary_unary(method)(request, metadata=self._metadata)
+            )
+        except grpc.aio.AioRpcError as error:
+            raise _failure(self.endpoint, error) from None
+        except DecodeError:
+            raise WorkerFailed(f"The worker's answer to {method} is not valid.") from None
+
+    def stream(self, method: str, request: bytes, headers: Mapping[str, str]) -> Messages:
+        metadata = (*self._metadata, *headers.items())
+        return _Call(self.endpoint, self._channel.unary_stream(method)(request, metadata=metadata))
+
+    async def aclose(self) -> None:
+        await self._channel.close()
+
+
+class _Call:
+    __slots__ = ("_call", "_endpoint")
+
+    def __init__(self, endpoint: Endpoint, call: Any) -> None:
+        self._endpoint = endpoint
+        self._call = call
+
+    async def read(self) -> bytes | None:
+        try:
+            message = await self._call.read()
+        except grpc.aio.AioRpcError as error:
+            raise _failure(self._endpoint, error) from None
+        return message if type(message) is bytes else None
+
+    def cancel(self) -> None:
+        self._call.cancel()
+
+
+class RpcChunks:
+    """A generation over gRPC. `decode` returns None for a message that holds nothing new."""
+
+    __slots__ = ("_decode", "_messages")
+
+    def __init__(self, messages: Messages, decode: Callable[[bytes], Chunk | None]) -> None:
+        self._messages = messages
+        self._decode = decode
+
+    async def read(self) -> Chunk:
+        while (message := await self._messages.read()) is not None:
+            try:
+                chunk = self._decode(message)
+            except (DecodeError, ValueError):
+                raise WorkerFailed("The worker sent a message that is not valid.") from None
+            if chunk is not None:
+                return chunk
+        raise WorkerFailed("The worker's stream ended before the output did.")
+
+    def cancel(self) -> None:
+        self._messages.cancel()
+
+
+def _failure(endpoint: Endpoint, error: grpc.aio.AioRpcError) -> ProxyError:
+    detail = _PEER.sub("", error.details() or error.code().name)
+    status = _STATUS.get(error.code(), 500)
+    if "smg-constraint-failed" in (error.trailing_metadata() or ()):
+        status = 400
+    elif status == 429 and "larger than max" in detail:
+        status = 413  # gRPC's own size limit shares the status of a full queue.
+    return endpoint.error(status, detail)
+
+
+def _credentials(endpoint: Endpoint) -> grpc.ChannelCredentials:
+    settings = endpoint.settings
+    # gRPC has authorities of its own, and would miss those that the operator gave the system.
+    roots = settings.ca_file or ssl.get_default_verify_paths().cafile
+    files = (roots, settings.key_file or settings.cert_file, settings.cert_file)
+    return grpc.ssl_channel_credentials(*(Path(f).read_bytes() if f else None for f in files))
