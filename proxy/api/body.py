@@ -1,6 +1,7 @@
 """From bytes to a typed body, with errors that name the field."""
 
 import re
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -68,13 +69,14 @@ def unused(body: Json, shape: type[msgspec.Struct]) -> Json:
     return {key: value for key, value in body.items() if key not in shape.__struct_encode_fields__}
 
 
-def check(request: Request, limits: Limits) -> None:
-    """Refuse what no API accepts."""
+def check(requests: Sequence[Request], limits: Limits) -> None:
+    """Refuse what no API accepts. The requests of a batch differ only in their prompts."""
+    request = requests[0]
     if len(request.items) > limits.messages:
         raise _over("messages and tool calls", "messages", limits.messages, "items")
     if len(request.tools) + len(request.mcp.sources) > limits.tools:
         raise _over("tools", "tools", limits.tools, "tools")
-    if request.n > limits.n:
+    if request.n * len(requests) > limits.n:
         raise _over("choices", "n", limits.n, "n")
     names = set()
     for tool in request.tools:

@@ -9,6 +9,7 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, Settings
 
 from proxy.config.base import BASE_DIR
 from proxy.config.formats import FormatsSettings
+from proxy.config.hosted import HostedTools
 from proxy.config.mcp import McpSettings
 from proxy.config.middleware import MiddlewareSettings, PluginSettings
 from proxy.config.models import ModelSettings
@@ -33,6 +34,7 @@ class Settings(BaseSettings):
     plugins: tuple[PluginSettings, ...] = ()
     formats: FormatsSettings = Field(default_factory=FormatsSettings)
     mcp: McpSettings = Field(default_factory=McpSettings)
+    hosted_tools: HostedTools = {}
     store: StoreSettings = Field(default_factory=StoreSettings)
     telemetry: TelemetrySettings = TelemetrySettings()
     logging: LoggingSettings = LoggingSettings()

@@ -128,8 +128,11 @@ class Mcp:
     """Answers that no earlier reply has acted on."""
     max_calls: int | None = None
     visible: bool = False
-    """The API keeps MCP calls in its history and can ask for approval; otherwise they are hidden
-    rounds, which the loop restores."""
+    """The client keeps MCP calls in its history; otherwise the loop restores them itself."""
+    can_ask: bool = False
+    """The API has a way to ask for approval."""
+    choice: tuple[tuple[str, str | None], ...] = ()
+    """MCP tools to add to `ToolChoice.names`: a server's label, and one tool or None for all."""
 
 
 @dataclass(frozen=True, slots=True)

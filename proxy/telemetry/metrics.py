@@ -1,9 +1,43 @@
 """Every metric. Label values come from the configuration or a fixed set, never from a request."""
 
-from prometheus_client import Counter, Gauge, Histogram
+import os
+
+from prometheus_client import (
+    REGISTRY,
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    disable_created_metrics,
+)
+from prometheus_client.multiprocess import MultiProcessCollector
+
+disable_created_metrics()  # type: ignore[no-untyped-call]
 
 _SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+_TOKEN_SECONDS = (0.002, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5)
+_MODEL = ["gen_ai_request_model"]
 
+REQUESTS = Counter("proxy_requests", "HTTP requests, by outcome", ["route", "status"])
+REQUEST_DURATION = Histogram(
+    "gen_ai_server_request_duration_seconds", "Time to the last token", _MODEL, buckets=_SECONDS
+)
+TIME_TO_FIRST_TOKEN = Histogram(
+    "gen_ai_server_time_to_first_token_seconds", "Time to first output", _MODEL, buckets=_SECONDS
+)
+TIME_PER_TOKEN = Histogram(
+    "gen_ai_server_time_per_output_token_seconds",
+    "Mean time between the tokens of a round",
+    _MODEL,
+    buckets=_TOKEN_SECONDS,
+)
+TOKENS = Counter("proxy_tokens", "Tokens: input, cached, output and reasoning", ["model", "kind"])
+STAGE_DURATION = Histogram(
+    "proxy_stage_duration_seconds",
+    "Time a stage held a request on its way down",
+    ["stage"],
+    buckets=(0.0001, 0.0005, *_SECONDS),
+)
 PARSE_FAILURES = Counter(
     "proxy_parse_failures", "Output that began as a call and could not be read", ["format"]
 )
@@ -31,3 +65,12 @@ WORKER_ACTIVE = Gauge(
     multiprocess_mode="livesum",
 )
 WORKER_RETRIES = Counter("proxy_worker_retries", "Rounds sent to another worker", ["model"])
+
+
+def registry() -> CollectorRegistry:
+    """The metrics of the whole server, summed over its processes if it has several."""
+    if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
+        return REGISTRY
+    combined = CollectorRegistry()
+    MultiProcessCollector(combined)  # type: ignore[no-untyped-call]
+    return combined

@@ -1,15 +1,35 @@
-"""The spans that other layers open, and the context that they pass on."""
+"""The spans that other layers open, and the context that they pass on.
 
-from collections.abc import Iterator
+Until an exporter is set up no span is made, but a caller's `traceparent` still travels on. Baggage
+is never read, so a caller's cannot reach an MCP server. The GenAI attribute names are our own
+strings because their convention is unstable.
+"""
+
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 
-from opentelemetry import trace
+from opentelemetry import context, trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from proxy.core.items import Call
 
-_tracer = trace.get_tracer("proxy")
+MAX_CONTENT = 64 * 1024
+
 _propagator = TraceContextTextMapPropagator()
+
+
+@dataclass
+class _Setup:
+    tracer: trace.Tracer | None = None
+    capture_content: bool = False
+
+
+setup = _Setup()
+
+
+def caller_context(headers: Mapping[str, str]) -> context.Context:
+    return _propagator.extract(headers) if "traceparent" in headers else context.Context()
 
 
 def trace_headers() -> dict[str, str]:
@@ -24,18 +44,58 @@ def note(name: str, **attributes: str | int | bool) -> None:
     trace.get_current_span().add_event(name, attributes)
 
 
+def mark_failed(span: trace.Span, error: str) -> None:
+    """Only the kind of error is recorded: a message may quote what a user wrote."""
+    span.set_attribute("error.type", error)
+    span.set_status(trace.StatusCode.ERROR)
+
+
+@contextmanager
+def current(span: trace.Span) -> Iterator[None]:
+    """Make `span` the parent of what a block does, and mark it if the block raises."""
+    token = context.attach(trace.set_span_in_context(span))
+    try:
+        yield
+    except BaseException as error:
+        mark_failed(span, error_type(error))
+        raise
+    finally:
+        context.detach(token)
+
+
+def error_type(error: BaseException) -> str:
+    return str(getattr(error, "code", type(error).__name__))
+
+
+@dataclass(frozen=True, slots=True)
 class ToolSpan:
-    def __init__(self, span: trace.Span) -> None:
-        self._span = span
+    _span: trace.Span
 
     def record(self, result: str, error: str | None) -> None:
         """Note what the tool returned; `error` is a short, stable word such as `timeout`."""
+        if setup.capture_content:
+            self._span.set_attribute("gen_ai.tool.call.result", result[:MAX_CONTENT])
         if error:
-            self._span.set_attribute("error.type", error)
-            self._span.set_status(trace.StatusCode.ERROR)
+            mark_failed(self._span, error)
 
 
 @contextmanager
 def tool_span(server: str, call: Call) -> Iterator[ToolSpan]:
-    with _tracer.start_as_current_span(f"execute_tool {call.name}") as span:
-        yield ToolSpan(span)
+    if setup.tracer is None:
+        yield ToolSpan(trace.INVALID_SPAN)
+        return
+    attributes = {
+        "gen_ai.operation.name": "execute_tool",
+        "gen_ai.tool.name": call.name,
+        "gen_ai.tool.call.id": call.id,
+        "gen_ai.tool.type": "extension",
+        "proxy.mcp.server": server,
+    }
+    if setup.capture_content:
+        attributes["gen_ai.tool.call.arguments"] = call.arguments[:MAX_CONTENT]
+    span = setup.tracer.start_span(f"execute_tool {call.name}", attributes=attributes)
+    try:
+        with current(span):
+            yield ToolSpan(span)
+    finally:
+        span.end()

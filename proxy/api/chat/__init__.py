@@ -1,0 +1,32 @@
+"""`/v1/chat/completions`."""
+
+from proxy.api.body import convert, given
+from proxy.api.chat.decoder import Body, decode
+from proxy.api.chat.writer import ChatWriter
+from proxy.api.chunks import ChunkEncoder
+from proxy.api.openai import error_body
+from proxy.api.operation import Exchange, Incoming, Operation
+
+
+def operations(reasoning_field: str) -> list[Operation]:
+    async def create(incoming: Incoming) -> Exchange:
+        body = convert(given(incoming.body), Body)
+        request = decode(body, incoming)
+        encoder = ChunkEncoder(
+            request,
+            lambda _: ChatWriter(reasoning_field),
+            prefix="chatcmpl",
+            objects=("chat.completion", "chat.completion.chunk"),
+            include_usage=body.include_usage,
+        )
+        return Exchange([request], encoder, body.stream)
+
+    fields = {
+        "items": "messages",
+        "constraint": "response_format",
+        "template_args": "chat_template_kwargs",
+        "thinking": "reasoning_effort",
+        "prefill": "continue_final_message",
+        "mcp": "tools",
+    }
+    return [Operation("POST", "/v1/chat/completions", create, error_body, fields)]

@@ -1,0 +1,92 @@
+"""One choice's events as Chat Completions deltas.
+
+Calls that the proxy ran itself go in `mcp_calls`, never in `tool_calls`. Its members carry an
+`index` like those of `tool_calls`, so the SDKs' stream helpers add them up the same way.
+"""
+
+from proxy.core.events import (
+    CallDelta,
+    CallStart,
+    Event,
+    Finish,
+    Logprob,
+    Logprobs,
+    McpCall,
+    McpResult,
+    TextDelta,
+    ThoughtDelta,
+)
+from proxy.core.request import Json
+
+
+class ChatWriter:
+    def __init__(self, reasoning_field: str) -> None:
+        self._reasoning_field = reasoning_field
+        self._opened = False
+        self._call = -1
+        self._mcp_calls = 0
+        self._mcp_indexes: dict[str, int] = {}
+
+    def pieces(self, event: Event) -> list[Json]:
+        piece: Json = {"delta": {}, "logprobs": None, "finish_reason": None}
+        delta = piece["delta"]
+        if type(event) is TextDelta:
+            delta["content"] = event.text
+        elif type(event) is ThoughtDelta:
+            delta[self._reasoning_field] = event.text
+        elif type(event) is CallDelta:
+            delta["tool_calls"] = [{"index": self._call, "function": {"arguments": event.text}}]
+        elif type(event) is CallStart:
+            self._call += 1
+            function = {"name": event.name, "arguments": ""}
+            call = {"index": self._call, "id": event.id, "type": "function", "function": function}
+            delta["tool_calls"] = [call]
+        elif type(event) is McpCall:
+            delta["mcp_calls"] = [self._mcp_call(event)]
+        elif type(event) is McpResult:
+            index = self._mcp_indexes.pop(event.call_id)
+            delta["mcp_calls"] = [
+                {"index": index, "output": event.text, "is_error": event.is_error}
+            ]
+        elif type(event) is Logprobs:
+            tokens = [
+                _logprob(token) | {"top_logprobs": [_logprob(other) for other in token.top]}
+                for token in event.tokens
+            ]
+            piece["logprobs"] = {"content": tokens, "refusal": None}
+        elif type(event) is Finish:
+            piece["finish_reason"] = event.reason
+        else:
+            return []
+        if self._opened:
+            return [piece]
+        # The role has a chunk of its own: SDKs mishandle calls and logprobs in the first.
+        self._opened = True
+        return [{"delta": {"role": "assistant"}, "logprobs": None, "finish_reason": None}, piece]
+
+    def _mcp_call(self, event: McpCall) -> Json:
+        index = self._mcp_indexes[event.call.id] = self._mcp_calls
+        self._mcp_calls += 1
+        return {
+            "index": index,
+            "id": event.call.id,
+            "server_label": event.server,
+            "name": event.call.name,
+            "arguments": event.call.arguments,
+        }
+
+    def whole(self, choice: Json) -> Json:
+        message = choice.pop("delta")
+        for call in message.get("tool_calls", ()):
+            del call["index"]
+        silent = message.keys() & {"tool_calls", self._reasoning_field}
+        return choice | {"message": {"content": None if silent else "", "refusal": None} | message}
+
+
+def _logprob(token: Logprob) -> Json:
+    return {
+        "token": token.token.decode(errors="replace"),
+        # JSON has no infinity, and this is OpenAI's stand-in for it.
+        "logprob": max(token.logprob, -9999.0),
+        "bytes": list(token.token),
+    }

@@ -1,0 +1,114 @@
+"""The chunk stream that Chat Completions and Completions share, and its fold.
+
+A `Writer` turns one choice's events into pieces of a choice. Streamed, each piece is a chunk;
+unstreamed, the same pieces are added up, as a client's SDK would.
+"""
+
+import time
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from proxy.api.openai import error_body
+from proxy.api.operation import encode, sse
+from proxy.api.sampling import usage_body
+from proxy.core.errors import ProxyError
+from proxy.core.events import Choice, Event, Finish, Usage
+from proxy.core.request import Json, Request
+
+_DONE = b"data: [DONE]\n\n"
+
+
+class Writer(Protocol):
+    def pieces(self, event: Event) -> list[Json]:
+        """What the event adds to the choice: its fields, but for `index`."""
+
+    def whole(self, choice: Json) -> Json:
+        """The sum of the pieces, in the shape of an unstreamed choice."""
+
+
+class ChunkEncoder:
+    def __init__(
+        self,
+        request: Request,
+        writer: Callable[[int], Writer],
+        *,
+        prefix: str,
+        objects: tuple[str, str],
+        include_usage: bool,
+    ) -> None:
+        """`objects` names the unstreamed body and the chunk."""
+        self._n = request.n
+        self._new_writer = writer
+        self._include_usage = include_usage
+        self._whole, chunk = objects
+        self._envelope = {
+            "id": f"{prefix}-{request.id}",
+            "object": chunk,
+            "created": int(time.time()),
+            "model": request.model,
+        }
+        envelope = self._envelope | {"usage": None} if include_usage else self._envelope
+        self._head = b"data: %b," % encode(envelope)[:-1]
+        self._writers: dict[int, Writer] = {}
+        self._usages: dict[int, Usage] = {}
+
+    def _pieces(self, events: list[Event]) -> list[Json]:
+        out, index = [], 0
+        for event in events:
+            if type(event) is Choice:
+                index = event.index
+                continue
+            if type(event) is Finish:
+                self._usages[index] = event.usage
+            writer = self._writers.get(index)
+            if writer is None:
+                writer = self._writers[index] = self._new_writer(index)
+            for piece in writer.pieces(event):
+                piece["index"] = index
+                out.append(piece)
+        return out
+
+    def feed(self, events: list[Event]) -> bytes:
+        data = b""
+        for piece in self._pieces(events):
+            data += b'%b"choices":[%b]}\n\n' % (self._head, encode(piece))
+        return data
+
+    async def end(self) -> bytes:
+        if not self._include_usage:
+            return _DONE
+        usage = usage_body(self._usages, self._n)
+        return sse(self._envelope | {"choices": [], "usage": usage}) + _DONE
+
+    async def fail(self, error: ProxyError) -> bytes:
+        return sse(error_body(error))
+
+    async def fold(self, events: list[Event]) -> Json:
+        pieces: dict[int, list[Json]] = {}
+        for piece in self._pieces(events):
+            pieces.setdefault(piece["index"], []).append(piece)
+        choices = [self._writers[index].whole(_add(pieces[index])) for index in sorted(pieces)]
+        usage = usage_body(self._usages, self._n)
+        return self._envelope | {"object": self._whole, "choices": choices, "usage": usage}
+
+
+def _add(values: list[Any]) -> Any:
+    """Add up one field's pieces: text is joined, and list members merge by their `index`."""
+    values = [value for value in values if value is not None]
+    match values:
+        case []:
+            return None
+        case [str(), *_]:
+            return "".join(values)
+        case [dict(), *_]:
+            keys = dict.fromkeys(key for value in values for key in value)
+            return {key: _add([value.get(key) for value in values]) for key in keys}
+        case [list(), *_]:
+            members = [member for value in values for member in value]
+            if not (members and isinstance(members[0], dict) and "index" in members[0]):
+                return members
+            groups: dict[int, list[Json]] = {}
+            for member in members:
+                groups.setdefault(member["index"], []).append(member)
+            return [_add(group) for group in groups.values()]
+    return values[-1]

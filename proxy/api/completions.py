@@ -1,0 +1,115 @@
+"""`/v1/completions`: the prompt goes to the model as it is, and its output comes back unparsed."""
+
+from proxy.api.body import convert, given, invalid, unused
+from proxy.api.chunks import ChunkEncoder
+from proxy.api.openai import error_body
+from proxy.api.operation import Exchange, Incoming, Operation
+from proxy.api.sampling import Alternatives, SharedBody, TokenId
+from proxy.core.events import Event, Finish, Logprob, Logprobs, TextDelta
+from proxy.core.request import Json, Request
+
+_Prompt = str | tuple[int, ...]
+_DEFAULT_LENGTH = 16  # As OpenAI documents it for this route.
+
+
+class _Body(SharedBody, kw_only=True):
+    prompt: str | list[str | TokenId | tuple[TokenId, ...]]
+    logprobs: Alternatives | None = None
+    echo: bool = False
+    best_of: int | None = None
+    suffix: str = ""
+
+
+def operations() -> list[Operation]:
+    fields = {"raw": "prompt", "items": "prompt", "constraint": "structured_outputs"}
+    return [Operation("POST", "/v1/completions", _create, error_body, fields)]
+
+
+async def _create(incoming: Incoming) -> Exchange:
+    fields = given(incoming.body)
+    body = convert(fields, _Body)
+    prompts = _prompts(body)
+    if body.suffix:
+        raise invalid("suffix", "It is not supported; write the model's own markers in the prompt.")
+    if body.best_of not in (None, body.n):
+        raise invalid("best_of", "It is not supported; use n.")
+    if body.echo and (body.logprobs is not None or not isinstance(prompts[0], str)):
+        raise invalid("echo", "It works with a text prompt and without logprobs.")
+    sampling = body.sampling(body.max_tokens or _DEFAULT_LENGTH, body.logprobs)
+    constraint, extra = body.constraint(), unused(fields, _Body)
+    requests = [
+        Request(
+            incoming.id,
+            body.model,
+            raw=prompt,
+            constraint=constraint,
+            sampling=sampling,
+            n=body.n,
+            caller=incoming.caller,
+            extra=extra,
+        )
+        for prompt in prompts
+    ]
+    encoder = ChunkEncoder(
+        requests[0],
+        lambda index: _Writer(str(prompts[index // body.n]) if body.echo else ""),
+        prefix="cmpl",
+        objects=("text_completion", "text_completion"),
+        include_usage=body.include_usage,
+    )
+    return Exchange(requests, encoder, body.stream)
+
+
+def _prompts(body: _Body) -> list[_Prompt]:
+    if isinstance(body.prompt, str):
+        prompts: list[_Prompt] = [body.prompt]
+    elif len({type(member) for member in body.prompt}) != 1:
+        raise invalid("prompt", "Give a string, strings, token ids, or lists of token ids.")
+    else:
+        ids = tuple(member for member in body.prompt if isinstance(member, int))
+        prompts = [ids] if ids else [p for p in body.prompt if not isinstance(p, int)]
+    if not all(prompts):
+        raise invalid("prompt", "It must not be empty.")
+    if len(prompts) > 1024:
+        raise invalid("prompt", "There are too many prompts (limits.n).")
+    return prompts
+
+
+class _Writer:
+    def __init__(self, echo: str) -> None:
+        self._echo = echo
+        self._offset = 0
+
+    def pieces(self, event: Event) -> list[Json]:
+        piece: Json = {"text": self._echo, "logprobs": None, "finish_reason": None}
+        if type(event) is TextDelta:
+            piece["text"] += event.text
+        elif type(event) is Logprobs:
+            piece["logprobs"] = self._logprobs(event.tokens)
+        elif type(event) is Finish:
+            piece["finish_reason"] = event.reason
+        else:
+            return []
+        self._echo = ""
+        return [piece]
+
+    def _logprobs(self, tokens: list[Logprob]) -> Json:
+        offsets = []
+        for token in tokens:
+            offsets.append(self._offset)
+            self._offset += len(_text(token))
+        return {
+            "tokens": [_text(token) for token in tokens],
+            "token_logprobs": [token.logprob for token in tokens],
+            "top_logprobs": [
+                {_text(t): t.logprob for t in (*token.top, token)} for token in tokens
+            ],
+            "text_offset": offsets,
+        }
+
+    def whole(self, choice: Json) -> Json:
+        return choice
+
+
+def _text(token: Logprob) -> str:
+    return token.token.decode(errors="replace")

@@ -1,0 +1,34 @@
+"""`/v1/models`."""
+
+import time
+
+from proxy.api.openai import error_body
+from proxy.api.operation import Incoming, Operation, Service
+from proxy.core.errors import NotFound
+from proxy.core.request import Json
+
+
+def operations(service: Service) -> list[Operation]:
+    created = int(time.time())
+
+    def card(name: str) -> Json:
+        return {"id": name, "object": "model", "created": created, "owned_by": "proxy"}
+
+    async def listing(_: Incoming) -> Json:
+        return {"object": "list", "data": [card(name) for name in service.names()]}
+
+    async def retrieve(incoming: Incoming) -> Json:
+        name = incoming.path["model"]
+        if name not in service.names():
+            raise unknown_model(name, service)
+        return card(name)
+
+    return [
+        Operation("GET", "/v1/models", listing, error_body),
+        Operation("GET", "/v1/models/{model:path}", retrieve, error_body),
+    ]
+
+
+def unknown_model(name: str, service: Service) -> NotFound:
+    message = f"There is no model {name[:200]!r}. The models are: {', '.join(service.names())}."
+    return NotFound(message, param="model", code="model_not_found")

@@ -1,0 +1,59 @@
+"""The tool-call extractor: call spans become tool calls.
+
+A call that breaks its tool's schema is counted and traced, and still goes to the client as written,
+which can then correct the model.
+"""
+
+from dataclasses import replace
+
+import structlog
+
+from proxy.core.events import CallEnd, Event, Finish, Span
+from proxy.core.items import Call
+from proxy.core.request import Request
+from proxy.core.stream import Next, Stream
+from proxy.grammar.validation import violation
+from proxy.telemetry import metrics, tracing
+
+log = structlog.get_logger(__name__)
+
+
+async def extract_tool_calls(request: Request, call_next: Next) -> Stream:
+    return (await call_next(request)).pipe(_Calls(request))
+
+
+class _Calls:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._called = False
+        self._broken = False
+
+    def feed(self, events: list[Event]) -> list[Event]:
+        out: list[Event] = []
+        for event in events:
+            if type(event) is Span and event.owner == "call":
+                out += event.events
+            else:
+                out.append(event)
+        for index, event in enumerate(out):
+            if type(event) is CallEnd:
+                self._called = True
+                self._broken = not event.complete
+                if event.complete:
+                    self._validate(event.call)
+            elif type(event) is Finish and event.reason == "stop" and self._called:
+                out[index] = replace(event, reason="length" if self._broken else "tool_calls")
+        return out
+
+    def finish(self) -> list[Event]:
+        return []
+
+    def _validate(self, call: Call) -> None:
+        tool = next((tool for tool in self._request.tools if tool.name == call.name), None)
+        if tool is not None and violation(tool.parameters, call.arguments) is None:
+            return
+        # The violation quotes the arguments, so it stays out of logs and traces.
+        kind = "undeclared_tool" if tool is None else "arguments"
+        metrics.VALIDATION_FAILURES.labels(self._request.model, kind).inc()
+        tracing.note("invalid tool call", kind=kind, tool=call.name[:128])
+        log.info("invalid tool call", kind=kind, tool=call.name[:128])

@@ -1,0 +1,48 @@
+"""The tool-choice filter: the model sees only the tools that it may call, and the client gets only
+the calls that it allowed. An excluded call is not lost: it stays text, as the model wrote it.
+"""
+
+from dataclasses import replace
+
+from proxy.core.events import CallDelta, CallEnd, CallStart, Event, Finish, TextDelta
+from proxy.core.request import Request, ToolChoice
+from proxy.core.stream import Next, Stream
+from proxy.telemetry import tracing
+
+
+async def filter_tool_choice(request: Request, call_next: Next) -> Stream:
+    choice = request.tool_choice
+    if choice.mode != "none" and choice.names is None and choice.parallel:
+        return await call_next(request)
+    tools = tuple(tool for tool in request.tools if choice.allows(tool.name))
+    return (await call_next(replace(request, tools=tools))).pipe(_Filter(choice))
+
+
+class _Filter:
+    def __init__(self, choice: ToolChoice) -> None:
+        self._choice = choice
+        self._called = False
+        self._excluded = False
+
+    def feed(self, events: list[Event]) -> list[Event]:
+        out: list[Event] = []
+        for event in events:
+            match event:
+                case CallStart(name=name):
+                    surplus = self._called and not self._choice.parallel
+                    self._excluded = surplus or not self._choice.allows(name)
+                    if self._excluded:
+                        continue
+                    self._called = True
+                case CallDelta() if self._excluded:
+                    continue
+                case CallEnd(call=call, source=source) if self._excluded:
+                    tracing.note("excluded tool call", tool=call.name[:128])
+                    event = TextDelta(source)
+                case Finish(reason="tool_calls") if not self._called:
+                    event = replace(event, reason="stop")
+            out.append(event)
+        return out
+
+    def finish(self) -> list[Event]:
+        return []

@@ -1,0 +1,107 @@
+"""OTLP export, set up from `[telemetry]` and the standard `OTEL_*` variables.
+
+Nothing is exported, or even imported, until an endpoint is named. Exporting runs in threads behind
+a bounded queue, so a dead collector costs requests nothing.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+from opentelemetry import trace
+
+from proxy.config.telemetry import TelemetrySettings
+from proxy.core.errors import ConfigError
+from proxy.telemetry import tracing
+
+if TYPE_CHECKING:
+    from opentelemetry.sdk.resources import Resource
+
+_FLUSH_SECONDS = 3
+_CAPTURE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
+
+
+@contextmanager
+def exporting(
+    settings: TelemetrySettings, *, traces: bool = True, metrics: bool = True
+) -> Iterator[None]:
+    """Export for the length of the block, then flush for a few seconds at most."""
+    flushes: list[Callable[[], object]] = []
+    if traces and (exporter := _exporter(settings, "traces")):
+        flushes.append(_start_traces(settings, exporter))
+    if metrics and settings.export_metrics and (exporter := _exporter(settings, "metrics")):
+        from proxy.telemetry.otlp_metrics import MetricPusher
+
+        flushes.append(MetricPusher(exporter, _resource(settings)).stop)
+    try:
+        yield
+    finally:
+        threads = [threading.Thread(target=flush, daemon=True) for flush in flushes]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join(_FLUSH_SECONDS)
+
+
+def _variable(signal: str, name: str) -> str | None:
+    specific = os.environ.get(f"OTEL_EXPORTER_OTLP_{signal.upper()}_{name}")
+    return specific or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}")
+
+
+def _exporter(settings: TelemetrySettings, signal: str) -> Any:
+    """The exporter for `traces` or `metrics`, or None if that signal is not exported."""
+    chosen = os.environ.get(f"OTEL_{signal.upper()}_EXPORTER", "").lower()
+    if os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true" or chosen == "none":
+        return None
+    if chosen not in ("", "otlp", "prometheus"):
+        raise ConfigError(f"OTEL_{signal.upper()}_EXPORTER must be otlp or none, not {chosen!r}")
+    if chosen == "prometheus" or not (settings.endpoint or _variable(signal, "ENDPOINT") or chosen):
+        return None
+    endpoint = settings.endpoint
+    # 4317 is OTLP's port for gRPC, and those who name it seldom name the protocol too.
+    usual_grpc = (endpoint or _variable(signal, "ENDPOINT") or "").rstrip("/").endswith(":4317")
+    protocol = settings.protocol or _variable(signal, "PROTOCOL")
+    protocol = protocol or ("grpc" if usual_grpc else "http/protobuf")
+    if protocol not in ("grpc", "http/protobuf"):
+        raise ConfigError(f"the OTLP protocol must be grpc or http/protobuf, not {protocol!r}")
+    if endpoint and protocol != "grpc":
+        endpoint = f"{endpoint.rstrip('/').removesuffix('/v1/traces')}/v1/{signal}"
+    module, name = {
+        "traces": ("trace_exporter", "OTLPSpanExporter"),
+        "metrics": ("metric_exporter", "OTLPMetricExporter"),
+    }[signal]
+    package = f"opentelemetry.exporter.otlp.proto.{protocol.partition('/')[0]}"
+    headers = {key.lower(): value.get_secret_value() for key, value in settings.headers.items()}
+    exporter = getattr(import_module(f"{package}.{module}"), name)
+    return exporter(endpoint=endpoint, headers=headers or None)
+
+
+def _resource(settings: TelemetrySettings) -> "Resource":
+    from opentelemetry.sdk.resources import Resource
+
+    found = Resource.create({"service.version": version("llm-edge-proxy")})
+    unnamed = str(found.attributes["service.name"]).startswith("unknown_service")
+    if settings.service_name or unnamed:
+        return found.merge(Resource({"service.name": settings.service_name or "proxy"}))
+    return found
+
+
+def _start_traces(settings: TelemetrySettings, exporter: Any) -> Callable[[], object]:
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+    from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
+
+    ratio = settings.sample_ratio
+    sampler = None if ratio is None else ParentBasedTraceIdRatio(ratio)
+    provider = TracerProvider(sampler, _resource(settings), shutdown_on_exit=False)
+    provider.add_span_processor(BatchSpanProcessor(exporter))
+    trace.set_tracer_provider(provider)  # The MCP SDK opens its spans on the global one.
+    tracing.setup.tracer = provider.get_tracer("proxy")
+    capture = os.environ.get(_CAPTURE, "").upper() in ("SPAN_ONLY", "SPAN_AND_EVENT", "TRUE")
+    chosen = settings.capture_content
+    tracing.setup.capture_content = capture if chosen is None else chosen
+    return provider.shutdown

@@ -1,0 +1,140 @@
+"""Logs on standard error: readable on a terminal, and one JSON object a line otherwise.
+
+A thread does the writing, so a stalled reader of the log cannot stall requests.
+"""
+
+import atexit
+import logging
+import os
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import Any
+
+import msgspec
+import structlog
+from structlog.typing import EventDict, Processor
+
+from proxy.config.telemetry import LoggingSettings
+
+IDS: ContextVar[Mapping[str, str] | None] = ContextVar("ids", default=None)
+"""The request and trace ids that every line of a request carries."""
+
+_LEVELS = logging.getLevelNamesMapping() | {"EXCEPTION": logging.ERROR}
+_MAX_WAITING = 10_000
+_PIPE_BUF = 4096
+
+
+class _Sink:
+    def __init__(self) -> None:
+        self._lines: deque[str] = deque()
+        self._dropped = 0
+        self._lock = threading.Lock()
+        self._wake = threading.Event()
+        threading.Thread(target=self._run, name="log", daemon=True).start()
+        atexit.register(self.flush)
+
+    def write(self, line: str) -> None:
+        if len(self._lines) < _MAX_WAITING:
+            self._lines.append(line)
+        else:
+            self._dropped += 1
+        if not self._wake.is_set():
+            self._wake.set()
+
+    def _run(self) -> None:
+        while self._wake.wait():
+            time.sleep(0.05)  # One wake-up serves many lines.
+            self._wake.clear()
+            self.flush()
+
+    def flush(self) -> None:
+        if not self._lock.acquire(timeout=1):
+            return
+        with suppress(OSError):
+            while self._lines:
+                # Small writes of whole lines do not interleave with other processes' writes.
+                data = self._lines.popleft() + "\n"
+                while self._lines and len(data) + len(self._lines[0]) < _PIPE_BUF:
+                    data += self._lines.popleft() + "\n"
+                os.write(2, data.encode(errors="backslashreplace"))
+        self._lock.release()
+        if self._dropped:
+            count, self._dropped = self._dropped, 0
+            structlog.get_logger("proxy.app").warning("log lines dropped", count=count)
+
+
+class _Logger:
+    """structlog's lowest layer: it knows its component and takes finished lines."""
+
+    def __init__(self, name: str, sink: _Sink, settings: LoggingSettings) -> None:
+        package, _, module = name.partition(".")
+        self.component = module.partition(".")[0] if package == "proxy" else package
+        levels: Mapping[Any, str] = settings.levels
+        self.level = _LEVELS[levels.get(self.component, settings.level).upper()]
+        self.debug = self.info = self.warning = self.error = self.critical = sink.write
+        self.exception = sink.write
+
+
+class _Libraries(logging.Handler):
+    """Other libraries' warnings. Below that level they log headers and bodies, so it stays off."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        fields = {"cause": type(record.exc_info[1]).__name__} if record.exc_info else {}
+        structlog.get_logger(record.name).log(record.levelno, record.getMessage()[:2000], **fields)
+
+
+def _annotate(logger: _Logger, method: str, event: EventDict) -> EventDict:
+    if _LEVELS[method.upper()] < logger.level:
+        raise structlog.DropEvent
+    event["level"] = "error" if method == "exception" else method
+    event["component"] = logger.component
+    event.update(IDS.get() or ())
+    return event
+
+
+def _to_json(_logger: object, _method: str, event: EventDict) -> str:
+    try:
+        return msgspec.json.encode(event, enc_hook=str).decode()
+    except UnicodeEncodeError:
+        return msgspec.json.encode({key: ascii(value) for key, value in event.items()}).decode()
+
+
+_sink: _Sink | None = None
+
+
+def flush() -> None:
+    if _sink:
+        _sink.flush()
+
+
+def configure(settings: LoggingSettings) -> None:
+    global _sink
+    sink = _sink = _sink or _Sink()
+    terminal = sys.stderr.isatty()
+    processors: list[Processor] = [_annotate, structlog.processors.format_exc_info]
+    if settings.format == "console" or (settings.format == "auto" and terminal):
+        processors += [
+            structlog.processors.TimeStamper("%H:%M:%S", utc=False),
+            # As reprs, values cannot add lines or control codes.
+            structlog.dev.ConsoleRenderer(
+                colors=terminal,
+                repr_native_str=True,
+                exception_formatter=structlog.dev.plain_traceback,
+            ),
+        ]
+    else:
+        processors += [structlog.processors.TimeStamper("iso"), _to_json]
+    lowest = min(_LEVELS[level.upper()] for level in (settings.level, *settings.levels.values()))
+    structlog.configure(
+        processors=processors,
+        wrapper_class=structlog.make_filtering_bound_logger(lowest),
+        logger_factory=lambda name="proxy.app": _Logger(name, sink, settings),
+        cache_logger_on_first_use=True,
+    )
+    logging.basicConfig(level=logging.WARNING, handlers=[_Libraries()], force=True)
+    logging.captureWarnings(True)
