@@ -90,7 +90,7 @@ class RedisBackend:
                 socket_timeout=None,
                 socket_connect_timeout=None,
             )
-            pool.make_connection()  # Checks the options, and does not connect.
+            pool.connection_class(**pool.connection_kwargs)  # Checks the options; no I/O.
         except (ValueError, TypeError, exceptions.RedisError):
             raise ConfigError("store.url has an option that redis-py does not accept") from None
         self._password: str | None = pool.connection_kwargs.get("password")
