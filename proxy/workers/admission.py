@@ -1,0 +1,61 @@
+"""The two bounds on what a pool sends to its workers: rounds at once, and retries."""
+
+import asyncio
+
+from proxy.config.pool import PoolSettings
+from proxy.core.errors import Overloaded
+from proxy.telemetry.metrics import QUEUED
+
+
+class Admission:
+    """Lets `max_active` rounds run, and `max_queued` more wait in order of arrival."""
+
+    def __init__(self, model: str, settings: PoolSettings) -> None:
+        self._model = model
+        self._settings = settings
+        self._places = asyncio.Semaphore(settings.max_active)
+        self._queued = 0
+        self._gauge = QUEUED.labels(model)
+
+    async def enter(self, resumed: bool) -> None:
+        """Take a place. A resumed round may wait in a full queue, since its tools have run."""
+        if not self._places.locked():
+            await self._places.acquire()
+            return
+        if self._queued >= self._settings.max_queued and not resumed:
+            raise Overloaded(f"Model {self._model} is busy and its queue is full; try again soon.")
+        self._queued += 1
+        self._gauge.inc()
+        try:
+            async with asyncio.timeout(self._settings.queue_timeout):
+                await self._places.acquire()
+        except TimeoutError:
+            raise Overloaded(
+                f"Model {self._model} stayed busy for {self._settings.queue_timeout:g} s "
+                "(queue_timeout); try again soon."
+            ) from None
+        finally:
+            self._queued -= 1
+            self._gauge.dec()
+
+    def leave(self) -> None:
+        self._places.release()
+
+
+class RetryBudget:
+    """Allows a burst of retries, then one for every five rounds, so they cannot multiply load."""
+
+    _COST = 5
+    _FULL = 20 * _COST
+
+    def __init__(self) -> None:
+        self._balance = self._FULL
+
+    def earn(self) -> None:
+        self._balance = min(self._balance + 1, self._FULL)
+
+    def spend(self) -> bool:
+        if self._balance < self._COST:
+            return False
+        self._balance -= self._COST
+        return True

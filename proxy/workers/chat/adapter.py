@@ -1,0 +1,103 @@
+"""The connection to a chat upstream, and the few ways in which upstreams differ."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import get_args
+
+from proxy.config.models import ModelSettings
+from proxy.core.errors import InvalidRequest, Overloaded
+from proxy.core.request import GrammarKind, Json
+from proxy.workers.adapter import Chunks, Job, WorkerInfo
+from proxy.workers.engines.endpoint import NoSuchRoute
+from proxy.workers.engines.http import Events, HttpTransport
+
+_ENGINES = ("vllm", "sglang", "llamacpp")
+_TOO_LONG = re.compile(r"context.(length|size|window)|maximum model length", re.IGNORECASE)
+_LENGTHS = ("max_tokens", "max_completion_tokens")
+
+
+class ChatAdapter:
+    def __init__(self, transport: HttpTransport, settings: ModelSettings) -> None:
+        self.transport = transport
+        self.model = settings.served_name or settings.name
+        self.is_engine = False
+        """It takes the engines' own fields, for which a hosted API would refuse the request."""
+        self._settings = settings
+        self._renamed_length = False
+
+    async def describe(self) -> WorkerInfo:
+        models = await self._models()
+        name = self._settings.served_name or self._settings.name
+        if len(models) == 1 and self._settings.served_name is None:
+            name = models[0]["id"]
+        entry = next((model for model in models if model["id"] == name), {})
+        self.model, self.is_engine = name, entry.get("owned_by") in _ENGINES
+        context = entry.get("max_model_len") or entry.get("context_length")
+        return WorkerInfo(
+            "chat",
+            model=name,
+            context_length=context if isinstance(context, int) else None,
+            grammars=frozenset(get_args(GrammarKind)),
+            chat=True,
+        )
+
+    async def check(self) -> None:
+        # A rate limit is an answer too.
+        with suppress(Overloaded):
+            await self._models()
+
+    async def fetch_tokenizer(self, folder: Path) -> bool:
+        return False
+
+    async def generate(self, job: Job) -> Chunks:
+        raise TypeError("a chat upstream takes messages, not token ids")
+
+    async def chat(self, body: Json, headers: Mapping[str, str], clamp: bool) -> Events:
+        """`clamp` gives up `max_tokens` if the upstream finds it too large."""
+        if self._renamed_length and "max_tokens" in body:
+            body = _without_length(body) | {"max_completion_tokens": body["max_tokens"]}
+        try:
+            return await self.transport.stream("/v1/chat/completions", body, headers)
+        except InvalidRequest as error:
+            # Ollama knows only the older name, and OpenAI's reasoning models only the newer.
+            if "max_tokens" in body and "Use 'max_completion_tokens'" in error.message:
+                self._renamed_length = True
+                return await self.chat(body, headers, clamp)
+            too_long = _TOO_LONG.search(error.message)
+            about_length = too_long or any(name in error.message for name in _LENGTHS)
+            if clamp and about_length and body.keys() & _LENGTHS:
+                return await self.chat(_without_length(body), headers, False)
+            if too_long:
+                error.code, error.param = "context_length_exceeded", "items"
+            raise
+
+    async def complete(self, body: Json, headers: Mapping[str, str]) -> Events:
+        try:
+            return await self.transport.stream("/v1/completions", body, headers)
+        except NoSuchRoute:
+            raise InvalidRequest(
+                "This model's upstream does not serve /v1/completions; use /v1/chat/completions.",
+                param="raw",
+            ) from None
+
+    async def aclose(self) -> None:
+        await self.transport.aclose()
+
+    async def _models(self) -> list[Json]:
+        try:
+            listing = await self.transport.get("/v1/models")
+        except NoSuchRoute:
+            # Not every upstream lists its models, but only the operator can vouch for such a one.
+            if self._settings.protocol != "chat":
+                raise
+            return []
+        models = listing.get("data") if isinstance(listing, dict) else listing
+        if not isinstance(models, list):
+            return []
+        return [one for one in models if isinstance(one, dict) and isinstance(one.get("id"), str)]
+
+
+def _without_length(body: Json) -> Json:
+    return {name: value for name, value in body.items() if name not in _LENGTHS}

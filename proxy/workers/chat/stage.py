@@ -1,0 +1,63 @@
+"""The last stage for chat upstreams: messages go out, and events come back."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, cast
+
+from proxy.config.models import ModelSettings
+from proxy.core.events import Event
+from proxy.core.items import Call, Text
+from proxy.core.request import Request
+from proxy.core.stream import Stream
+from proxy.telemetry.tracing import trace_headers
+from proxy.workers import sampling
+from proxy.workers.adapter import WorkerInfo
+from proxy.workers.chat.adapter import ChatAdapter
+from proxy.workers.chat.body import chat_body, completion_body
+from proxy.workers.chat.reply import Reply
+from proxy.workers.lease import Attempt
+from proxy.workers.pool import Pool
+from proxy.workers.worker import Worker
+
+if TYPE_CHECKING:
+    from proxy.formats import Formats
+
+
+class ChatStage:
+    def __init__(
+        self, pool: Pool, formats: Formats | None, info: WorkerInfo, settings: ModelSettings
+    ) -> None:
+        """With `formats`, our scanner reads the upstream's content as well."""
+        self._pool, self._formats, self._settings = pool, formats, settings
+        self._defaults = sampling.defaults(settings, info.sampling)
+
+    async def __call__(self, request: Request) -> Stream:
+        request = replace(
+            request,
+            sampling=sampling.with_defaults(request.sampling, self._defaults),
+            template_args=self._settings.chat_template_kwargs | request.template_args,
+        )
+        return Stream(await self._pool.lease(request, lambda worker: self._send(request, worker)))
+
+    async def _send(self, request: Request, worker: Worker) -> Attempt[list[Event]]:
+        # A pool admits workers of one kind only.
+        upstream = cast(ChatAdapter, worker.adapter)
+        call_ids = [item.id for item in request.items if type(item) is Call]
+        scanner = None
+        if request.raw is not None:
+            body = completion_body(request, upstream.model)
+            stream = await upstream.complete(body, trace_headers())
+        else:
+            body = chat_body(request, upstream.model, upstream.is_engine)
+            if self._formats is not None:
+                scanner = self._formats.scanner(_prefill(request), request.tools, len(call_ids))
+                if upstream.is_engine:
+                    body.setdefault("skip_special_tokens", False)
+            stream = await upstream.chat(body, trace_headers(), request.sampling.clamp)
+        return Attempt(Reply(upstream.transport, stream, scanner, call_ids), list, bool)
+
+
+def _prefill(request: Request) -> str:
+    last = request.items[-1] if request.prefill and request.items else None
+    return last.text if isinstance(last, Text) else ""

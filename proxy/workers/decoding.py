@@ -1,0 +1,190 @@
+"""From a worker's chunks to events. This runs for every token, and does no I/O.
+
+Each id is decoded and scanned by itself, so neither the events' meaning nor the usage depends on
+how the worker batches ids. The id that ends a round is counted, but never shown.
+"""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left
+from collections.abc import Sequence, Set
+from typing import TYPE_CHECKING
+
+from proxy.core.events import (
+    CallDelta,
+    Event,
+    Finish,
+    FinishReason,
+    Logprob,
+    Logprobs,
+    Span,
+    Started,
+    TextDelta,
+    ThoughtDelta,
+    Usage,
+)
+from proxy.core.request import Generation, Request
+from proxy.workers.adapter import Chunk, Job, TokenLogprob
+from proxy.workers.stops import Stops
+
+if TYPE_CHECKING:
+    from proxy.formats import Scanner
+    from proxy.prompt import Tokenizer
+
+
+class Decoder:
+    def __init__(
+        self,
+        request: Request,
+        job: Job,
+        worker: str,
+        tokenizer: Tokenizer,
+        scanner: Scanner | None,
+        ends: Set[int],
+        hidden: Set[int],
+    ) -> None:
+        """`ends` are the ids that end the round, and `hidden` those that never show."""
+        self._request, self._job, self._worker = request, job, worker
+        self._tokenizer, self._scanner = tokenizer, scanner
+        self._ends, self._hidden = ends, hidden
+        self._text = tokenizer.stream()
+        self._limit = job.sampling.max_tokens or math.inf
+        self._ids: list[int] = []
+        self._count = self._cached = self._reasoning = 0
+        self._thinking = scanner is not None and scanner.thinking
+        self._started = False
+        self._end: FinishReason | None = None
+
+        stops = [stop for stop in job.sampling.stop if stop]
+        self._stops = Stops(stops) if stops else None
+        # The scanner may hold text back, so a match is traced to its token through these.
+        self._lengths = [0]
+        self._counts = [0]
+        if self._stops is not None and job.sampling.min_tokens:
+            self._stops.armed_from = math.inf
+
+    def decode(self, chunk: Chunk) -> list[Event]:
+        events: list[Event] = []
+        if not self._started:
+            self._started = True
+            events.append(Started(len(self._job.prompt.ids)))
+        if chunk.cached_tokens:
+            self._cached = chunk.cached_tokens
+        before = self._count
+        over = (
+            self._take_ids(chunk, events) if chunk.text is None else self._take_text(chunk, events)
+        )
+        if len(events) > 1:
+            events = _merged(events)
+        if over or chunk.finish:
+            self._drain(chunk, events)
+        if chunk.logprobs and (logprobs := self._logprobs(chunk.logprobs, self._count - before)):
+            events.append(Logprobs(logprobs))
+        if over or chunk.finish:
+            events.append(self._finish(chunk))
+        return events
+
+    def _take_ids(self, chunk: Chunk, events: list[Event]) -> bool:
+        """True if the proxy must end the round, because the worker would go on."""
+        for token in chunk.ids:
+            # After a last token the worker's own finish is awaited, since it brings the counts.
+            if self._end is not None:
+                return True
+            self._ids.append(token)
+            self._count += 1
+            if token in self._ends:
+                self._end = "stop"
+                continue
+            if self._count >= self._limit:
+                self._end = "length"
+            if self._scan("" if token in self._hidden else self._text.step(token), 1, events):
+                return True
+        return False
+
+    def _take_text(self, chunk: Chunk, events: list[Event]) -> bool:
+        self._ids += chunk.ids
+        before = self._count
+        self._count = max(chunk.completion_tokens or before + len(chunk.ids), before)
+        return self._scan(chunk.text or "", self._count - before, events)
+
+    def _scan(self, text: str, tokens: int, events: list[Event]) -> bool:
+        """Add the events for `text`, which took `tokens` tokens. True if a stop string matched."""
+        scanner = self._scanner
+        if not text:
+            self._reasoning += tokens if self._thinking else 0
+            return False
+        if scanner is None:
+            new: list[Event] = [TextDelta(text)]
+        else:
+            new = scanner.feed(text)
+            thinking = scanner.thinking
+            if thinking or self._thinking:
+                self._reasoning += tokens
+                self._thinking = thinking
+        if (stops := self._stops) is None:
+            events += new
+            return False
+        if stops.armed_from == math.inf and self._count > (self._job.sampling.min_tokens or 0):
+            stops.armed_from = self._lengths[-1]
+        self._lengths.append(self._lengths[-1] + len(text))
+        self._counts.append(self._count)
+        events += stops.feed(new)
+        return stops.matched is not None
+
+    def _drain(self, chunk: Chunk, events: list[Event]) -> None:
+        """Add what the detokenizer, the scanner and the stop strings still hold."""
+        stops = self._stops
+        if (stops is None or stops.matched is None) and not self._scan(
+            self._text.flush(), 0, events
+        ):
+            cut = (self._end or chunk.finish) == "length"
+            rest = [] if self._scanner is None else self._scanner.finish(cut)
+            events += rest if stops is None else stops.feed(rest) + stops.flush()
+        if stops is not None and stops.matched is not None:
+            self._count = self._counts[
+                bisect_left(self._lengths, stops.position, hi=len(self._counts) - 1)
+            ]
+
+    def _logprobs(self, entries: Sequence[TokenLogprob], kept: int) -> list[Logprob]:
+        spell = self._tokenizer.token_bytes
+        return [
+            Logprob(spell(one.id), one.logprob, tuple(Logprob(spell(i), p) for i, p in one.top))
+            for one in entries[: max(kept, 0)]
+            if one.id not in self._ends
+        ]
+
+    def _finish(self, chunk: Chunk) -> Finish:
+        prompt, count = len(self._job.prompt.ids), self._count
+        usage = Usage(prompt, count, min(self._cached, prompt), min(self._reasoning, count))
+        if self._stops is not None and self._stops.matched is not None:
+            return Finish("stop", usage, stop=self._stops.matched)
+        # A next round can extend only ids that spell the reply exactly.
+        exact = len(self._ids) == count
+        generation = Generation(self._request, self._ids, self._worker) if exact else None
+        return Finish(self._end or chunk.finish or "stop", usage, generation=generation)
+
+
+def _merged(events: list[Event]) -> list[Event]:
+    """Join neighbouring deltas, so that the stages above pay once for a batch of ids."""
+    merged = events[:1]
+    for event in events[1:]:
+        if (joined := _join(merged[-1], event)) is None:
+            merged.append(event)
+        else:
+            merged[-1] = joined
+    return merged
+
+
+def _join(first: Event, second: Event) -> Event | None:
+    if isinstance(first, TextDelta | ThoughtDelta | CallDelta) and type(second) is type(first):
+        return type(first)(first.text + second.text)
+    if (
+        type(first) is Span
+        and type(second) is Span
+        and first.owner == second.owner
+        and len(first.events) == len(second.events) == 1
+        and (delta := _join(first.events[0], second.events[0])) is not None
+    ):
+        return Span(first.owner, first.raw + second.raw, (delta,))
+    return None

@@ -1,0 +1,212 @@
+"""The workers of one model: who they are, which are fit, and getting a round onto one.
+
+A round moves to another worker only before its first output. A request that is itself at fault is
+never retried, and never counts against a worker.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import structlog
+
+from proxy.config.models import ModelSettings
+from proxy.core.errors import ConfigError, Overloaded, ProxyError, Unavailable
+from proxy.core.request import Request
+from proxy.telemetry.metrics import WORKER_RETRIES
+from proxy.telemetry.tracing import note
+from proxy.workers.adapter import WorkerInfo
+from proxy.workers.admission import Admission, RetryBudget
+from proxy.workers.discovery import addresses
+from proxy.workers.engines import check_protocol
+from proxy.workers.lease import Lease, Piece, Send
+from proxy.workers.routing import Router
+from proxy.workers.worker import Worker
+
+log = structlog.get_logger(__name__)
+
+_FAILURES_TO_EJECT = 3
+_BACKOFF = 0.05
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerStatus:
+    name: str
+    info: WorkerInfo | None
+    """None while the worker is out of rotation, and `error` says why."""
+    error: str | None
+    active: int
+
+
+class Pool:
+    def __init__(self, settings: ModelSettings) -> None:
+        """Raises `ConfigError` for what no worker could put right by coming up."""
+        check_protocol(settings)
+        self._settings = settings
+        self._members: dict[str, dict[str | None, Worker]] = {url: {} for url in settings.workers}
+        self._fit: list[Worker] = []
+        self._first: WorkerInfo | None = None
+        self._news = asyncio.Event()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._admission = Admission(settings.name, settings.pool)
+        self._budget = RetryBudget()
+        self._router = Router()
+        self._retries = WORKER_RETRIES.labels(settings.name)
+
+    def start(self) -> None:
+        """Begin looking for the workers, which need not be up."""
+        self._tasks = {asyncio.create_task(self._follow(url)) for url in self._members}
+
+    async def aclose(self) -> None:
+        tasks, self._tasks = self._tasks, set()
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        self._fit = []
+
+    @property
+    def ready(self) -> bool:
+        return bool(self._fit)
+
+    async def info(self) -> WorkerInfo:
+        """What a worker in rotation says of itself. Waits until there is one."""
+        await self._until(lambda: self.ready)
+        return self._fit[0].info
+
+    async def status(self) -> list[WorkerStatus]:
+        """Every worker's state. Waits until each has been checked once."""
+        await self._until(
+            lambda: all(self._members.values()) and all(w.checked for w in self._workers())
+        )
+        return [
+            WorkerStatus(w.key, w.info if w.error is None else None, w.error, w.load)
+            for w in self._workers()
+        ]
+
+    async def fetch_tokenizer(self, folder: Path) -> bool:
+        """Write a worker's tokenizer files into `folder`. False if no worker offers them."""
+        await self.info()
+        failure = None
+        for worker in self._fit:
+            try:
+                if await worker.adapter.fetch_tokenizer(folder):
+                    return True
+            except ProxyError as error:
+                failure = error
+        if failure is not None:
+            raise failure
+        return False
+
+    async def lease(self, request: Request, send: Send[Piece]) -> Lease[Piece]:
+        """Start a round, and return once it has output. The caller must close the lease."""
+        await self._admission.enter(resumed=request.previous is not None)
+        try:
+            lease = await self._attempt(request, send)
+        except BaseException:
+            self._admission.leave()
+            raise
+        lease.on_end = partial(self._ended, lease.worker)
+        return lease
+
+    async def _attempt(self, request: Request, send: Send[Piece]) -> Lease[Piece]:
+        tried: list[Worker] = []
+        if not (workers := self._candidates(request, tried)):
+            raise Unavailable(f"No worker of model {self._settings.name} is up; try again soon.")
+        self._budget.earn()
+        while True:
+            worker = self._router.choose(request, workers)
+            lease: Lease[Piece] = Lease(worker, self._settings.pool)
+            try:
+                await lease.begin(send)
+            except ProxyError as error:
+                if not _is_workers_fault(error) and not isinstance(error, Overloaded):
+                    raise
+                self._blame(worker, error)
+                tried.append(worker)
+                if len(tried) > self._settings.pool.retries or not self._candidates(request, tried):
+                    raise
+                await asyncio.sleep(_BACKOFF * min(2 ** len(tried), 32) * random.uniform(0.5, 1))
+                workers = self._candidates(request, tried)
+                # Moving off a worker that is out adds no load, so the budget does not limit it.
+                if not workers or (worker.error is None and not self._budget.spend()):
+                    raise
+                self._retries.inc()
+                note("retry", worker=worker.key, error=error.code)
+            else:
+                return lease
+
+    def _candidates(self, request: Request, tried: list[Worker]) -> list[Worker]:
+        workers = [worker for worker in self._fit if worker not in tried]
+        if request.grammar is None:
+            return workers
+        return [w for w in workers if request.grammar.kind in w.info.grammars] or workers
+
+    def _ended(self, worker: Worker, error: ProxyError | None) -> None:
+        self._admission.leave()
+        if error is not None:
+            self._blame(worker, error)
+
+    def _blame(self, worker: Worker, error: ProxyError) -> None:
+        if not _is_workers_fault(error) or worker.error is not None:
+            return
+        log.warning("round failed", model=self._settings.name, worker=worker.key, reason=error.code)
+        worker.suspect()
+        # The last worker leaves only on its health checks, or bad requests could stop the model.
+        if worker.failures >= _FAILURES_TO_EJECT and len(self._fit) > 1:
+            worker.eject(f"{worker.failures} rounds in a row failed ({error.code})")
+
+    def _workers(self) -> list[Worker]:
+        return [worker for members in self._members.values() for worker in members.values()]
+
+    def _vet(self, info: WorkerInfo) -> None:
+        """The first worker decides the pool's kind, since the chain is built for that."""
+        first = self._first = self._first or info
+        if info.chat != first.chat:
+            raise ConfigError(
+                f"it speaks {info.protocol}, but this model is served over {first.protocol}; chat "
+                "and token-level workers cannot share a model, so set `protocol` or split them"
+            )
+
+    def _changed(self, worker: Worker) -> None:
+        self._fit = [worker for worker in self._workers() if worker.error is None]
+        self._news.set()
+        if worker.error is not None and self._fit and not worker.resting:
+            for work in worker.work:
+                work.abandon()
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            self._news.clear()
+            await self._news.wait()
+
+    async def _follow(self, url: str) -> None:
+        """Keep a worker for each address that `url` stands for."""
+        pool, members = self._settings.pool, self._members[url]
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                try:
+                    wanted = await addresses(url, pool)
+                except (OSError, UnicodeError):
+                    # Known workers outlast a DNS outage. With none, the name's check tells why.
+                    log.debug("name did not resolve", worker=url)
+                    wanted = set(members) or {None}
+                for address in sorted(wanted - members.keys(), key=str):
+                    members[address] = Worker(
+                        url, address, self._settings, self._vet, self._changed
+                    )
+                    tasks.create_task(members[address].watch())
+                for address in members.keys() - wanted:
+                    gone = members.pop(address)
+                    gone.retire()
+                    self._changed(gone)
+                await asyncio.sleep(min(pool.health_interval, math.inf if self.ready else 1))
+
+
+def _is_workers_fault(error: ProxyError) -> bool:
+    return error.status >= 500

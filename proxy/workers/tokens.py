@@ -1,0 +1,87 @@
+"""The last stage for token-level workers: a prompt's ids go out, and events come back."""
+
+from __future__ import annotations
+
+import secrets
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from proxy.config.models import ModelSettings
+from proxy.core.errors import InvalidRequest
+from proxy.core.items import Call
+from proxy.core.request import Prompt, Request
+from proxy.core.stream import Stream
+from proxy.telemetry.tracing import trace_headers
+from proxy.workers import sampling
+from proxy.workers.adapter import Chunk, Job, WorkerInfo
+from proxy.workers.decoding import Decoder
+from proxy.workers.lease import Attempt
+from proxy.workers.pool import Pool
+from proxy.workers.worker import Worker
+
+if TYPE_CHECKING:
+    from proxy.prompt import Model
+
+
+class TokenStage:
+    def __init__(self, pool: Pool, model: Model, info: WorkerInfo, settings: ModelSettings) -> None:
+        self._pool, self._model, self._settings = pool, model, settings
+        self._defaults = sampling.defaults(settings, model.sampling, info.sampling)
+        self._vocabulary = info.vocab_size or model.tokenizer.vocab_size
+        self._eos = frozenset((*model.eos_ids, *info.eos_ids))
+        special = model.tokenizer.special_ids
+        self._special = frozenset(special)
+        markers = "\0".join(model.formats.markers)
+        shown = {token: text for token, text in special.items() if text in markers}
+        self._hidden = self._special - shown.keys()
+        self._markers = tuple(sorted({*shown.values(), *model.formats.markers}))
+
+    async def __call__(self, request: Request) -> Stream:
+        prompt = request.prompt
+        if prompt is None or not prompt.ids:
+            raise InvalidRequest("The prompt is empty.", param=_prompt_param(request))
+        sampling.check_ids(request.sampling.logit_bias or (), self._vocabulary, "logit_bias")
+        sampling.check_ids(request.sampling.stop_token_ids, self._vocabulary, "stop_token_ids")
+        lease = await self._pool.lease(request, lambda worker: self._send(request, prompt, worker))
+        stream = Stream(lease)
+        stream.warnings += sampling.ignored(request, lease.worker.info)
+        return stream
+
+    async def _send(self, request: Request, prompt: Prompt, worker: Worker) -> Attempt[Chunk]:
+        asked = sampling.with_defaults(request.sampling, self._defaults)
+        context = self._context(worker.info)
+        length = sampling.reply_length(asked, len(prompt.ids), context, _prompt_param(request))
+        ends = frozenset(asked.stop_token_ids).union(() if asked.ignore_eos else self._eos)
+        raw = request.raw is not None
+        job = Job(
+            f"{request.id}-{secrets.token_hex(4)}",
+            prompt,
+            replace(asked, max_tokens=length, stop_token_ids=tuple(sorted(ends))),
+            request.grammar,
+            () if raw else self._markers,
+            trace_headers(),
+        )
+        scanner = None
+        if not raw:
+            scanner = self._model.formats.scanner(
+                prompt.opening,
+                request.tools,
+                sum(type(item) is Call for item in request.items),
+                request.grammar.tool_format if request.grammar else None,
+            )
+        hidden = self._special if raw else self._hidden
+        decoder = Decoder(request, job, worker.key, self._model.tokenizer, scanner, ends, hidden)
+        return Attempt(await worker.adapter.generate(job), decoder.decode, _has_output)
+
+    def _context(self, info: WorkerInfo) -> int | None:
+        """The worker's word counts above the model's files, since engines stretch or shrink it."""
+        known = filter(None, (self._settings.context_length, info.context_length))
+        return min(known, default=self._model.context_length)
+
+
+def _has_output(chunk: Chunk) -> bool:
+    return bool(chunk.ids or chunk.text or chunk.finish)
+
+
+def _prompt_param(request: Request) -> str:
+    return "items" if request.raw is None else "raw"

@@ -1,0 +1,188 @@
+"""One worker: its connection, its health and the rounds under way on it.
+
+A worker is in rotation while `error` is None. It starts outside, enters on a passed check, and
+leaves after two failed checks in a row, or when the pool ejects it for failing rounds.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Protocol
+
+import structlog
+
+from proxy.config.models import ModelSettings
+from proxy.core.errors import ConfigError, ProxyError
+from proxy.telemetry.metrics import WORKER_ACTIVE, WORKER_HEALTHY
+from proxy.workers import engines
+from proxy.workers.adapter import Adapter, WorkerInfo
+from proxy.workers.chat.adapter import ChatAdapter
+
+log = structlog.get_logger(__name__)
+
+_FIRST_RECHECK = 0.05
+_LAST_RECHECK = 1.0
+
+
+class Work(Protocol):
+    """A round, as its worker sees it."""
+
+    heard: float
+    """When it last had output, by `time.monotonic`; 0 before the first."""
+
+    def abandon(self) -> None:
+        """Stop waiting for a first output, so that another worker can be tried."""
+
+
+class Worker:
+    adapter: Adapter
+    info: WorkerInfo
+    """Both are set whenever the worker is in rotation."""
+
+    def __init__(
+        self,
+        url: str,
+        address: str | None,
+        settings: ModelSettings,
+        vet: Callable[[WorkerInfo], None],
+        changed: Callable[[Worker], None],
+    ) -> None:
+        """`vet` raises if the worker does not suit the pool; `changed` hears of each new state."""
+        self.key = f"{url} ({address})" if address else url
+        self.error: str | None = "not checked yet"
+        self.checked = False
+        self.work: set[Work] = set()
+        self.failures = 0
+        """Rounds that failed since the last one that finished."""
+        self.turn = 0
+        """The router's count when it last chose this worker."""
+        self._url, self._address, self._settings = url, address, settings
+        self._vet, self._changed = vet, changed
+        self._connected = self._retired = False
+        self._rest_until = 0.0
+        self._wake = asyncio.Event()
+        self._active = WORKER_ACTIVE.labels(settings.name, self.key)
+        self._healthy = WORKER_HEALTHY.labels(settings.name, self.key)
+        self._healthy.set(0)
+
+    @property
+    def load(self) -> int:
+        return len(self.work)
+
+    @property
+    def resting(self) -> bool:
+        return time.monotonic() < self._rest_until
+
+    def take(self, work: Work) -> None:
+        self.work.add(work)
+        self._active.inc()
+
+    def release(self, work: Work) -> None:
+        self.work.remove(work)
+        self._active.dec()
+
+    def suspect(self) -> None:
+        """Note a failed round, and bring the next check forward."""
+        self.failures += 1
+        self._wake.set()
+
+    def eject(self, error: str) -> None:
+        """Leave the rotation for one `health_interval` at least, whatever the checks say."""
+        self._rest_until = time.monotonic() + self._settings.pool.health_interval
+        self._set_error(error)
+
+    async def watch(self) -> None:
+        """Check the worker until it is retired and idle, then close its connection."""
+        interval = self._settings.pool.health_interval
+        recheck, missed = _FIRST_RECHECK, False
+        try:
+            while not self._retired:
+                error = await self._check()
+                if error is None:
+                    recheck, missed = _FIRST_RECHECK, False
+                    if not self.resting:
+                        self._set_error(None)
+                else:
+                    if missed or self.error is not None:
+                        self._set_error(error)
+                    recheck, missed = min(recheck * 2, _LAST_RECHECK, interval), True
+                await asyncio.sleep(recheck)
+                if not missed:
+                    await self._pause(interval)
+            while self.work:
+                await self._pause(interval)
+        finally:
+            await self._disconnect()
+
+    def retire(self) -> None:
+        """Leave for good. Rounds under way may finish."""
+        log.info("worker left", model=self._settings.name, worker=self.key)
+        self._retired = True
+        self._wake.set()
+        self._healthy.set(0)
+        for gauge in (WORKER_ACTIVE, WORKER_HEALTHY):
+            with suppress(KeyError):
+                gauge.remove(self._settings.name, self.key)
+
+    async def _pause(self, interval: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(interval):
+                await self._wake.wait()
+        self._wake.clear()
+
+    async def _check(self) -> str | None:
+        """Why the worker is unfit, if it is."""
+        began, limit = time.monotonic(), self._settings.pool.health_timeout
+        try:
+            async with asyncio.timeout(limit):
+                if self.error is None:
+                    await self.adapter.check()
+                else:
+                    await self._meet()
+        except TimeoutError:
+            # Some engines queue the check behind their work. Output proves them alive.
+            if self.error is None and any(work.heard > began for work in self.work):
+                return None
+            return f"no answer to a health check in {limit:g} s (health_timeout)"
+        except (ProxyError, ConfigError) as error:
+            return str(error)
+        except Exception as error:
+            # Whatever answers at that address, the checks must go on.
+            log.debug("health check raised", worker=self.key, exc_info=True)
+            return f"its answer could not be read ({type(error).__name__})"
+        return None
+
+    async def _meet(self) -> None:
+        """Learn the worker anew, since what comes back may be another engine or model."""
+        if not self.work:
+            await self._disconnect()
+            self.adapter = await engines.connect(
+                self._url, self._settings, self._address, ChatAdapter
+            )
+            self._connected = True
+        await self.adapter.check()
+        info = await self.adapter.describe()
+        self._vet(info)
+        self.info = info
+
+    async def _disconnect(self) -> None:
+        if self._connected:
+            self._connected = False
+            await self.adapter.aclose()
+
+    def _set_error(self, error: str | None) -> None:
+        news = not self.checked or (error is None) != (self.error is None)
+        self.error, self.checked = error, True
+        if not news or self._retired:
+            return
+        self._healthy.set(error is None)
+        if error is None:
+            log.info(
+                "worker up", model=self._settings.name, worker=self.key, protocol=self.info.protocol
+            )
+        else:
+            log.warning("worker down", model=self._settings.name, worker=self.key, reason=error)
+        self._changed(self)
