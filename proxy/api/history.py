@@ -1,0 +1,64 @@
+"""What Responses and Messages share in reading a conversation that a client sends back."""
+
+import base64
+from collections.abc import Iterable, Iterator
+
+from proxy.api.body import invalid
+from proxy.core.items import Call, Item, Media, Result, Text, Thought
+from proxy.core.request import Json
+
+_PACKED = "thought.v1."
+
+
+def joined(parts: Iterable[str | Json]) -> tuple[str, tuple[Media, ...]]:
+    """Join texts by a newline, and note where the Chat Completions parts among them belong."""
+    texts: list[str] = []
+    media, length = [], 0
+    for part in parts:
+        if isinstance(part, str):
+            texts.append("\n" + part if texts else part)
+            length += len(texts[-1])
+        else:
+            media.append(Media(length, part))
+    return "".join(texts), tuple(media)
+
+
+def paired(items: Iterable[Item], param: str) -> Iterator[Item]:
+    """Put a turn's results after all of its calls, and in their order.
+
+    These APIs match them by id and write an MCP result right after its call, but most templates
+    match them by position.
+    """
+    waiting: dict[str, int] = {}
+    results: dict[int, Result] = {}
+    earlier: set[str] = set()
+    for place, item in enumerate(items):
+        if isinstance(item, Result) and item.call_id in waiting:
+            results[waiting.pop(item.call_id)] = item
+            continue
+        if isinstance(item, Result) and item.call_id not in earlier:
+            raise invalid(param, f"No tool call comes before the result for {item.call_id[:80]!r}.")
+        own = isinstance(item, Call | Thought) or (type(item) is Text and item.role == "assistant")
+        if not (waiting and own):
+            yield from (results.pop(key) for key in sorted(results))
+            waiting.clear()
+        if isinstance(item, Call):
+            waiting[item.id] = place
+            earlier.add(item.id)
+        yield item
+    yield from (results[key] for key in sorted(results))
+
+
+def pack(thought: str) -> str:
+    """A thought as the opaque text that clients hand back. It is encoded, not encrypted."""
+    return _PACKED + base64.b64encode(thought.encode()).decode()
+
+
+def unpack(opaque: str | None) -> str:
+    """The thought that `pack` wrote. Another vendor's gives nothing."""
+    if opaque is None or not opaque.startswith(_PACKED):
+        return ""
+    try:
+        return base64.b64decode(opaque.removeprefix(_PACKED)).decode()
+    except ValueError:
+        return ""

@@ -1,0 +1,29 @@
+"""`/v1/messages`, Anthropic's API."""
+
+from proxy.api.body import check, convert, given, invalid
+from proxy.api.messages.decoder import Body, decode
+from proxy.api.messages.encoder import MessageEncoder, error_body
+from proxy.api.operation import Exchange, Incoming, Operation, Service
+from proxy.config.hosted import HostedTools
+from proxy.config.server import Limits
+from proxy.core.request import Json
+
+
+def operations(service: Service, hosted: HostedTools, limits: Limits) -> list[Operation]:
+    async def create(incoming: Incoming) -> Exchange:
+        body = convert(given(incoming.body), Body)
+        if body.max_tokens is None:
+            raise invalid("max_tokens", "This field is required.")
+        request, warnings = decode(body, incoming, hosted)
+        hide_thoughts = body.thinking is not None and body.thinking.display == "omitted"
+        return Exchange([request], MessageEncoder(request, hide_thoughts), body.stream, warnings)
+
+    async def count(incoming: Incoming) -> Json:
+        request, _ = decode(convert(given(incoming.body), Body), incoming, hosted)
+        check([request], limits)
+        return {"input_tokens": await service.count_tokens(request)}
+
+    return [
+        Operation("POST", "/v1/messages", create, error_body),
+        Operation("POST", "/v1/messages/count_tokens", count, error_body),
+    ]

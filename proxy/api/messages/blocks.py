@@ -1,0 +1,165 @@
+"""Messages' content blocks as a conversation."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Literal
+
+from msgspec import Struct
+
+from proxy.api.body import convert, invalid
+from proxy.api.history import joined, unpack
+from proxy.api.operation import encode
+from proxy.core.items import Call, Item, Result, Role, Text, Thought
+from proxy.core.request import Json
+
+# Claude Code opens its system prompt with a line that changes from one request to the next, and
+# would defeat the prefix cache.
+_BILLING = "x-anthropic-billing-header"
+
+
+class _Thinking(Struct):
+    thinking: str
+    signature: str | None = None
+
+
+class _ToolUse(Struct):
+    id: str
+    name: str
+    input: Json
+
+
+class _ToolResult(Struct):
+    tool_use_id: str
+    content: str | list[Json] | None = None
+    is_error: bool | None = None
+
+
+class _Source(Struct):
+    type: Literal["base64", "url", "text", "content"]
+    media_type: str = "application/octet-stream"
+    data: str | None = None
+    url: str | None = None
+    content: str | list[Json] | None = None
+
+
+class _Attachment(Struct):
+    source: _Source
+    title: str | None = None
+    context: str | None = None
+
+
+class _SearchResult(Struct):
+    title: str
+    source: str
+    content: list[Json]
+
+
+def system_items(content: str | list[Json], path: str, warnings: list[str]) -> list[Item]:
+    text, media = joined(
+        part.partition("\n")[2] if isinstance(part, str) and part.startswith(_BILLING) else part
+        for part in _parts(content, path, warnings)
+    )
+    text = text.lstrip("\n")
+    if media:
+        raise invalid(path, "A system prompt holds only text.")
+    return [Text("system", text)] if text else []
+
+
+def message_items(
+    role: Role, content: str | list[Json], path: str, warnings: list[str]
+) -> list[Item]:
+    if role == "system":
+        return system_items(content, path, warnings)
+    if isinstance(content, str):
+        return [Text(role, content)]
+    items: list[Item] = []
+    pieces = (
+        piece
+        for index, block in enumerate(content)
+        for piece in _block(role, block, f"{path}[{index}]", warnings)
+    )
+    for _, run in groupby(pieces, lambda piece: isinstance(piece, str | dict)):
+        parts = []
+        for piece in run:
+            if isinstance(piece, str | dict):
+                parts.append(piece)
+            else:
+                items.append(piece)
+        if parts:
+            text, media = joined(parts)
+            if media and role == "assistant":
+                raise invalid(path, "An assistant's message holds no images or files.")
+            items.append(Text(role, text, media))
+    # A result has to follow its call directly, whatever else the message says.
+    return sorted(items, key=lambda item: role == "user" and type(item) is not Result)
+
+
+def _block(role: Role, block: Json, path: str, warnings: list[str]) -> Iterator[Item | str | Json]:
+    match role, block.get("type"):
+        case "assistant", "thinking":
+            wire = convert(block, _Thinking, path)
+            if thought := wire.thinking or unpack(wire.signature):
+                yield Thought(thought)
+        case "assistant", "tool_use" | "mcp_tool_use":
+            use = convert(block, _ToolUse, path)
+            yield Call(use.id, use.name, encode(use.input).decode())
+        case ("user", "tool_result") | (_, "mcp_tool_result"):
+            result = convert(block, _ToolResult, path)
+            text, media = joined(_parts(result.content or "", f"{path}.content", warnings))
+            yield Result(result.tool_use_id, text, bool(result.is_error), media)
+        case _:
+            yield from _part(block, path, warnings)
+
+
+def _parts(content: str | list[Json], path: str, warnings: list[str]) -> Iterator[str | Json]:
+    if isinstance(content, str):
+        yield content
+    else:
+        for index, block in enumerate(content):
+            yield from _part(block, f"{path}[{index}]", warnings)
+
+
+def _part(block: Json, path: str, warnings: list[str]) -> Iterator[str | Json]:
+    """A block as text and Chat Completions parts."""
+    match kind := convert(block.get("type"), str, f"{path}.type"):
+        case "text":
+            yield convert(block.get("text"), str, f"{path}.text")
+        case "image":
+            url = _url(convert(block, _Attachment, path).source, f"{path}.source")
+            yield {"type": "image_url", "image_url": {"url": url}}
+        case "document":
+            yield from _document(convert(block, _Attachment, path), f"{path}.source", warnings)
+        case "search_result":
+            found = convert(block, _SearchResult, path)
+            yield f"{found.title} ({found.source})"
+            yield from _parts(found.content, f"{path}.content", warnings)
+        case "tool_reference":
+            yield f"Tool available: {convert(block.get('tool_name'), str, f'{path}.tool_name')}"
+        case "mcp_tool_listing":
+            pass
+        case "redacted_thinking" | "server_tool_use" | "tool_addition" | "tool_removal":
+            warnings.append(f"messages: {kind} blocks were left out")
+        case _ if kind.endswith("_tool_result"):
+            warnings.append(f"messages: {kind[:80]} blocks were left out")
+        case _:
+            raise invalid(f"{path}.type", f"A block of type {kind[:80]!r} is not supported here.")
+
+
+def _document(wire: _Attachment, path: str, warnings: list[str]) -> Iterator[str | Json]:
+    source = wire.source
+    yield from filter(None, (wire.title, wire.context))
+    if source.type == "text":
+        yield convert(source.data, str, f"{path}.data")
+    elif source.type == "content":
+        yield from _parts(source.content or "", f"{path}.content", warnings)
+    elif source.type == "base64":
+        file = {"file_data": _url(source, path), "filename": wire.title or "document.pdf"}
+        yield {"type": "file", "file": file}
+    else:
+        raise invalid(f"{path}.type", "A document is not fetched. Send its content.")
+
+
+def _url(source: _Source, path: str) -> str:
+    if source.type == "url":
+        return convert(source.url, str, f"{path}.url")
+    return f"data:{source.media_type};base64,{convert(source.data, str, f'{path}.data')}"

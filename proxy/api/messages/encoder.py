@@ -1,0 +1,208 @@
+"""Events as a message's content blocks, and as the stream that builds them.
+
+One block is open at a time. A call whose arguments are not a whole JSON object is never closed for
+the model: its block stops as `incomplete`, and moves from `content` to `incomplete_content`.
+"""
+
+import re
+
+import msgspec
+
+from proxy.api.history import pack
+from proxy.api.operation import encode, sse
+from proxy.core.errors import ProxyError
+from proxy.core.events import (
+    CallDelta,
+    CallEnd,
+    CallStart,
+    Event,
+    Finish,
+    McpCall,
+    McpResult,
+    Started,
+    TextDelta,
+    ThoughtDelta,
+    Usage,
+)
+from proxy.core.request import Json, Request
+
+# For each block that takes deltas: the delta's type, and its field.
+_DELTAS = {
+    "text": (b"text_delta", b"text"),
+    "thinking": (b"thinking_delta", b"thinking"),
+    "tool_use": (b"input_json_delta", b"partial_json"),
+    "mcp_tool_use": (b"input_json_delta", b"partial_json"),
+}
+_ENVELOPE = (
+    b"event: content_block_delta\n"
+    b'data: {"type":"content_block_delta","index":%d,"delta":{"type":"%b","%b":%%b}}\n\n'
+)
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
+
+
+def error_body(error: ProxyError) -> Json:
+    kind = "api_error" if error.status >= 500 else "invalid_request_error"
+    message = error.message
+    if error.code == "context_length_exceeded":
+        # Claude Code compacts the conversation when it reads these words.
+        counts = re.findall(r"\b\d+\b", message)
+        detail = f"{counts[0]} tokens > {counts[1]} maximum" if len(counts) > 1 else message
+        message = f"prompt is too long: {detail}"
+    kind = _ERROR_TYPES.get(error.status, kind)
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+class MessageEncoder:
+    def __init__(self, request: Request, hide_thoughts: bool) -> None:
+        self._hide_thoughts = hide_thoughts
+        self._show_mcp = request.mcp.visible
+        self._content: list[Json] = []
+        self._message: Json = {
+            "id": f"msg_{request.id}",
+            "type": "message",
+            "role": "assistant",
+            "model": request.model,
+            "content": self._content,
+            "stop_reason": None,
+            "stop_sequence": None,
+        }
+        self._out: list[bytes] = []
+        self._open: str | None = None
+        self._pieces: list[str] = []
+        self._envelope = b""
+
+    def feed(self, events: list[Event]) -> bytes:
+        if "usage" not in self._message:
+            prompt = next((e.prompt_tokens for e in events if type(e) is Started), 0)
+            self._message["usage"] = _usage(Usage(prompt))
+            self._emit("message_start", {"message": self._message})
+        for event in events:
+            if type(event) is TextDelta:
+                if self._open != "text":
+                    self._start({"type": "text", "text": ""})
+                self._delta(event.text, event.text)
+            elif type(event) is ThoughtDelta:
+                if self._open != "thinking":
+                    self._start({"type": "thinking", "thinking": "", "signature": ""})
+                # Empty deltas show a client that the model is still at work.
+                self._delta(event.text, "" if self._hide_thoughts else event.text)
+            elif type(event) is CallDelta:
+                self._delta(event.text, event.text)
+            else:
+                self._other(event)
+        data = b"".join(self._out)
+        self._out.clear()
+        return data
+
+    async def end(self) -> bytes:
+        return sse({"type": "message_stop"}, "message_stop")
+
+    async def fail(self, error: ProxyError) -> bytes:
+        return sse(error_body(error), "error")
+
+    async def fold(self, events: list[Event]) -> Json:
+        self.feed(events)
+        return self._message
+
+    def _other(self, event: Event) -> None:
+        match event:
+            case CallStart():
+                self._start({"type": "tool_use", "id": event.id, "name": event.name, "input": {}})
+            case CallEnd():
+                self._stop(event.complete)
+            case McpCall(call=call) if self._show_mcp:
+                use = {"id": call.id, "name": call.name, "server_name": event.server, "input": {}}
+                self._start({"type": "mcp_tool_use"} | use)
+                if _object(call.arguments) is not None:  # Otherwise its result says what was wrong.
+                    self._delta(call.arguments, call.arguments)
+                self._stop()
+            case McpResult() if self._show_mcp:
+                result = {"tool_use_id": event.call_id, "is_error": event.is_error}
+                content = [{"type": "text", "text": event.text}]
+                self._start({"type": "mcp_tool_result", "content": content} | result)
+                self._stop()
+            case McpResult() if self._open != "tool_use":
+                self._stop()  # The next round has blocks of its own.
+            case Finish():
+                self._finish(event)
+
+    def _start(self, block: Json) -> None:
+        self._stop()
+        index = len(self._content)
+        self._emit("content_block_start", {"index": index, "content_block": block})
+        self._content.append(block)
+        self._open = block["type"]
+        if names := _DELTAS.get(block["type"]):
+            self._envelope = _ENVELOPE % (index, *names)
+
+    def _delta(self, text: str, shown: str) -> None:
+        self._pieces.append(text)
+        self._out.append(self._envelope % encode(shown))
+
+    def _stop(self, complete: bool = True) -> None:
+        kind, self._open = self._open, None
+        if kind is None:
+            return
+        text = "".join(self._pieces)
+        self._pieces.clear()
+        block = self._content[-1]
+        stop: Json = {"index": len(self._content) - 1}
+        if kind == "text":
+            block["text"] = text
+        elif kind == "thinking":
+            # Clients send back only signed thoughts. A hidden one travels in its signature.
+            block["thinking"] = "" if self._hide_thoughts else text
+            block["signature"] = pack(text if self._hide_thoughts else "")
+            delta = {"type": "signature_delta", "signature": block["signature"]}
+            self._emit("content_block_delta", stop | {"delta": delta})
+        elif kind != "mcp_tool_result":
+            block["input"] = _object(text or "{}") if complete else None
+            if block["input"] is None:
+                stop["incomplete"] = True
+                self._content.pop()
+                left = {"tool_use_id": block["id"], "name": block["name"], "partial_json": text}
+                self._message["incomplete_content"] = [{"type": "incomplete_tool_use"} | left]
+        self._emit("content_block_stop", stop)
+
+    def _finish(self, event: Finish) -> None:
+        self._stop()
+        if event.reason == "length":
+            reason = "max_tokens"
+        elif event.reason == "content_filter":
+            reason = "refusal"
+        elif any(block["type"] == "tool_use" for block in self._content):
+            reason = "tool_use"
+        else:
+            reason = "end_turn" if event.stop is None else "stop_sequence"
+        stop = event.stop if reason == "stop_sequence" else None
+        delta = {"stop_reason": reason, "stop_sequence": stop}
+        self._message |= delta | {"usage": _usage(event.usage)}
+        self._emit("message_delta", {"delta": delta, "usage": self._message["usage"]})
+
+    def _emit(self, name: str, fields: Json) -> None:
+        self._out.append(sse({"type": name} | fields, name))
+
+
+def _object(arguments: str) -> Json | None:
+    try:
+        return msgspec.json.decode(arguments, type=Json)
+    except (msgspec.DecodeError, RecursionError):
+        return None
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "input_tokens": usage.prompt - usage.cached,
+        "cache_read_input_tokens": usage.cached,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": usage.completion,
+        "output_tokens_details": {"thinking_tokens": usage.reasoning},
+    }

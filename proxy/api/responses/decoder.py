@@ -1,0 +1,193 @@
+"""A Responses body as a `Request`. What cannot be honoured is refused, or named in a warning."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from proxy.api.body import given, invalid, unused
+from proxy.api.history import paired
+from proxy.api.operation import Incoming
+from proxy.api.responses.items import Conversation, added_tools
+from proxy.api.responses.tools import Target, Tools, without_secrets
+from proxy.api.sampling import Alternatives, Count, SharedBody
+from proxy.config.hosted import HostedTools
+from proxy.core.items import Text
+from proxy.core.request import Constraint, Json, Mcp, Request, Thinking
+
+# Hints for the vendor's own routing, caching and accounts, which change no answer.
+_HINTS = frozenset(
+    {
+        "client_metadata",
+        "prompt_cache_key",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+        "safety_identifier",
+        "service_tier",
+        "storage_routing",
+        "user",
+    }
+)
+_REFUSED = {
+    "background": "Background responses are not supported. Stream the response instead.",
+    "conversation": "Conversations are not supported. Use previous_response_id.",
+    "prompt": "Stored prompts are not supported. Use instructions.",
+}
+
+
+class _Format(Struct, omit_defaults=True):
+    type: Literal["text", "json_object", "json_schema"]
+    name: str | None = None
+    description: str | None = None
+    schema: Json | None = None
+    strict: bool | None = None
+
+
+class _Text(Struct, omit_defaults=True):
+    format: _Format | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None
+
+
+class _Reasoning(Struct):
+    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+
+
+class Body(SharedBody, kw_only=True):
+    input: str | list[Json] = []
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool = True
+    tools: tuple[Json, ...] = ()
+    tool_choice: Literal["none", "auto", "required"] | Json = "auto"
+    parallel_tool_calls: bool = True
+    max_tool_calls: Annotated[int, Meta(ge=0)] | None = None
+    max_output_tokens: Count | None = None
+    text: _Text = msgspec.field(default_factory=_Text)
+    reasoning: _Reasoning = msgspec.field(default_factory=_Reasoning)
+    include: tuple[str, ...] = ()
+    top_logprobs: Alternatives = 0
+    truncation: Literal["auto", "disabled"] = "disabled"
+    metadata: dict[str, str] = {}
+    chat_template_kwargs: Json = {}
+
+    @property
+    def items(self) -> list[Json]:
+        if isinstance(self.input, str):
+            return [{"type": "message", "role": "user", "content": self.input}]
+        return self.input
+
+
+@dataclass(frozen=True, slots=True)
+class Decoded:
+    request: Request
+    echo: Json
+    """The fields of the response that repeat the request."""
+    targets: dict[str, Target]
+    pack_thoughts: bool
+    warnings: list[str]
+
+
+def decode(
+    body: Body, earlier: list[Json], new: list[Json], incoming: Incoming, hosted: HostedTools
+) -> Decoded:
+    warnings = _unhonoured(body, incoming)
+    history = [("previous_response_id", item) for item in earlier]
+    history += ((f"input[{index}]", item) for index, item in enumerate(new))
+    declared = [(f"tools[{index}]", tool) for index, tool in enumerate(body.tools)]
+    tools = Tools([*declared, *added_tools(history)], hosted, warnings)
+    conversation = Conversation(history, tools, warnings)
+    system = [Text("system", body.instructions)] if body.instructions else []
+    items = (*system, *paired(conversation.items, "input"))
+    if not items:
+        raise invalid("input", "There is nothing to answer.")
+    choice, served = tools.choice(body.tool_choice, body.parallel_tool_calls)
+    # A client that stores nothing and never speaks of MCP, like Codex, drops the items it does not
+    # know. It is still shown them, but the loop has to keep its rounds.
+    visible = bool(body.store or earlier or tools.named) or any(
+        str(item.get("type")).startswith("mcp_") for item in new
+    )
+    logprobs = body.top_logprobs or "message.output_text.logprobs" in body.include
+    effort = body.reasoning.effort
+    request = Request(
+        incoming.id,
+        body.model,
+        items,
+        tools=tools.offered,
+        tool_choice=choice,
+        constraint=_constraint(body),
+        sampling=body.sampling(
+            body.max_output_tokens or body.max_tokens, body.top_logprobs if logprobs else None
+        ),
+        thinking=Thinking(False) if effort == "none" else Thinking(effort and True, effort),
+        template_args=body.chat_template_kwargs,
+        mcp=Mcp(
+            tools.sources(),
+            tuple(conversation.approvals.values()),
+            body.max_tool_calls,
+            visible=visible,
+            can_ask=visible,
+            choice=served,
+        ),
+        caller=incoming.caller,
+    )
+    pack_thoughts = "reasoning.encrypted_content" in body.include
+    return Decoded(request, _echo(body, tools), tools.targets, pack_thoughts, warnings)
+
+
+def _unhonoured(body: Body, incoming: Incoming) -> list[str]:
+    if body.n > 1:
+        raise invalid("n", "A response has one answer.")
+    fields = {key: value for key, value in unused(given(incoming.body), Body).items() if value}
+    for key, message in _REFUSED.items():
+        if key in fields:
+            raise invalid(key, message)
+    names = [key[:80] for key in fields if key not in _HINTS]
+    if body.truncation == "auto":
+        names.append("truncation")
+    if body.text.verbosity in ("low", "high"):
+        names.append("text.verbosity")
+    return [f"not supported, and ignored: {', '.join(names)}"] if names else []
+
+
+def _constraint(body: Body) -> Constraint | None:
+    shape, extension = body.text.format, body.constraint()
+    if shape is None or shape.type == "text":
+        return extension
+    if extension:
+        raise invalid("text.format", f"It cannot be combined with {extension.param}.")
+    if shape.type == "json_object":
+        return Constraint("json_object", None, "text.format")
+    if shape.schema is None:
+        raise invalid("text.format.schema", "This field is required.")
+    return Constraint("json_schema", shape.schema, "text.format", bool(shape.strict))
+
+
+def _echo(body: Body, tools: Tools) -> Json:
+    choice = body.tool_choice
+    if isinstance(choice, dict):
+        choice = without_secrets(choice)
+        if choice["type"] == "allowed_tools":
+            choice["tools"] = [without_secrets(tool) for tool in choice["tools"]]
+    text = {"format": {"type": "text"}} | msgspec.to_builtins(body.text)
+    if text["format"]["type"] == "json_schema":
+        text["format"].setdefault("name", "output")
+    return {
+        "model": body.model,
+        "instructions": body.instructions,
+        "previous_response_id": body.previous_response_id,
+        "store": body.store,
+        "background": False,
+        "tools": tools.echo,
+        "tool_choice": choice,
+        "parallel_tool_calls": body.parallel_tool_calls,
+        "max_tool_calls": body.max_tool_calls,
+        "max_output_tokens": body.max_output_tokens,
+        "temperature": body.temperature,
+        "top_p": body.top_p,
+        "top_logprobs": body.top_logprobs,
+        "text": text,
+        "reasoning": {"effort": body.reasoning.effort, "summary": None},
+        "truncation": "disabled",
+        "metadata": body.metadata,
+    }

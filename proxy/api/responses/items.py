@@ -1,0 +1,177 @@
+"""Responses input items as a conversation."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from msgspec import Struct
+
+from proxy.api.body import convert, invalid
+from proxy.api.history import joined, unpack
+from proxy.api.operation import encode
+from proxy.api.responses import custom
+from proxy.api.responses.records import kind_of
+from proxy.api.responses.tools import Tools
+from proxy.core.items import Call, Item, Media, Result, Text, Thought
+from proxy.core.request import Approval, Json
+
+
+class _Part(Struct):
+    type: Literal["input_text", "output_text", "text", "refusal", "input_image", "input_file"]
+    text: str | None = None
+    refusal: str | None = None
+    image_url: str | None = None
+    detail: str | None = None
+    file_data: str | None = None
+    filename: str | None = None
+
+
+class _Message(Struct):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[_Part]
+
+
+class _Passage(Struct):
+    text: str
+
+
+class _Reasoning(Struct):
+    content: list[_Passage] | None = None
+    summary: list[_Passage] | None = None
+    encrypted_content: str | None = None
+
+
+class _Call(Struct):
+    call_id: str
+    name: str
+    namespace: str | None = None
+
+
+class _Output(Struct):
+    call_id: str
+    output: str | list[_Part]
+
+
+class _McpCall(Struct):
+    id: str
+    name: str
+    arguments: str
+    output: str | None = None
+    error: str | Json | None = None
+
+
+class _Answer(Struct):
+    approval_request_id: str
+    approve: bool
+    reason: str | None = None
+
+
+def added_tools(items: list[tuple[str, Json]]) -> Iterator[tuple[str, Json]]:
+    for path, item in items:
+        if item.get("type") in ("additional_tools", "tool_search_output"):
+            for index, tool in enumerate(convert(item.get("tools"), list[Json], f"{path}.tools")):
+                yield f"{path}.tools[{index}]", tool
+
+
+class Conversation:
+    """A call that waits for approval is not among the items: the MCP loop keeps it."""
+
+    def __init__(self, items: list[tuple[str, Json]], tools: Tools, warnings: list[str]) -> None:
+        self._tools = tools
+        self._warnings = warnings
+        self._asked: set[str] = set()
+        self.items: list[Item] = []
+        self.approvals: dict[str, Approval] = {}
+        """The answers given since the assistant last wrote."""
+        for path, item in items:
+            self._read(path, item)
+        if self._asked - self.approvals.keys():
+            warnings.append("input: a call whose approval request has no answer was left out")
+
+    def _read(self, path: str, item: Json) -> None:
+        match kind := kind_of(item):
+            case "message":
+                message = convert(item, _Message, path)
+                text, media = _content(message.content, f"{path}.content")
+                if message.role != "assistant":
+                    self.items.append(Text(message.role, text, media))
+                elif media:
+                    raise invalid(f"{path}.content", "An assistant's message holds only text.")
+                else:
+                    self._wrote(Text("assistant", text))
+            case "reasoning":
+                if thought := _thought(convert(item, _Reasoning, path)):
+                    self._wrote(Thought(thought))
+            case "function_call" | "custom_tool_call":
+                call = convert(item, _Call, path)
+                key = "arguments" if kind == "function_call" else "input"
+                written = convert(item.get(key), str, f"{path}.{key}")
+                arguments = custom.arguments(written) if key == "input" else written or "{}"
+                name = self._tools.name(call.name, call.namespace)
+                self._wrote(Call(call.call_id, name, arguments))
+            case "function_call_output" | "custom_tool_call_output":
+                output = convert(item, _Output, path)
+                text, media = _content(output.output, f"{path}.output")
+                self.items.append(Result(output.call_id, text, media=media))
+            case "mcp_call":
+                served = convert(item, _McpCall, path)
+                self._wrote(Call(served.id, served.name, served.arguments))
+                self.items.append(_mcp_result(served))
+            case "mcp_approval_request":
+                self._asked.add(convert(item.get("id"), str, f"{path}.id"))
+            case "mcp_approval_response":
+                answer = convert(item, _Answer, path)
+                key = answer.approval_request_id
+                approval = Approval(key, answer.approve, answer.reason)
+                if self.approvals.setdefault(key, approval).approved != answer.approve:
+                    raise invalid(path, "This request is both approved and denied.")
+            case "mcp_list_tools" | "additional_tools" | "tool_search_output" | "item_reference":
+                pass
+            case str() if kind.endswith(("_call", "_call_output")):
+                self._warnings.append(f"input: {kind[:80]} items were left out")
+            case _:
+                raise invalid(f"{path}.type", f"Items of type {kind!r:.80} are not supported.")
+
+    def _wrote(self, item: Item) -> None:
+        self._asked.clear()
+        self.approvals.clear()
+        self.items.append(item)
+
+
+def _thought(wire: _Reasoning) -> str:
+    if wire.content:
+        return "".join(passage.text for passage in wire.content)
+    summary = "\n\n".join(passage.text for passage in wire.summary or ())
+    return unpack(wire.encrypted_content) or summary
+
+
+def _mcp_result(call: _McpCall) -> Result:
+    error = call.error
+    if isinstance(error, dict):
+        detail = error.get("content") or error.get("message") or ""
+        error = detail if isinstance(detail, str) else encode(detail).decode()
+    if error is None and call.output is None:
+        error = "The call was interrupted. It may or may not have taken effect."
+    return Result(call.id, error or call.output or "", is_error=error is not None)
+
+
+def _content(content: str | list[_Part], path: str) -> tuple[str, tuple[Media, ...]]:
+    if isinstance(content, str):
+        return content, ()
+    return joined(_part(part, f"{path}[{index}]") for index, part in enumerate(content))
+
+
+def _part(part: _Part, path: str) -> str | Json:
+    if part.type == "input_image":
+        if part.image_url is None:
+            raise invalid(f"{path}.image_url", "It is required: uploaded files are not supported.")
+        detail = {"detail": part.detail} if part.detail in ("low", "high") else {}
+        return {"type": "image_url", "image_url": {"url": part.image_url} | detail}
+    if part.type == "input_file":
+        if part.file_data is None:
+            raise invalid(
+                f"{path}.file_data", "It is required: file ids and URLs are not supported."
+            )
+        file = {"file_data": part.file_data, "filename": part.filename or "file"}
+        return {"type": "file", "file": file}
+    key = "refusal" if part.type == "refusal" else "text"
+    return convert(getattr(part, key), str, f"{path}.{key}")
