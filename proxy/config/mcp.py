@@ -1,14 +1,134 @@
 """`[mcp]`, the servers, and `[middleware.mcp]`, the loop that uses them."""
 
-from pydantic import PositiveInt
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
-from proxy.config.base import Table
+from pydantic import (
+    AfterValidator,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from proxy.config.base import BASE_DIR, LocalPath, Table, resolve
+from proxy.config.mcp_file import read_servers
+
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_HEADER_VALUE = re.compile(r"[\t -~]*")
+_TRANSPORT_HEADERS = re.compile(r"host|connection|content-.*|transfer-encoding|mcp-.*")
+
+
+def check_url(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return url
+    except ValueError:
+        pass
+    raise ValueError("should be a URL that starts with http:// or https://")
+
+
+def check_header_name(name: str) -> str:
+    if not _HEADER_NAME.fullmatch(name):
+        raise ValueError("a header's name may hold only letters, digits and hyphens")
+    if _TRANSPORT_HEADERS.fullmatch(name.lower()):
+        raise ValueError(f"the header {name} belongs to the transport and cannot be set")
+    return name.lower()
+
+
+def check_header_value(value: str) -> str:
+    if not _HEADER_VALUE.fullmatch(value := value.strip()):
+        raise ValueError("a header's value should be one line of ASCII text")
+    return value
+
+
+Url = Annotated[str, AfterValidator(check_url)]
+HeaderName = Annotated[str, AfterValidator(check_header_name)]
+HeaderValue = Annotated[str, AfterValidator(check_header_value)]
+Word = Annotated[str, Field(coerce_numbers_to_str=True)]
 
 
 class McpLoopSettings(Table):
+    """The budgets of one request."""
+
     enabled: bool = True
     max_rounds: PositiveInt = 10
+    """Rounds that may call tools. One more follows, in which the model must answer."""
+    max_calls: PositiveInt = 50
+    max_seconds: PositiveFloat = 600
+    max_tokens: PositiveInt | None = None
+    """Prompt and output tokens, summed over the rounds."""
+    max_result_chars: PositiveInt = 50_000
+
+
+class McpServerSettings(Table):
+    command: str | None = Field(None, min_length=1)
+    args: tuple[Word, ...] = Field((), repr=False)
+    env: dict[str, Word] = Field({}, repr=False)
+    cwd: LocalPath = Field(default_factory=BASE_DIR.get)
+
+    url: Url | None = Field(None, repr=False)
+    transport: Literal["auto", "stdio", "http", "sse"] = "auto"
+    headers: dict[HeaderName, HeaderValue] = Field({}, repr=False)
+    forward_headers: tuple[HeaderName, ...] = ()
+    """The caller's headers that this server gets."""
+
+    legacy: bool = False
+    """Go straight to the `initialize` handshake of revisions before 2026."""
+    connect_timeout: PositiveFloat = 30
+    timeout: PositiveFloat = 60
+    enabled: bool = True
+    required: bool = False
+    attach: Literal["always", "on_request"] = "always"
+
+    allow: tuple[str, ...] = ("*",)
+    ask: tuple[str, ...] = ()
+    deny: tuple[str, ...] = ()
+    aliases: dict[str, Annotated[str, Field(pattern=r"^[\w.-]+$")]] = {}
+    """From the server's name for a tool to the name that the model sees."""
+
+    @model_validator(mode="after")
+    def _is_one_kind(self) -> Self:
+        if not self.enabled:
+            return self
+        if (self.command is None) == (self.url is None):
+            raise ValueError("give either command or url")
+        if self.transport != "auto" and (self.transport == "stdio") != (self.url is None):
+            needed = "url" if self.url is None else "command"
+            raise ValueError(f"the {self.transport} transport needs a {needed}")
+        for key in ("args", "env") if self.url else ("headers", "forward_headers"):
+            if getattr(self, key):
+                raise ValueError(f"{key} goes only with {'command' if self.url else 'url'}")
+        if len(set(self.aliases.values())) < len(self.aliases):
+            raise ValueError("two tools have the same alias")
+        return self
 
 
 class McpSettings(Table):
-    servers: dict[str, Table] = {}
+    config: LocalPath | None = None
+    servers: dict[str, McpServerSettings] = {}
+    """The enabled servers: those of the `config` file, then those of the tables."""
+    allowed_urls: tuple[Url, ...] = ()
+    """Where a request's own `server_url` may point."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _add_the_file(cls, values: Any) -> Any:
+        """A table with the name of a server in the file adds to it, or overrides it, by key."""
+        if not isinstance(values, dict) or not isinstance(values.get("config"), str | Path):
+            return values
+        servers = read_servers(resolve(Path(values["config"])))
+        if not isinstance(tables := values.get("servers", {}), dict):
+            return values
+        for name, table in tables.items():
+            servers[name] = servers.get(name, {}) | table if isinstance(table, dict) else table
+        return values | {"servers": servers}
+
+    @field_validator("servers")
+    @classmethod
+    def _keep_enabled(cls, servers: dict[str, McpServerSettings]) -> dict[str, McpServerSettings]:
+        return {name: server for name, server in servers.items() if server.enabled}

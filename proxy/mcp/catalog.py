@@ -1,0 +1,135 @@
+"""The tools on offer to one request: the policy, the names and the order.
+
+The order is that of the servers in the configuration, then that of the tools' own names, so equal
+requests get equal prompts. A request can narrow the operator's policy and never widen it.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from typing import Literal
+
+from proxy.core.events import McpListed
+from proxy.core.request import McpSource, Request, Tool
+from proxy.mcp.tools import Listed, Server
+
+_UNSAFE = re.compile(r"[^\w.-]")
+
+
+@dataclass(frozen=True, slots=True)
+class Attached:
+    """A server that a request may use, as it stands now."""
+
+    server: Server
+    source: McpSource
+    tools: tuple[Listed, ...]
+    error: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Offered:
+    tool: Tool
+    """As the model sees it."""
+    server: Server
+    name: str
+    """The server's own name for it."""
+    read_only: bool
+    ask: bool
+
+
+@dataclass(slots=True)
+class Toolset:
+    offered: dict[str, Offered] = field(default_factory=dict)
+    """By the name that the model sees."""
+    withheld: dict[str, str] = field(default_factory=dict)
+    """Tools that the model may know of and cannot have, each with its server's label."""
+    listings: list[McpListed] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def build_toolset(attached: Sequence[Attached], request: Request) -> Toolset:
+    toolset = Toolset()
+    permitted = [list(_permitted(each, toolset)) for each in attached]
+    owners = Counter(offer.tool.name for offers in permitted for offer in offers)
+    taken = {tool.name for tool in request.tools}
+    for each, offers in zip(attached, permitted, strict=True):
+        label = each.server.label
+        tools, unaskable, shadowed = [], [], []
+        for offer in offers:
+            name = offer.tool.name
+            if owners[name] > 1:
+                name = f"{_UNSAFE.sub('_', label)}__{name}"
+                offer = replace(offer, tool=replace(offer.tool, name=name))
+            if not _wanted(offer, each.source) or each.error:
+                toolset.withheld[name] = label
+            elif name in taken:
+                shadowed.append(name)
+            elif offer.ask and not request.mcp.can_ask:
+                toolset.withheld[name] = label
+                unaskable.append(name)
+            else:
+                taken.add(name)
+                toolset.offered[name] = offer
+                tools.append(offer.tool)
+        toolset.listings.append(McpListed(label, tuple(tools), each.error))
+        if each.error:
+            toolset.warnings.append(f"MCP server {label} is unavailable: {each.error}")
+        for names, why in (
+            (unaskable, "they need approval, which this API cannot ask for"),
+            (shadowed, "other tools have their names"),
+            (_missing(each, offers), "it has no such tools, or they are denied"),
+        ):
+            if names:
+                listed = ", ".join(names[:10]) + (", ..." if names[10:] else "")
+                toolset.warnings.append(f"MCP server {label} does not offer {listed}: {why}")
+    return toolset
+
+
+def policy(server: Server, name: str) -> Literal["allow", "ask", "deny"]:
+    """The operator's rule for a tool. A pattern may match its own name or its alias."""
+    settings = server.settings
+    alias = settings.aliases.get(name, name)
+
+    def named_in(patterns: Iterable[str]) -> bool:
+        return any(fnmatchcase(name, each) or fnmatchcase(alias, each) for each in patterns)
+
+    if named_in(settings.deny) or not named_in(settings.allow):
+        return "deny"
+    return "ask" if named_in(settings.ask) else "allow"
+
+
+def _permitted(attached: Attached, toolset: Toolset) -> Iterator[Offered]:
+    server, source = attached.server, attached.source
+    for listed in attached.tools:
+        own = listed.tool.name
+        name = server.settings.aliases.get(own) or _UNSAFE.sub("_", own)
+        if (rule := policy(server, own)) == "deny":
+            toolset.withheld[name] = server.label
+            continue
+        spellings = (own, name, f"{_UNSAFE.sub('_', server.label)}__{name}")
+        wishes = [source.ask_overrides[each] for each in spellings if each in source.ask_overrides]
+        ask = rule == "ask" or (any(wishes) if wishes else source.ask)
+        tool = listed.tool if name == own else replace(listed.tool, name=name)
+        yield Offered(tool, server, own, listed.read_only, ask)
+
+
+def _wanted(offer: Offered, source: McpSource) -> bool:
+    names = {offer.name, offer.tool.name}
+    if (source.read_only and not offer.read_only) or names.intersection(source.denied):
+        return False
+    return source.allowed is None or not names.isdisjoint(source.allowed)
+
+
+def _missing(attached: Attached, offers: Sequence[Offered]) -> list[str]:
+    """The tools that the request asked for by name and cannot have."""
+    if attached.error or not attached.source.allowed:
+        return []
+    prefix = f"{_UNSAFE.sub('_', attached.server.label)}__"
+    known = {name for offer in offers for name in (offer.name, offer.tool.name)}
+    return [
+        name
+        for name in attached.source.allowed
+        if name not in known and name.removeprefix(prefix) not in known
+    ]

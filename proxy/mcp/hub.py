@@ -1,0 +1,196 @@
+"""Every connection to an MCP server, and which of them a request may use.
+
+Configured servers share one connection among all callers. A connection that carries a caller's
+headers, or goes to a request's own URL, is that caller's alone: no session, cookie or listing
+passes between callers. Only the configuration can name a command.
+"""
+
+import asyncio
+import time
+from collections.abc import Hashable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+from proxy.config.mcp import McpServerSettings, McpSettings, check_header_name, check_header_value
+from proxy.core.errors import ConfigError, InvalidRequest, Overloaded
+from proxy.core.request import Caller, Json, McpSource, Request
+from proxy.mcp.allowlist import Allowlist
+from proxy.mcp.catalog import Attached, Offered, Toolset, build_toolset, policy
+from proxy.mcp.connection import Connection
+from proxy.mcp.tools import Outcome, Server
+
+_MAX_PRIVATE_CONNECTIONS = 256
+_MAX_SOURCES = 32
+_START_GRACE_SECONDS = 10.0
+
+
+@dataclass(frozen=True, slots=True)
+class ServerStatus:
+    name: str
+    tools: tuple[str, ...]
+    """Those that the policy lets through, by the server's own names."""
+    error: str | None
+
+
+class Hub:
+    def __init__(self, settings: McpSettings) -> None:
+        self._servers = {label: Server(label, each) for label, each in settings.servers.items()}
+        self._always = {
+            label: McpSource(label)
+            for label, each in settings.servers.items()
+            if each.attach == "always"
+        }
+        self._allowlist = Allowlist(settings.allowed_urls)
+        self._shared: dict[str, Connection] = {}
+        self._private: dict[Hashable, Connection] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._grace_ends = 0.0
+
+    async def start(self) -> None:
+        """Begin to connect, and wait for the required servers only."""
+        self._shared = {label: self._open(server) for label, server in self._servers.items()}
+        for label, connection in self._shared.items():
+            if connection.server.settings.required:
+                await connection.tried.wait()
+                if error := connection.error:
+                    await self.aclose()
+                    raise ConfigError(f"the required MCP server {label} is unavailable: {error}")
+        self._grace_ends = time.monotonic() + _START_GRACE_SECONDS
+
+    async def aclose(self) -> None:
+        for connection in (*self._shared.values(), *self._private.values()):
+            connection.close()
+        if self._tasks:
+            await asyncio.wait(self._tasks)
+
+    async def status(self) -> list[ServerStatus]:
+        """How each configured server stands, once it has been tried."""
+        statuses = []
+        for label, connection in self._shared.items():
+            await connection.tried.wait()
+            names = [] if connection.error else [each.tool.name for each in connection.tools]
+            tools = tuple(name for name in names if policy(connection.server, name) != "deny")
+            statuses.append(ServerStatus(label, tools, connection.error))
+        return statuses
+
+    def concerns(self, request: Request) -> bool:
+        """Whether any server could have a part in this request."""
+        return bool(self._always or request.mcp.sources or request.mcp.approvals)
+
+    async def offer(self, request: Request) -> Toolset:
+        asked = {source.label: source for source in request.mcp.sources}
+        if len(asked) < len(request.mcp.sources):
+            raise InvalidRequest("Two mcp tools have the same server_label.", param="tools")
+        if len(asked) > _MAX_SOURCES:
+            raise InvalidRequest(f"At most {_MAX_SOURCES} mcp tools are allowed.", param="tools")
+        sources = self._always | asked
+        labels = [*(label for label in self._servers if label in sources)]
+        labels += [label for label in asked if label not in self._servers]
+        servers = [self._resolve(sources[label], request.caller) for label in labels]
+        attached, warnings = [], []
+        for connection in [self._connection(server) for server in servers]:
+            server = connection.server
+            source = sources[server.label]
+            if not connection.tried.is_set():
+                await self._wait_for(connection, patient=server.label in asked)
+            # What went wrong may name the operator's files and hosts, so it stays in the log.
+            error = connection.error
+            if error and not server.allowlist:
+                error = "the proxy's log has the cause"
+            attached.append(Attached(server, source, connection.tools, error))
+            if unsent := {name.lower() for name in source.headers} - dict(server.headers).keys():
+                warnings.append(
+                    f"MCP server {server.label} is not sent the headers "
+                    f"{', '.join(sorted(unsent))}: they are not in its forward_headers"
+                )
+        toolset = build_toolset(attached, request)
+        toolset.warnings += warnings
+        return toolset
+
+    async def call(self, offer: Offered, arguments: Json, seconds: float) -> Outcome:
+        """Run a tool for at most `seconds`, or its server's timeout. Failures are outcomes."""
+        try:
+            connection = self._connection(offer.server)
+        except Overloaded as error:
+            return Outcome(error.message, "unavailable")
+        timeout = min(seconds, offer.server.settings.timeout)
+        return await connection.call(offer.name, arguments, timeout)
+
+    async def _wait_for(self, connection: Connection, patient: bool) -> None:
+        """A slow server delays the requests that did not ask for it only just after the start."""
+        grace = self._grace_ends - time.monotonic()
+        if patient or connection.server.caller is not None:
+            await connection.tried.wait()
+        elif grace > 0:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(connection.tried.wait(), grace)
+
+    def _resolve(self, source: McpSource, caller: Caller) -> Server:
+        known = self._servers.get(source.label)
+        if known and source.url in (None, known.settings.url):
+            given = {name.lower(): value for name, value in source.headers.items()}
+            headers = {
+                name: value
+                for name in known.settings.forward_headers
+                if (value := given.get(name, caller.headers.get(name))) is not None
+            }
+            if not headers:
+                return known
+            return Server(known.label, known.settings, caller.id, _checked(headers))
+        if source.url is None:
+            raise InvalidRequest(
+                f"There is no MCP server labelled {source.label!r}. "
+                f"Known labels: {', '.join(self._servers) or 'none'}.",
+                param="tools",
+                code="unknown_mcp_server",
+            )
+        if known:
+            raise InvalidRequest(
+                f"The MCP server {source.label!r} is configured here with another address. "
+                "Leave out server_url, or choose another server_label.",
+                param="tools",
+                code="mcp_url_not_allowed",
+            )
+        if not self._allowlist.allows(source.url):
+            raise InvalidRequest(
+                f"The server_url of {source.label!r} is not in this proxy's mcp.allowed_urls.",
+                param="tools",
+                code="mcp_url_not_allowed",
+            )
+        settings = McpServerSettings(url=source.url)
+        return Server(source.label, settings, caller.id, _checked(source.headers), self._allowlist)
+
+    def _connection(self, server: Server) -> Connection:
+        if server.caller is None:
+            return self._shared[server.label]
+        key = (server.caller, server.label, server.settings.url, server.headers)
+        connection = self._private.pop(key, None)
+        if connection is None or connection.task.done():
+            self._make_room()
+            connection = self._open(server)
+        self._private[key] = connection  # The most recently used comes last.
+        connection.last_used = time.monotonic()
+        return connection
+
+    def _make_room(self) -> None:
+        if len(self._private) < _MAX_PRIVATE_CONNECTIONS:
+            return
+        for key, connection in self._private.items():
+            if connection.tried.is_set() and not connection.calls:
+                self._private.pop(key).close()
+                return
+        raise Overloaded("Too many connections to MCP servers are in use. Try again shortly.")
+
+    def _open(self, server: Server) -> Connection:
+        connection = Connection(server)
+        self._tasks.add(connection.task)
+        connection.task.add_done_callback(self._tasks.discard)
+        return connection
+
+
+def _checked(headers: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
+    try:
+        pairs = {check_header_name(name): check_header_value(headers[name]) for name in headers}
+    except ValueError as error:
+        raise InvalidRequest(f"Bad header for an MCP server: {error}.", param="tools") from None
+    return tuple(sorted(pairs.items()))

@@ -1,0 +1,189 @@
+"""One session with a server, through the official SDK. Importing this takes seconds.
+
+Neither the SDK's types nor its exceptions leave this module. A session is opened and closed by
+one task, as the SDK demands; any task may call through it.
+"""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from typing import Any
+
+import anyio
+import httpx2
+import mcp_types as types
+import msgspec
+from mcp import Client
+from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
+from mcp_types.version import MODERN_PROTOCOL_VERSIONS
+from opentelemetry import baggage, context
+
+from proxy.core.request import Json, Tool
+from proxy.mcp.tools import LinkFailed, Listed, Outcome, Server, SessionExpired
+from proxy.mcp.transports import Streams, Transport
+
+_MAX_PAGES = 100
+_MAX_TOOLS = 2000
+_RELISTEN_SECONDS = 5
+
+# These log whole messages and URLs, which hold arguments and secrets. We report failures ourselves.
+for _name in ("mcp.client", "mcp.shared", "client", "httpx2", "httpcore2"):
+    logging.getLogger(_name).setLevel(logging.CRITICAL)
+
+
+class Session:
+    def __init__(self, client: Client, transport: Transport) -> None:
+        self._client = client
+        self._transport = transport
+
+    async def list_tools(self) -> tuple[Listed, ...]:
+        """Every page, sorted by name: servers may list in any order, and prompts must not vary."""
+        found: dict[str, Listed] = {}
+        cursor = None
+        for _ in range(_MAX_PAGES):
+            try:
+                page = await self._client.list_tools(cursor=cursor)
+            except MCPError as error:
+                has_tools = self._client.server_capabilities.tools is not None
+                if error.code == types.METHOD_NOT_FOUND and not has_tools:
+                    return ()
+                raise
+            for tool in page.tools:
+                read_only = bool(tool.annotations and tool.annotations.read_only_hint)
+                found[tool.name] = Listed(
+                    Tool(tool.name, tool.description, tool.input_schema), read_only
+                )
+            if len(found) > _MAX_TOOLS:
+                break
+            if not (cursor := page.next_cursor):
+                return tuple(found[name] for name in sorted(found))
+        raise LinkFailed(f"it lists more than {_MAX_TOOLS} tools or {_MAX_PAGES} pages of them")
+
+    async def call(self, name: str, arguments: Json) -> Outcome:
+        # The SDK would pass the caller's baggage on with the trace context.
+        token = context.attach(baggage.clear())
+        try:
+            result = await self._client.call_tool(name, arguments)
+        except SessionNotFoundError:
+            raise SessionExpired("the session expired") from None
+        except ConnectionClosedError:
+            raise LinkFailed("the connection closed") from None
+        except Exception as error:
+            why = self._transport.redact(_explain(error))
+            return Outcome(f"The tool's server failed: {why}", "protocol_error")
+        finally:
+            context.detach(token)
+        return Outcome(_render(result), "tool_error" if result.is_error else None)
+
+    async def listen(self, on_doubt: Callable[[], None]) -> None:
+        """From 2026 on, a server announces changes only to a client that has subscribed."""
+        tools = self._client.server_capabilities.tools
+        if self._client.protocol_version not in MODERN_PROTOCOL_VERSIONS:
+            return
+        while tools and tools.list_changed:
+            with suppress(Exception):
+                async with self._client.listen(tools_list_changed=True) as changes:
+                    on_doubt()  # Nothing is replayed, so a change may have been missed.
+                    async for _ in changes:
+                        on_doubt()
+            on_doubt()
+            await asyncio.sleep(_RELISTEN_SECONDS)
+
+
+@asynccontextmanager
+async def open_session(
+    server: Server, kind: str, legacy: bool, on_doubt: Callable[[], None]
+) -> AsyncIterator[Session]:
+    """Connect over one transport. Any failure, in the body too, becomes `LinkFailed`.
+
+    `on_doubt` is called when the tools may have changed or the link may be gone.
+    """
+
+    async def on_message(message: object) -> None:
+        if isinstance(message, types.ToolListChangedNotification):
+            on_doubt()
+
+    transport = Transport(server)
+    streams = {"stdio": transport.stdio, "http": transport.http, "sse": transport.sse}[kind]()
+    try:
+        async with (
+            Client(
+                _watched(streams, on_doubt),
+                mode="legacy" if legacy else "auto",
+                message_handler=on_message,
+                cache=None,
+                # The check comes after the tool has run, and would only hide what it did.
+                validate_tool_results=False,
+            ) as client,
+            anyio.create_task_group() as tasks,
+        ):
+            session = Session(client, transport)
+            tasks.start_soon(session.listen, on_doubt)
+            yield session
+            tasks.cancel_scope.cancel()
+    except Exception as error:
+        why = transport.redact(_explain(error))
+        raise LinkFailed(f"{why} ({transport.clue})" if transport.clue else why) from None
+
+
+@asynccontextmanager
+async def _watched(
+    transport: AbstractAsyncContextManager[Streams], on_end: Callable[[], None]
+) -> AsyncIterator[Streams]:
+    """Report the end of the server's output, which the SDK keeps quiet until the next call."""
+    sender, receiver = anyio.create_memory_object_stream[Any]()
+
+    async def relay(source: Any) -> None:
+        with sender, suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
+            async for message in source:
+                await sender.send(message)
+        on_end()
+
+    with sender, receiver:
+        async with transport as (source, sink), anyio.create_task_group() as tasks:
+            tasks.start_soon(relay, source)
+            yield receiver, sink
+            tasks.cancel_scope.cancel()
+
+
+def _explain(error: BaseException) -> str:
+    """Only some messages are safe to repeat: others quote URLs, headers or whole replies."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, ConnectionClosedError):
+        error = error.__cause__ or LinkFailed("the connection closed")
+    if isinstance(error, httpx2.ConnectError):
+        return f"cannot connect: {error}"
+    if isinstance(error, LinkFailed | MCPError):
+        return str(error)[:500]
+    if isinstance(error, TimeoutError):
+        return "it did not answer in time"
+    return type(error).__name__
+
+
+def _render(result: types.CallToolResult) -> str:
+    """Structured content usually repeats the text, so it stands in only where there is none."""
+    parts = [_describe(block) for block in result.content]
+    has_text = any(isinstance(block, types.TextContent) and block.text for block in result.content)
+    if result.structured_content is not None and not has_text:
+        parts.append(msgspec.json.encode(result.structured_content).decode())
+    return "\n".join(filter(None, parts))
+
+
+def _describe(block: types.ContentBlock) -> str:
+    if isinstance(block, types.TextContent):
+        return block.text
+    if isinstance(block, types.ResourceLink):
+        return f"[link to {block.name}: {block.uri}]"
+    if not isinstance(block, types.EmbeddedResource):
+        return _binary(block.type, block.mime_type, block.data)
+    resource = block.resource
+    if isinstance(resource, types.TextResourceContents):
+        return f"[resource {resource.uri}]\n{resource.text}"
+    return _binary(f"resource {resource.uri}", resource.mime_type, resource.blob)
+
+
+def _binary(what: str, media_type: str | None, base64: str) -> str:
+    size = len(base64) * 3 // 4 - base64[-2:].count("=")
+    return f"[{what}: {media_type or 'binary data'}, {size} bytes, not shown]"

@@ -1,0 +1,47 @@
+"""Servers, their tools and their results, in our own terms, so that few modules need the SDK."""
+
+from dataclasses import dataclass
+
+from proxy.config.mcp import McpServerSettings
+from proxy.core.request import Tool
+from proxy.mcp.allowlist import Allowlist
+
+
+@dataclass(frozen=True, slots=True)
+class Server:
+    """One server, as one caller reaches it."""
+
+    label: str
+    settings: McpServerSettings
+    caller: str | None = None
+    """Set when the connection is this caller's alone."""
+    headers: tuple[tuple[str, str], ...] = ()
+    """The caller's own, on top of those in `settings`."""
+    allowlist: Allowlist | None = None
+    """Set when a request named the URL. Every HTTP request to the server must then match it."""
+
+    def __repr__(self) -> str:
+        return f"Server({self.label!r})"
+
+
+@dataclass(frozen=True, slots=True)
+class Listed:
+    """A tool under its server's own name for it."""
+
+    tool: Tool
+    read_only: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    text: str
+    error: str | None = None
+    """A short, stable word such as `timeout`, for logs and metrics."""
+
+
+class LinkFailed(Exception):
+    """A connection could not be made, or broke. The message holds no secret."""
+
+
+class SessionExpired(LinkFailed):
+    """The server has forgotten the session, and so refused the call without running it."""

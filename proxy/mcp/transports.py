@@ -1,0 +1,136 @@
+"""The three ways to reach a server, on the SDK's transports. Importing this takes seconds."""
+
+import os
+import shutil
+import sys
+import threading
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import httpx2
+import structlog
+from mcp.client.sse import sse_client
+from mcp.client.stdio import StdioServerParameters, stdio_client
+from mcp.client.streamable_http import streamable_http_client
+
+from proxy.mcp.tools import LinkFailed, Server
+
+log = structlog.get_logger(__name__)
+
+Streams: TypeAlias = tuple[Any, Any]
+
+_MAX_EVENT_BYTES = 128 * 2**20
+_MAX_LINE_CHARS = 500
+_GUARD = str(Path(__file__).with_name("guard.py"))
+_TLS = httpx2.create_ssl_context()  # Slow to build, so it is shared.
+
+# The SDK passes on little more than HOME and PATH. Servers need these to reach the network.
+_INHERITED = {
+    *("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY", "LANG", "LC_ALL", "TMPDIR", "TZ"),
+    *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"),
+}
+
+
+class Transport:
+    """One attempt to reach a server."""
+
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._settings = server.settings
+        self.clue = ""
+        """What the SDK's errors leave out: the last HTTP failure or the last line on stderr."""
+
+    @asynccontextmanager
+    async def stdio(self) -> AsyncIterator[Streams]:
+        command = [self._executable(), *self._settings.args]
+        if os.name == "posix":  # On Windows, the SDK's job object does the guard's work.
+            command = [sys.executable, "-I", "-S", _GUARD, str(os.getpid()), *command]
+        inherited = {
+            name: value for name, value in os.environ.items() if name.upper() in _INHERITED
+        }
+        parameters = StdioServerParameters(
+            command=command[0],
+            args=command[1:],
+            env=inherited | self._settings.env,
+            cwd=self._settings.cwd,
+        )
+        reader, writer = os.pipe()
+        threading.Thread(target=self._log_stderr, args=(reader,), daemon=True).start()
+        with os.fdopen(writer, "w") as stderr:
+            async with stdio_client(parameters, stderr) as streams:
+                yield streams
+
+    @asynccontextmanager
+    async def http(self) -> AsyncIterator[Streams]:
+        async with (
+            self._client() as client,
+            streamable_http_client(
+                str(self._settings.url),
+                http_client=client,
+                max_sse_event_size=_MAX_EVENT_BYTES,
+                keep_open_on_network_error=True,
+            ) as streams,
+        ):
+            yield streams
+
+    @asynccontextmanager
+    async def sse(self) -> AsyncIterator[Streams]:
+        async with sse_client(
+            str(self._settings.url),
+            httpx_client_factory=lambda headers=None, timeout=None, auth=None: self._client(),
+            max_sse_event_size=_MAX_EVENT_BYTES,
+        ) as streams:
+            yield streams
+
+    def redact(self, text: str) -> str:
+        """Mask the configured values that may be secrets, in a server's own words."""
+        settings = self._settings
+        values = [*settings.env.values(), *settings.headers.values()]
+        values += [value for _, value in self._server.headers]
+        values += [argument for argument in settings.args if not os.path.exists(argument)]
+        for word in " ".join(values).replace("=", " ").split():
+            if len(word) >= 8 and not word.startswith("--"):
+                text = text.replace(word, "***")
+        return text
+
+    def _executable(self) -> str:
+        command, folder = os.path.expanduser(str(self._settings.command)), self._settings.cwd
+        if not folder.is_dir():
+            raise LinkFailed(f"its working folder {folder} does not exist")
+        path = self._settings.env.get("PATH", os.environ.get("PATH", os.defpath))
+        path += os.pathsep + os.path.dirname(sys.executable)
+        found = shutil.which(folder / command if os.path.dirname(command) else command, path=path)
+        if found is None:
+            program = self.redact(command.split(" ")[0])
+            advice = "arguments belong in args" if " " in command else "install it or give its path"
+            raise LinkFailed(f"the command {program} was not found; {advice}")
+        return os.path.abspath(found)
+
+    def _log_stderr(self, descriptor: int) -> None:
+        with open(descriptor, encoding="utf-8", errors="replace") as stderr:
+            while line := stderr.readline(_MAX_LINE_CHARS):
+                if line := self.redact(line.strip()):
+                    self.clue = line
+                    log.debug("mcp server wrote", server=self._server.label, line=line)
+
+    def _client(self) -> httpx2.AsyncClient:
+        return httpx2.AsyncClient(
+            headers=self._settings.headers | dict(self._server.headers),
+            # Each operation has its own deadline, and an idle event stream is no fault.
+            timeout=httpx2.Timeout(self._settings.connect_timeout, read=None, pool=None),
+            limits=httpx2.Limits(max_connections=512, max_keepalive_connections=16),
+            verify=_TLS,
+            event_hooks={"request": [self._check], "response": [self._note]},
+        )
+
+    async def _check(self, request: httpx2.Request) -> None:
+        """Runs before every request, so it also sees redirects and an SSE server's endpoint."""
+        allowlist = self._server.allowlist
+        if allowlist and not allowlist.allows(str(request.url)):
+            self.clue = "it leads to a URL outside mcp.allowed_urls"
+            raise httpx2.RequestError(self.clue, request=request)
+
+    async def _note(self, response: httpx2.Response) -> None:
+        self.clue = "" if response.is_success else f"HTTP {response.status_code}"

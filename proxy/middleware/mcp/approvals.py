@@ -1,0 +1,75 @@
+"""Calls that wait for the client's approval.
+
+The store holds the call, so an approval applies to exactly what was shown, for the caller who saw
+it, on the same server. Taking the record is what lets it run, so it runs once.
+"""
+
+import hashlib
+import secrets
+
+import msgspec
+
+from proxy.core.errors import InvalidRequest, Unavailable
+from proxy.core.events import ApprovalNeeded
+from proxy.core.items import Call
+from proxy.core.request import Approval, Request
+from proxy.mcp import Offered, Toolset
+from proxy.middleware.mcp.calls import Job
+from proxy.store.base import Store
+
+
+class _Record(msgspec.Struct):
+    server: str
+    tool: str
+    """A digest of the tool's own name and its server's address."""
+    call: Call
+
+
+async def ask(store: Store, request: Request, call: Call, offer: Offered) -> ApprovalNeeded:
+    approval_id = f"mcpr_{secrets.token_hex(16)}"
+    record = _Record(offer.server.label, _identity(offer), call)
+    await store.put(request.caller.id, "approval", approval_id, msgspec.json.encode(record))
+    return ApprovalNeeded(approval_id, record.server, call)
+
+
+async def redeem(store: Store, request: Request, toolset: Toolset) -> list[tuple[Approval, Job]]:
+    """Every answer is checked before any is used up, so that a refused request can be mended."""
+    caller, approvals = request.caller.id, request.mcp.approvals
+    if len({approval.id for approval in approvals}) < len(approvals):
+        raise InvalidRequest("An approval request is answered twice.", param="items")
+    answered = []
+    for approval in approvals:
+        if (stored := await store.get(caller, "approval", approval.id)) is None:
+            raise _unknown(approval)
+        record = msgspec.json.decode(stored, type=_Record)
+        offer = _find(record, toolset) if approval.approved else None
+        answered.append((approval, Job(record.call, record.server, offer, approval.id)))
+    for approval in approvals:
+        if await store.take(caller, "approval", approval.id) is None:
+            raise _unknown(approval)
+    return answered
+
+
+def _find(record: _Record, toolset: Toolset) -> Offered:
+    for offer in toolset.offered.values():
+        if offer.server.label == record.server and _identity(offer) == record.tool:
+            return offer
+    if any(each.server == record.server and each.error for each in toolset.listings):
+        raise Unavailable(f"The MCP server {record.server} is unavailable. The approval is kept.")
+    raise InvalidRequest(
+        f"The approved tool {record.call.name} of the MCP server {record.server} is not on offer. "
+        "Send the same mcp tool as in the request that asked for approval.",
+        param="tools",
+    )
+
+
+def _identity(offer: Offered) -> str:
+    return hashlib.sha256(msgspec.json.encode([offer.name, offer.server.settings.url])).hexdigest()
+
+
+def _unknown(approval: Approval) -> InvalidRequest:
+    return InvalidRequest(
+        f"The approval request {approval.id[:100]!r} is unknown, expired or already answered.",
+        param="items",
+        code="unknown_approval",
+    )

@@ -1,0 +1,152 @@
+"""The calls that the proxy answers in one reply, from the checks to the audit line.
+
+Every call gets exactly one outcome, and runs at most once. What cannot run is answered with an
+error that the model can act on.
+"""
+
+import asyncio
+import time
+from dataclasses import dataclass
+
+import msgspec
+import structlog
+
+from proxy.config.mcp import McpLoopSettings
+from proxy.core.items import Call
+from proxy.core.request import Json, Request
+from proxy.grammar.validation import violation
+from proxy.mcp import Hub, Offered, Outcome, Toolset
+from proxy.middleware.mcp.transcript import Clipped
+from proxy.telemetry import tracing
+from proxy.telemetry.metrics import MCP_TOOL_CALLS, MCP_TOOL_DURATION
+
+log = structlog.get_logger(__name__)
+
+_ARGUMENTS = msgspec.json.Decoder(dict[str, object])
+
+
+@dataclass(slots=True)
+class Job:
+    call: Call
+    server: str
+    offer: Offered | None
+    approval_id: str | None = None
+    task: asyncio.Task[None] | None = None
+    result: Clipped | None = None
+
+    @property
+    def waiting(self) -> bool:
+        return self.task is None and self.result is None
+
+
+class Calls:
+    def __init__(
+        self, hub: Hub, toolset: Toolset, request: Request, settings: McpLoopSettings
+    ) -> None:
+        self._hub = hub
+        self._toolset = toolset
+        self._request = request
+        self._max_chars = settings.max_result_chars
+        self._clients = {tool.name for tool in request.tools}
+        self._left = settings.max_calls
+        if request.mcp.max_calls is not None:
+            self._left = min(self._left, request.mcp.max_calls)
+        self._deadline = time.monotonic() + settings.max_seconds
+        self._tasks: list[asyncio.Task[None]] = []
+        self.had_effects = False
+        """Whether a tool that is not read-only was started."""
+
+    @property
+    def spent(self) -> bool:
+        return self._left <= 0 or time.monotonic() >= self._deadline
+
+    def claims(self, name: str) -> bool:
+        """A call to a tool that nobody has is the client's to correct, if it expects calls."""
+        if name in self._clients:
+            return False
+        return name in self._toolset.offered or name in self._toolset.withheld or not self._clients
+
+    def admit(self, call: Call, complete: bool, allowed: bool) -> Job:
+        """Check a call. The job is left waiting if it may run."""
+        offer = self._toolset.offered.get(call.name)
+        server = offer.server.label if offer else self._toolset.withheld.get(call.name, "")
+        job = Job(call, server, offer)
+        if offer is None or not allowed:
+            self.refuse(job, "not_offered", f"No tool named {call.name} is available")
+        elif not complete:
+            self.refuse(job, "incomplete", "The arguments are cut short or are not valid JSON")
+        elif self.spent:
+            self.refuse(job, "over_budget", "The limit on tool use is reached")
+        elif fault := _fault(call, offer):
+            self.refuse(job, "invalid_arguments", f"The arguments are invalid: {fault}")
+        else:
+            self._left -= 1
+        return job
+
+    def refuse(self, job: Job, error: str, why: str) -> None:
+        self._conclude(job, Outcome(f"{why.rstrip('.')}. The call was not run.", error), 0.0)
+
+    def start(self, job: Job) -> None:
+        assert job.offer is not None and job.waiting
+        if time.monotonic() >= self._deadline:
+            self.refuse(job, "over_budget", "The time for tool use is over")
+            return
+        self.had_effects |= not job.offer.read_only
+        job.task = asyncio.create_task(self._run(job, job.offer))
+        self._tasks.append(job.task)
+
+    async def aclose(self) -> None:
+        """Cancel what still runs. The SDK tells the server, and bounds its wait for that."""
+        if running := [task for task in self._tasks if task.cancel()]:
+            await asyncio.wait(running)
+
+    async def _run(self, job: Job, offer: Offered) -> None:
+        started = time.monotonic()
+        outcome = Outcome("The call was cancelled.", "cancelled")
+        with tracing.tool_span(_labels(offer)[0], job.call) as span:
+            try:
+                outcome = await self._hub.call(offer, _parse(job.call), self._deadline - started)
+            finally:
+                seconds = time.monotonic() - started
+                MCP_TOOL_DURATION.labels(_labels(offer)[0]).observe(seconds)
+                span.record(self._conclude(job, outcome, seconds).text, outcome.error)
+
+    def _conclude(self, job: Job, outcome: Outcome, seconds: float) -> Clipped:
+        # Few templates can show that a result is an error, so its text says so.
+        text = outcome.text[: self._max_chars]
+        prefix = "Error: " if outcome.error and not text.lower().startswith("error") else ""
+        size = len(prefix) + len(outcome.text)
+        job.result = Clipped(job.call.id, prefix + text, size, outcome.error is not None)
+        MCP_TOOL_CALLS.labels(*_labels(job.offer), outcome.error or "ok").inc()
+        log.info(
+            "mcp tool call",
+            request_id=self._request.id,
+            caller=self._request.caller.id,
+            server=job.server,
+            tool=job.offer.name if job.offer else job.call.name[:100],
+            call_id=job.call.id,
+            approval_id=job.approval_id,
+            outcome=outcome.error or "ok",
+            seconds=round(seconds, 3),
+            result_chars=len(outcome.text),
+        )
+        return job.result
+
+
+def _parse(call: Call) -> Json:
+    return _ARGUMENTS.decode(call.arguments.strip() or "{}")
+
+
+def _fault(call: Call, offer: Offered) -> str | None:
+    try:
+        _parse(call)
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+        return f"they should be a JSON object ({error})"
+    return violation(offer.tool.parameters, call.arguments.strip() or "{}")
+
+
+def _labels(offer: Offered | None) -> tuple[str, str]:
+    """The server and the tool, for metrics. Names that a request or a model chose are left out."""
+    if offer is None or offer.server.allowlist:
+        return "other", "other"
+    return offer.server.label, offer.name

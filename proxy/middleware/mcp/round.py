@@ -1,0 +1,81 @@
+"""One round's events, sorted into what the client sees and what the proxy takes on itself."""
+
+from proxy.core.events import (
+    CallDelta,
+    CallEnd,
+    CallStart,
+    Event,
+    Finish,
+    McpCall,
+    TextDelta,
+    ThoughtDelta,
+)
+from proxy.core.items import Call, Item, Text, Thought
+from proxy.core.request import ToolChoice
+from proxy.middleware.mcp.calls import Calls, Job
+
+
+class Round:
+    def __init__(self, calls: Calls, choice: ToolChoice, needs_break: bool) -> None:
+        """`needs_break` parts this round's text from an earlier round's, in the same message."""
+        self._calls = calls
+        self._choice = choice
+        self._needs_break = needs_break
+        self._thought: list[str] = []
+        self._text: list[str] = []
+        self._ours = False
+        self.jobs: list[Job] = []
+        self.client_calls: list[Call] = []
+        self.finish: Finish | None = None
+
+    def feed(self, events: list[Event]) -> list[Event]:
+        passed: list[Event] = []
+        for event in events:
+            if type(event) is TextDelta:
+                if self._needs_break:
+                    self._needs_break = False
+                    passed.append(TextDelta("\n\n"))
+                self._text.append(event.text)
+            elif type(event) is ThoughtDelta:
+                self._thought.append(event.text)
+            elif type(event) is Finish:
+                self.finish = event
+                continue
+            elif isinstance(event, CallStart | CallDelta | CallEnd):
+                passed += self._sort(event)
+                continue
+            passed.append(event)
+        return passed
+
+    @property
+    def text(self) -> str:
+        return "".join(self._text)
+
+    def items(self) -> list[Item]:
+        """The round as one turn. The client's calls go last, as their results will."""
+        thought, text = "".join(self._thought), self.text
+        return [
+            *([Thought(thought)] if thought else []),
+            *([Text("assistant", text)] if text else []),
+            *(job.call for job in self.jobs),
+            *self.client_calls,
+        ]
+
+    def _sort(self, event: CallStart | CallDelta | CallEnd) -> list[Event]:
+        if isinstance(event, CallStart):
+            self._ours = self._calls.claims(event.name)
+        if not isinstance(event, CallEnd):
+            return [] if self._ours else [event]
+        if not self._ours:
+            self.client_calls.append(event.call)
+            return [event]
+        # The stage that enforces the choice may be off, and an excluded call must never run.
+        allowed = self._choice.allows(event.call.name) and (self._choice.parallel or not self.jobs)
+        job = self._calls.admit(event.call, event.complete, allowed)
+        self.jobs.append(job)
+        if job.waiting and job.offer:
+            if job.offer.ask:
+                return []
+            if job.offer.read_only:
+                self._calls.start(job)
+        return [McpCall(job.server, job.call)]
