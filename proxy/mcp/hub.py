@@ -34,6 +34,8 @@ class ServerStatus:
 
 class Hub:
     def __init__(self, settings: McpSettings) -> None:
+        self.configured = bool(settings.servers or settings.allowed_urls)
+        """Whether any request could reach a server."""
         self._servers = {label: Server(label, each) for label, each in settings.servers.items()}
         self._always = {
             label: McpSource(label)
