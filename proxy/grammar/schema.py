@@ -45,12 +45,6 @@ class Schema:
     faults: tuple[str, ...]
     """What could not be read and was left out, in the words of a `SchemaError`."""
 
-    def resolve(self, node: Node) -> Node:
-        """Follow a `$ref` that stands alone."""
-        while isinstance(node, dict) and node.keys() == {"$ref"}:
-            node = self.defs[node["$ref"]]
-        return node
-
 
 def read(document: Node) -> Schema:
     """Raises `SchemaError` for a schema that is over a limit."""

@@ -52,6 +52,10 @@ class _Validator:
         except ValueError as error:
             raise SchemaError(f"is not valid: {_short(str(error).splitlines()[0])}") from None
 
+    def fitting(self, values: list[Any]) -> list[Any]:
+        self._fuel = _FUEL
+        return [value for value in values if self._native.is_valid(value) or self._fuel < 0]
+
     def violation(self, value: Any) -> str | None:
         self._fuel = _FUEL
         if self._native.is_valid(value) or self._fuel < 0:
@@ -88,6 +92,12 @@ def violation(schema: Json | None, text: str, *, formats: bool = False) -> str |
         return None if isinstance(value, dict) else "the value is not a JSON object"
     validator = _validator(schema, formats)
     return None if isinstance(validator, str) else validator.violation(value)
+
+
+def fitting(schema: Json, values: list[Any]) -> list[Any]:
+    """The values that are not known to break `schema`."""
+    validator = _validator(schema, False)
+    return values if isinstance(validator, str) else validator.fitting(values)
 
 
 def unusable(schema: Json) -> str | None:

@@ -1,0 +1,48 @@
+"""What each grammar compiler enforces of a JSON Schema, beyond what all of them do."""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True, slots=True)
+class Backend:
+    name: str
+    """As error messages call it."""
+    formats: frozenset[str]
+    keywords: frozenset[str]
+    """Each as `type.keyword`."""
+    full_patterns: bool = False
+    """A pattern means what JSON Schema says, may use Unicode classes, and holds beside a length."""
+
+
+def _keywords(kind: str, *names: str) -> frozenset[str]:
+    return frozenset(f"{kind}.{name}" for name in names)
+
+
+BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_INTEGERS = _keywords("integer", *BOUNDS)
+_NUMBERS = _keywords("number", *BOUNDS)
+_COUNTS = _keywords("object", "minProperties", "maxProperties")
+_TIMES = frozenset(["date", "time", "date-time", "uuid"])
+_ADDRESSES = frozenset(["email", "uri", "hostname", "ipv4", "ipv6", "duration"])
+
+XGRAMMAR = Backend(
+    "xgrammar",
+    _TIMES
+    | _ADDRESSES
+    | {"uri-reference", "uri-template", "json-pointer", "relative-json-pointer"},
+    _INTEGERS
+    | _NUMBERS
+    | _COUNTS
+    | {"integer.multipleOf", "object.propertyNames", "object.patternProperties"},
+)
+GUIDANCE = Backend(
+    "guidance",
+    _TIMES | _ADDRESSES,
+    _INTEGERS | _NUMBERS | _COUNTS | {"integer.multipleOf", "number.multipleOf"},
+    full_patterns=True,
+)
+OUTLINES = Backend("outlines", _TIMES | {"email", "uri"}, frozenset())
+BASIC = replace(OUTLINES, name="this worker", formats=_TIMES, keywords=_INTEGERS)
+"""For a worker that takes no structural tag, and so does not run xgrammar: llama.cpp's converter."""
+
+BACKENDS = {backend.name: backend for backend in (XGRAMMAR, GUIDANCE, OUTLINES)}
