@@ -169,10 +169,12 @@ class Connection:
             async with asyncio.timeout(self._limits.send_timeout):
                 await self._flush(more=False)
 
-    async def reply(self, status: int, body: bytes) -> None:
+    async def reply(self, status: int, body: bytes, *, retry: bool = True) -> None:
         """Send a whole JSON reply."""
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-        if status in (429, 503):
+        if not retry:
+            headers.append((b"x-should-retry", b"false"))
+        elif status in (429, 503):
             headers.append((b"retry-after", b"1"))
         elif status == 401:
             headers.append((b"www-authenticate", b"Bearer"))

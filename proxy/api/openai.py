@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 from proxy.api.body import convert
 from proxy.core.errors import ProxyError
+from proxy.core.events import Logprob
 from proxy.core.request import Json, McpSource
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -20,6 +21,19 @@ def error_body(error: ProxyError) -> Json:
             "param": error.param,
             "code": error.code,
         }
+    }
+
+
+def logprob_body(token: Logprob) -> Json:
+    return _logprob(token) | {"top_logprobs": [_logprob(other) for other in token.top]}
+
+
+def _logprob(token: Logprob) -> Json:
+    return {
+        "token": token.token.decode(errors="replace"),
+        # JSON has no infinity, and this is OpenAI's stand-in for it.
+        "logprob": max(token.logprob, -9999.0),
+        "bytes": list(token.token),
     }
 
 

@@ -32,12 +32,17 @@ class Responder:
         self._settings = settings
         self._guard = Guard(settings.server)
         self._open: set[Connection] = set()
+        self._closed = False
+        self.draining = False
 
-    async def drain(self, timeout: float) -> None:
-        """Let the open requests finish, and at the deadline end the rest with an error."""
-        await self._idle(timeout)
+    async def drain(self) -> None:
+        """Turn unready, then refuse new requests, and at the deadline end the open ones."""
+        self.draining = True
+        await asyncio.sleep(self._settings.server.shutdown_delay)
+        self._closed = True
+        await self._idle(self._settings.server.shutdown_timeout)
         for connection in self._open:
-            connection.interrupt(Unavailable("The server is shutting down.", code="shutting_down"))
+            connection.interrupt(_shutting_down())
         await self._idle(1)
 
     async def _idle(self, timeout: float) -> None:
@@ -77,13 +82,16 @@ class Responder:
                 if exchange is not None and connection.committed:
                     await connection.end(await exchange.encoder.fail(failure))
                 else:
-                    await connection.reply(failure.status, encode(operation.error_body(failure)))
+                    data = encode(operation.error_body(failure))
+                    await connection.reply(failure.status, data, retry=failure.retry)
             finally:
                 self._open.discard(connection)
 
     async def _read(
         self, request_id: str, scope: Scope, headers: Mapping[str, str], connection: Connection
     ) -> Incoming:
+        if self._closed:
+            raise _shutting_down()
         caller = self._guard.admit(scope["method"], headers)
         data = await connection.read(headers.get("content-length", ""))
         parsed = body.parse(data, self._settings.limits) if scope["method"] == "POST" else {}
@@ -122,6 +130,10 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self.responder.respond(self.operation, scope, receive, send)
+
+
+def _shutting_down() -> Unavailable:
+    return Unavailable("The server is shutting down.", code="shutting_down")
 
 
 def _for_client(error: Exception, operation: Operation) -> ProxyError:

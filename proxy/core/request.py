@@ -35,6 +35,8 @@ class ToolChoice:
     names: tuple[str, ...] | None = None
     """The only tools that may be called. None allows all."""
     parallel: bool = True
+    named: bool = False
+    """`names` forces the first call only, and does not limit the rounds after it."""
 
     def allows(self, name: str) -> bool:
         return self.mode != "none" and (self.names is None or name in self.names)
@@ -86,6 +88,8 @@ class Sampling:
     ignore_eos: bool = False
     clamp: bool = False
     """Lower `max_tokens` to the room left in the context, where it would otherwise be refused."""
+    reserve: int = 0
+    """Refuse a prompt that leaves fewer tokens than this, or than a quarter of the context."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,6 +114,7 @@ class McpSource:
     """Whether the client wants to approve calls. It can tighten the operator's policy only."""
     ask_overrides: Mapping[str, bool] = field(default_factory=dict)
     """`ask` for single tools, by name."""
+    denied: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

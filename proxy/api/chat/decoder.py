@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from proxy.api.body import convert, given, invalid, unused
+from proxy.api.history import joined
 from proxy.api.openai import mcp_source
 from proxy.api.operation import Incoming, encode
 from proxy.api.sampling import Alternatives, Count, SharedBody
@@ -142,21 +143,14 @@ def _items(message: _Message, path: str) -> Iterator[Item]:
 
 
 def _content(content: str | list[Json], path: str) -> tuple[str, tuple[Media, ...]]:
-    """Text parts are joined by a newline, as the engines' own frontends join them."""
     if isinstance(content, str):
         return content, ()
-    texts: list[str] = []
-    media, length = [], 0
-    for index, part in enumerate(content):
-        place = f"{path}.content[{index}]"
-        kind = convert(part.get("type"), str, f"{place}.type")
-        if kind in ("text", "refusal"):
-            text = convert(part.get(kind), str, f"{place}.{kind}")
-            texts.append("\n" + text if texts else text)
-            length += len(texts[-1])
-        else:
-            media.append(Media(length, part))
-    return "".join(texts), tuple(media)
+    return joined(_part(part, f"{path}.content[{index}]") for index, part in enumerate(content))
+
+
+def _part(part: Json, path: str) -> str | Json:
+    kind = convert(part.get("type"), str, f"{path}.type")
+    return convert(part.get(kind), str, f"{path}.{kind}") if kind in ("text", "refusal") else part
 
 
 def _tools(wire: tuple[Json, ...]) -> tuple[tuple[Tool, ...], tuple[McpSource, ...]]:
@@ -178,7 +172,7 @@ def _tool_choice(body: Body) -> ToolChoice:
     if isinstance(choice, str):
         return ToolChoice(choice, None, body.parallel_tool_calls)
     if choice.type == "function" and choice.function:
-        return ToolChoice("required", (choice.function.name,), parallel=False)
+        return ToolChoice("required", (choice.function.name,), parallel=False, named=True)
     if choice.type == "allowed_tools" and (allowed := choice.allowed_tools):
         names = tuple(tool.function.name for tool in allowed.tools)
         return ToolChoice(allowed.mode, names, body.parallel_tool_calls)

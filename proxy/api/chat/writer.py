@@ -4,12 +4,12 @@ Calls that the proxy ran itself go in `mcp_calls`, never in `tool_calls`. Its me
 `index` like those of `tool_calls`, so the SDKs' stream helpers add them up the same way.
 """
 
+from proxy.api.openai import logprob_body
 from proxy.core.events import (
     CallDelta,
     CallStart,
     Event,
     Finish,
-    Logprob,
     Logprobs,
     McpCall,
     McpResult,
@@ -49,10 +49,7 @@ class ChatWriter:
                 {"index": index, "output": event.text, "is_error": event.is_error}
             ]
         elif type(event) is Logprobs:
-            tokens = [
-                _logprob(token) | {"top_logprobs": [_logprob(other) for other in token.top]}
-                for token in event.tokens
-            ]
+            tokens = [logprob_body(token) for token in event.tokens]
             piece["logprobs"] = {"content": tokens, "refusal": None}
         elif type(event) is Finish:
             piece["finish_reason"] = event.reason
@@ -81,12 +78,3 @@ class ChatWriter:
             del call["index"]
         silent = message.keys() & {"tool_calls", self._reasoning_field}
         return choice | {"message": {"content": None if silent else "", "refusal": None} | message}
-
-
-def _logprob(token: Logprob) -> Json:
-    return {
-        "token": token.token.decode(errors="replace"),
-        # JSON has no infinity, and this is OpenAI's stand-in for it.
-        "logprob": max(token.logprob, -9999.0),
-        "bytes": list(token.token),
-    }

@@ -1,0 +1,1 @@
+"""The one place that wires the layers together, and the server around them."""

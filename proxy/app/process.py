@@ -1,0 +1,59 @@
+"""One serving process, from its start to a signal."""
+
+import asyncio
+import gc
+import resource
+import signal
+import socket
+import sys
+from contextlib import suppress
+
+import structlog
+
+from proxy.app.server import serving, url
+from proxy.config.settings import Settings
+
+log = structlog.get_logger(__name__)
+
+
+async def serve(settings: Settings, sock: socket.socket, *, supervised: bool = False) -> None:
+    """Serve until SIGTERM or SIGINT. A supervised process also stops when its input closes."""
+    _raise_file_limit()
+    loop = asyncio.get_running_loop()
+    task = asyncio.current_task()
+    assert task
+    stopped = loop.create_future()
+    started = False
+
+    def stop() -> None:
+        if not stopped.done():
+            stopped.set_result(None)
+            if not started:
+                task.cancel()
+        if supervised:
+            loop.remove_reader(sys.stdin)
+        else:
+            # A second Ctrl-C does not wait for the drain.
+            loop.remove_signal_handler(signal.SIGINT)
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    for number in signal.SIGTERM, signal.SIGINT:
+        loop.add_signal_handler(number, stop)
+    if supervised:
+        loop.add_reader(sys.stdin, stop)
+    with suppress(asyncio.CancelledError):
+        async with serving(settings, sock) as gateway:
+            started = True
+            gc.freeze()  # What start-up made lives on, so collections need not walk it.
+            log.info("listening", url=url(settings.server, sock), models=gateway.names())
+            await asyncio.wait([stopped, gateway.failure], return_when=asyncio.FIRST_COMPLETED)
+            if gateway.failure.done():
+                raise gateway.failure.result()
+            log.info("draining")
+
+
+def _raise_file_limit() -> None:
+    """Each stream takes a descriptor or two, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard % 2**63, 65_536)), hard))

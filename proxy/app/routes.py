@@ -1,0 +1,66 @@
+"""The Starlette application."""
+
+import asyncio
+
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from proxy.api import chat, completions, messages, models, responses
+from proxy.api.fallback import fallback
+from proxy.api.operation import Operation
+from proxy.api.responder import Endpoint, Responder
+from proxy.app.gateway import Gateway
+from proxy.telemetry import metrics
+
+
+def operations(gateway: Gateway) -> list[Operation]:
+    settings = gateway.settings
+    return [
+        *chat.operations(settings.middleware.reasoning.field),
+        *completions.operations(),
+        *responses.operations(gateway, gateway.store, settings.hosted_tools, settings.limits),
+        *messages.operations(gateway, settings.hosted_tools, settings.limits),
+        *models.operations(gateway),
+    ]
+
+
+def application(gateway: Gateway, responder: Responder) -> Starlette:
+    async def health(_: Request) -> Response:
+        return JSONResponse({"status": "ok"})
+
+    async def ready(_: Request) -> Response:
+        # One model is enough: replicas share workers, so one model's outage would unready them all.
+        up = sum(model.ready for model in gateway.models)
+        status = "draining" if responder.draining else "ready" if up else "waiting for workers"
+        body = {"status": status, "models": len(gateway.models), "models_ready": up}
+        return JSONResponse(body, 200 if status == "ready" else 503)
+
+    async def scrape(_: Request) -> Response:
+        page = await asyncio.to_thread(lambda: generate_latest(metrics.registry()))
+        return Response(page, media_type=CONTENT_TYPE_LATEST)
+
+    known = operations(gateway)
+    routes = [
+        *(Route(op.path, Endpoint(responder, op), methods=[op.method]) for op in known),
+        Route("/health", health),
+        Route("/ready", ready),
+        Route("/metrics", scrape),
+        Route("/{path:path}", Endpoint(responder, fallback(known))),
+    ]
+    middleware = []
+    if origins := gateway.settings.server.cors_origins:
+        middleware.append(
+            Middleware(
+                CORSMiddleware,
+                allow_origins=origins,
+                allow_methods=["*"],
+                allow_headers=["*"],
+                expose_headers=["x-request-id", "x-proxy-warning", "retry-after"],
+            )
+        )
+    return Starlette(routes=routes, middleware=middleware)

@@ -1,0 +1,88 @@
+"""`proxy check`: reach everything that the configuration names, and say how to mend what fails."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from proxy.api.guard import Guard
+from proxy.app.gateway import Gateway
+from proxy.app.served import ServedModel
+from proxy.app.server import check_tls
+from proxy.cli.explain import describe_formats
+from proxy.config.settings import Settings
+from proxy.core.errors import ConfigError, ProxyError
+from proxy.mcp import Hub
+from proxy.store import Store
+
+_Finding = tuple[str, str, str | None]
+"""What was checked, what was found, and for a failure, what to do."""
+
+_LOAD_SECONDS = 120
+
+
+async def check(settings: Settings) -> int:
+    check_tls(settings.server)
+    Guard(settings.server)
+    gateway = Gateway(settings)
+    print("ok    configuration")
+    checks = [*map(_model, gateway.models), _store(gateway.store)]
+    if gateway.hub:
+        checks.append(_servers(gateway.hub))
+    failures = 0
+    async with gateway.closing():
+        for findings in checks:
+            async for subject, found, advice in findings:
+                print("FAIL " if advice else "ok   ", f"{subject}: {found}", flush=True)
+                if advice:
+                    print(f"      {advice}")
+                    failures += 1
+    return 1 if failures else 0
+
+
+async def _model(served: ServedModel) -> AsyncIterator[_Finding]:
+    served.pool.start()
+    for worker in await served.pool.status():
+        subject = f"worker {worker.name}"
+        if info := worker.info:
+            context = f", context {info.context_length}" if info.context_length else ""
+            yield subject, f"{info.protocol}, serving {info.model}{context}", None
+        else:
+            advice = "Start it, or mend its URL (grpc:// or http://), protocol or connection table."
+            yield subject, str(worker.error), advice
+    subject = f"model {served.settings.name}"
+    try:
+        async with asyncio.timeout(_LOAD_SECONDS):
+            await served.prepare()
+            if served.pool.ready:
+                await served.connect()
+    except TimeoutError:
+        yield subject, "its tokenizer did not arrive", "Set tokenizer to a local folder."
+    except ConfigError as error:
+        yield subject, str(error), "Mend its [[models]] table."
+    else:
+        if served.formats:
+            reason = f" ({served.model.reason})" if served.model else ""
+            yield subject, describe_formats(served.formats) + reason, None
+        elif served.ready:
+            yield subject, "the upstream renders and parses", None
+
+
+async def _store(store: Store) -> AsyncIterator[_Finding]:
+    try:
+        await store.put("check", "response", "check", b"")
+        await store.take("check", "response", "check")
+    except ProxyError as error:
+        yield "store", error.message, "Set store.path to a writable file, or mend store.url."
+    else:
+        yield "store", "writable", None
+
+
+async def _servers(hub: Hub) -> AsyncIterator[_Finding]:
+    advice = "Try its command or URL by hand; a command gets only the variables in its env table."
+    try:
+        await hub.start()
+    except ConfigError as error:
+        yield "MCP", str(error), advice
+        return
+    for server in await hub.status():
+        found = server.error or ", ".join(server.tools) or "no tools"
+        yield f"MCP server {server.name}", found, advice if server.error else None

@@ -1,0 +1,147 @@
+"""`proxy explain`: a request through the real chain, with the worker replaced by a recorder.
+
+MCP servers are started, since their tools are part of the prompt, but no tool is run.
+"""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+from proxy.api import body
+from proxy.api.operation import Exchange, Incoming
+from proxy.app.gateway import Gateway
+from proxy.app.routes import operations
+from proxy.app.wiring import replay
+from proxy.config.settings import Settings
+from proxy.config.text import read_text
+from proxy.core.errors import ConfigError, ProxyError
+from proxy.core.events import CallEnd, Event, Finish, TextDelta, ThoughtDelta, Usage
+from proxy.core.items import Call
+from proxy.core.request import Caller, Json, Request
+from proxy.core.stream import Stream
+from proxy.formats import Formats
+from proxy.grammar.validation import violation
+from proxy.middleware.chain import Link, chain
+
+_ROUTES = {"chat": "/v1/chat/completions"}
+
+
+async def explain(settings: Settings, path: Path, api: str | None, output: Path | None) -> None:
+    gateway = Gateway(settings)
+    async with gateway.closing():
+        try:
+            request = await _decode(gateway, path, api)
+            await _explain(gateway, request, None if output is None else read_text(output))
+        except ProxyError as error:
+            raise ConfigError(f"the request would get {error.status}: {error.message}") from None
+
+
+async def _decode(gateway: Gateway, path: Path, api: str | None) -> Request:
+    limits = gateway.settings.limits
+    fields = body.parse(read_text(path).encode(), limits)
+    api = api or _api_of(fields)
+    route = _ROUTES.get(api, f"/v1/{api}")
+    operation = next(op for op in operations(gateway) if op.path == route)
+    exchange = await operation.handle(Incoming("explain", Caller(), fields, {}, {}))
+    assert isinstance(exchange, Exchange)
+    body.check(exchange.requests, limits)
+    request = exchange.requests[0]
+    # An approval would run its tool.
+    return replace(request, mcp=replace(request.mcp, approvals=()))
+
+
+def _api_of(fields: Json) -> str:
+    if "messages" not in fields:
+        return "completions" if "prompt" in fields and "input" not in fields else "responses"
+    tools = fields.get("tools")
+    anthropic_tools = isinstance(tools, list) and any("input_schema" in str(t) for t in tools[:1])
+    return "messages" if "system" in fields or anthropic_tools else "chat"
+
+
+async def _explain(gateway: Gateway, request: Request, output: str | None) -> None:
+    served = gateway.find(request.model)
+    await served.prepare()
+    if served.model is None:
+        raise ConfigError(
+            f"model {served.settings.name!r}: explain asks no worker, so it needs tokenizer set, "
+            'and a protocol other than "chat"'
+        )
+    if gateway.hub:
+        await gateway.hub.start()
+    wiring = served.wire()
+    try:
+        links = wiring.chat if request.raw is None else wiring.raw
+        sent = await _sent(links, request)
+        assert sent.prompt
+        _section("formats", describe_formats(served.model.formats))
+        _section(f"prompt: {len(sent.prompt.ids)} tokens", sent.prompt.text)
+        if sent.grammar is None:
+            _section("grammar", "none")
+        else:
+            _section(f"grammar: {sent.grammar.kind}", _indented(sent.grammar.value))
+        if output is not None:
+            await _read(wiring.round, request, sent, served.model.formats, output)
+    finally:
+        await wiring.aclose()
+
+
+async def _sent(links: list[Link], request: Request) -> Request:
+    """The request as it reaches the workers."""
+    seen = []
+
+    async def record(request: Request) -> Stream:
+        seen.append(request)
+        return replay([Finish("length", Usage())])
+
+    async with await chain(links, record)(request) as stream:
+        for warning in stream.warnings:
+            _section("warning", warning)
+    return seen[0]
+
+
+async def _read(
+    links: list[Link], request: Request, sent: Request, formats: Formats, output: str
+) -> None:
+    async def scan(request: Request) -> Stream:
+        assert request.prompt
+        scanner = formats.scanner(
+            request.prompt.opening,
+            request.tools,
+            sum(isinstance(item, Call) for item in request.items),
+            request.grammar.tool_format if request.grammar else None,
+        )
+        return replay([*scanner.feed(output), *scanner.finish(False), Finish("stop", Usage())])
+
+    if request.raw is not None:
+        return _section("content", output)
+    offered = replace(request, tools=sent.tools, tool_choice=sent.tool_choice)
+    async with await chain(links, scan)(offered) as stream:
+        events: list[Event] = [event async for events in stream for event in events]
+    if thought := "".join(event.text for event in events if type(event) is ThoughtDelta):
+        _section("reasoning", thought)
+    if text := "".join(event.text for event in events if type(event) is TextDelta):
+        _section("content", text)
+    schemas = {tool.name: tool.parameters for tool in sent.tools}
+    for event in events:
+        if type(event) is CallEnd:
+            name, arguments = event.call.name, event.call.arguments
+            fault = violation(schemas[name], arguments) if name in schemas else "undeclared tool"
+            _section(f"call: {name}" + (f" (invalid: {fault})" if fault else ""), arguments)
+        elif type(event) is Finish:
+            _section("finish", event.reason)
+
+
+def describe_formats(formats: Formats) -> str:
+    tool, reasoning = (part.name if part else "none" for part in (formats.tool, formats.reasoning))
+    return f"tool_format {tool}, reasoning_format {reasoning}"
+
+
+def _indented(value: str) -> str:
+    try:
+        return json.dumps(json.loads(value), indent=2, ensure_ascii=False)
+    except ValueError:
+        return value
+
+
+def _section(title: str, text: str) -> None:
+    print(f"--- {title} ---\n{text}\n")

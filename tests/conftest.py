@@ -1,0 +1,22 @@
+import os
+
+import pytest
+
+from proxy.testing import write_model
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_environment(tmp_path_factory):
+    """Keep the tests away from the user's data folder, collector and overrides."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
+        for name in list(os.environ):
+            if name.startswith(("PROXY_", "OTEL_")):
+                patch.delenv(name)
+        yield
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """A model's folder: one token a byte, and a template with thoughts and tool calls."""
+    return write_model(tmp_path_factory.mktemp("model"))
