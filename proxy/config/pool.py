@@ -12,7 +12,7 @@ class PoolSettings(Table):
     """Whether each address of a name is a worker of its own. `auto`: if all are private."""
     health_interval: PositiveFloat = 5
     """Between the checks of a healthy worker, and between look-ups of a name."""
-    health_timeout: PositiveFloat = 30
+    health_timeout: PositiveFloat = 15
     connect_timeout: PositiveFloat = 5
     first_token_timeout: PositiveFloat = 600
     silence_timeout: PositiveFloat = 300

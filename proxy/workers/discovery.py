@@ -18,7 +18,7 @@ async def addresses(url: str, settings: PoolSettings) -> set[str | None]:
     if settings.expand_dns == "never" or not name or "unix" in parts.scheme or _is_address(name):
         return {None}
     async with asyncio.timeout(settings.connect_timeout):
-        records = await asyncio.to_thread(socket.getaddrinfo, name, None, type=socket.SOCK_STREAM)
+        records = await asyncio.get_running_loop().getaddrinfo(name, None, type=socket.SOCK_STREAM)
     found = {str(record[4][0]) for record in records}
     # A machine with an address in each family is still one worker.
     chosen = {address for address in found if ":" not in address} or found

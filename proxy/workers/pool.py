@@ -201,10 +201,13 @@ class Pool:
                         url, address, self._settings, self._vet, self._changed
                     )
                     tasks.create_task(members[address].watch())
+                # A worker that still serves stays until another can take over.
+                relieved = any(members[address].error is None for address in wanted)
                 for address in members.keys() - wanted:
-                    gone = members.pop(address)
-                    gone.retire()
-                    self._changed(gone)
+                    if relieved or members[address].error is not None:
+                        gone = members.pop(address)
+                        gone.retire()
+                        self._changed(gone)
                 await asyncio.sleep(min(pool.health_interval, math.inf if self.ready else 1))
 
 

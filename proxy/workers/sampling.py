@@ -46,7 +46,7 @@ def reply_length(sampling: Sampling, prompt: int, context: int | None, param: st
     length = sampling.max_tokens
     if context is None:
         length = length or max(_UNKNOWN_ROOM, sampling.min_tokens or 0)
-    elif (room := context - prompt) < 1:
+    elif (room := context - prompt) < max(1, min(sampling.reserve, context // 4)):
         raise InvalidRequest(
             f"The prompt has {prompt} tokens, but the model's maximum context length is {context} "
             "tokens, the reply included. Shorten the prompt.",

@@ -107,6 +107,8 @@ class Worker:
                         self._set_error(None)
                 else:
                     if missed or self.error is not None:
+                        # An outage explains the failed rounds, so the worker need not rest.
+                        self._rest_until = 0
                         self._set_error(error)
                     recheck, missed = min(recheck * 2, _LAST_RECHECK, interval), True
                 await asyncio.sleep(recheck)
@@ -176,6 +178,7 @@ class Worker:
     def _set_error(self, error: str | None) -> None:
         news = not self.checked or (error is None) != (self.error is None)
         self.error, self.checked = error, True
+        self._changed(self)
         if not news or self._retired:
             return
         self._healthy.set(error is None)
@@ -185,4 +188,3 @@ class Worker:
             )
         else:
             log.warning("worker down", model=self._settings.name, worker=self.key, reason=error)
-        self._changed(self)
