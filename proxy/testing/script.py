@@ -4,11 +4,11 @@ import asyncio
 import json
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from tokenizers import Tokenizer
 
@@ -61,7 +61,7 @@ class Received:
     cached_tokens: int = 0
     output: list[int] = field(default_factory=list, repr=False)
     """The tokens sent so far."""
-    finish: str | None = None
+    finish: Literal["stop", "length", "error"] | None = None
     cancelled: bool = False
     """The caller hung up before the last token. Wait for `ended` before reading this."""
     ended: asyncio.Event = field(default_factory=asyncio.Event, repr=False)
@@ -149,6 +149,17 @@ class Script(ABC):
     async def __aexit__(self, *_: object) -> None:
         await self.stop()
 
+    def request(
+        self,
+        id: str,
+        ids: Iterable[int],
+        sampling: Sampling,
+        grammar: Grammar | None,
+        headers: Iterable[tuple[str, str]],
+    ) -> Received:
+        prompt = list(ids)
+        return Received(id, prompt, self.decode(prompt), sampling, grammar, dict(headers))
+
     @contextmanager
     def serving(self, request: Received) -> Iterator[AsyncIterator[list[int]]]:
         """Record a request and give its chunks. Refusals and breaks raise `Failure`."""
@@ -156,15 +167,14 @@ class Script(ABC):
         del self.requests[:-_HISTORY]
         self._arrival.set()
         self.active += 1
-        failed = False
         try:
             yield self._play(request, self._accept(request))
         except Failure:
-            failed = True
+            request.finish = "error"
             raise
         finally:
             self.active -= 1
-            request.cancelled = not failed and request.finish is None
+            request.cancelled = request.finish is None
             self._cache(request.ids + request.output)
             request.ended.set()
 
@@ -192,25 +202,24 @@ class Script(ABC):
         ids, finish = self._output(request, reply)
         hold, fail = self._place(reply, reply.hold_at), self._place(reply, reply.break_at)
         at = 0
-        while True:
+        while request.finish is None:
             if at == hold:
                 reply.held.set()
                 await reply.released.wait()
             if at == fail:
                 raise Failure(500, reply.message)
             await asyncio.sleep(reply.pace)
-            end = min(
-                p for p in (at + reply.per_chunk, len(ids), hold, fail) if p > at or p == len(ids)
-            )
+            pauses = [place for place in (hold, fail) if place > at]
+            end = min(at + reply.per_chunk, len(ids), *pauses)
             request.output += ids[at:end]
-            if end == len(ids) and end not in (hold, fail) or at == end:
+            if end == len(ids) and end not in pauses:
                 request.finish = finish
             yield ids[at:end]
-            if request.finish:
-                return
             at = end
 
-    def _output(self, request: Received, reply: Reply) -> tuple[list[int], str]:
+    def _output(
+        self, request: Received, reply: Reply
+    ) -> tuple[list[int], Literal["stop", "length"]]:
         sampling = request.sampling
         ids = self.encode(reply.text) if reply.ids is None else list(reply.ids)
         ids += self.eos_ids[:1] if reply.eos else []
@@ -242,6 +251,17 @@ class Script(ABC):
     def _read(self, name: str) -> dict[str, Any]:
         path = self.model / name
         return dict(json.loads(path.read_bytes())) if path.exists() else {}
+
+
+def read_sampling(values: Mapping[str, Any], **renamed: str) -> Sampling:
+    """The parameters among a request's fields. `renamed` maps an engine's names to ours."""
+    values = {renamed.get(name, name): value for name, value in values.items()}
+    known = {name: values[name] for name in Sampling.__dataclass_fields__ if name in values}
+    biases = dict(known.get("logit_bias") or {})
+    known["logit_bias"] = {int(token): bias for token, bias in biases.items()} or None
+    for name in ("stop", "stop_token_ids"):
+        known[name] = tuple(known.get(name, ()))
+    return Sampling(**known)
 
 
 def alternatives(token: int, count: int) -> list[tuple[int, float]]:

@@ -4,14 +4,15 @@ import hashlib
 import io
 import json
 import zipfile
+from abc import abstractmethod
 from typing import Any
 
 import grpc
 from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
-from proxy.core.request import Grammar, Sampling
-from proxy.testing.script import Failure, Received, Script, alternatives
+from proxy.core.request import Grammar
+from proxy.testing.script import Failure, Script, alternatives, read_sampling
 
 STATUS = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
@@ -30,9 +31,9 @@ class GrpcScript(Script):
     scheme = "grpc"
     _server: grpc.aio.Server | None = None
 
+    @abstractmethod
     def handlers(self) -> dict[str, Any]:
-        """Methods by their full names. Each takes the request's bytes and gives messages."""
-        raise NotImplementedError
+        """Methods by their full names. Each returns its answer, or writes many to the context."""
 
     def bind(self, server: grpc.aio.Server) -> None:
         self.port = server.add_insecure_port(f"127.0.0.1:{self.port}")
@@ -133,17 +134,19 @@ class ScriptedWorker(GrpcScript):
 
     async def _generate(self, data: bytes, context: Any) -> None:
         message = pb.GenerateRequest.FromString(data)
-        ids = message.tokenized.input_ids[:]
         params = message.sampling_params
-        headers = dict(context.invocation_metadata())
-        request = Received(
-            message.request_id, ids, self.decode(ids), _sampling(params), _grammar(params), headers
+        request = self.request(
+            message.request_id,
+            message.tokenized.input_ids,
+            read_sampling(set_fields(params)),
+            _grammar(params),
+            context.invocation_metadata(),
         )
         with self.serving(request) as chunks:
             async for delta in chunks:
                 # Counts and logprobs are those of the delta, and `complete` repeats the last one.
                 shared = {
-                    "prompt_tokens": len(ids),
+                    "prompt_tokens": len(request.ids),
                     "completion_tokens": len(delta),
                     "cached_tokens": request.cached_tokens,
                     "output_logprobs": output_logprobs(delta, request.sampling.logprobs),
@@ -172,14 +175,6 @@ def set_fields(message: Any) -> dict[str, Any]:
         field.name: float(f"{value:.6g}") if isinstance(value, float) else value
         for field, value in message.ListFields()
     }
-
-
-def _sampling(params: Any) -> Sampling:
-    values = {k: v for k, v in set_fields(params).items() if k in Sampling.__dataclass_fields__}
-    values["stop"] = tuple(params.stop)
-    values["stop_token_ids"] = tuple(params.stop_token_ids)
-    values["logit_bias"] = dict(params.logit_bias) or None
-    return Sampling(**values)
 
 
 def _grammar(params: Any) -> Grammar | None:

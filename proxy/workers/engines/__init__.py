@@ -1,5 +1,5 @@
 """One adapter for each engine's protocol, and the way from a URL to the right one."""
 
-from proxy.workers.engines.probe import ChatFactory, check_protocol, connect
+from proxy.workers.engines.probe import check_protocol, connect
 
-__all__ = ["ChatFactory", "check_protocol", "connect"]
+__all__ = ["check_protocol", "connect"]

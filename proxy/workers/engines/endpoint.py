@@ -2,7 +2,7 @@
 
 import ssl
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -33,6 +33,7 @@ class Endpoint:
     settings: ConnectionSettings
     address: str | None = None
     """The IP address to dial. The URL's name still serves for TLS and as the host."""
+    connect_timeout: float = 5
 
     @property
     def grpc(self) -> bool:
@@ -83,7 +84,7 @@ class Endpoint:
             ) from None
 
     def error(self, status: int, detail: str) -> ProxyError:
-        """The error for an HTTP status, or for what stands for one. Only ours can be a 401."""
+        """The error for an HTTP status, or for what stands for one."""
         if key := self.settings.api_key:
             detail = detail.replace(key.get_secret_value(), "***")
         detail = detail.strip()[:_MAX_DETAIL] or f"status {status}"
@@ -106,7 +107,7 @@ class Endpoint:
         return WorkerFailed(f"The worker failed: {detail}")
 
 
-@cache
+@lru_cache(maxsize=32)
 def _context(
     ca: Path | None, cert: Path | None, key: Path | None, _versions: tuple[float, ...]
 ) -> ssl.SSLContext:

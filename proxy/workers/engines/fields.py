@@ -1,68 +1,92 @@
-"""Values that several engines spell alike."""
+"""Values that several engines spell alike, brought into the range that all of them take."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, get_args
 
 import msgspec
 
 from proxy.core.errors import WorkerFailed
-from proxy.core.request import GrammarKind, Sampling
+from proxy.core.request import Grammar, GrammarKind, Prompt, Sampling
+from proxy.workers.adapter import TokenLogprob
 
 ALL_GRAMMARS: frozenset[GrammarKind] = frozenset(get_args(GrammarKind))
-COMMON = (
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "frequency_penalty",
-    "presence_penalty",
-    "repetition_penalty",
-)
+RANDOM = ("top_p", "top_k", "min_p")
+PENALTIES = ("frequency_penalty", "presence_penalty", "repetition_penalty")
+COMMON = ("temperature", *RANDOM, *PENALTIES)
+
 _INT32 = 2**31 - 1
+# Some engines refuse a zero `top_p` or penalty, and others read it as 1. Zero `top_k` is no limit.
+_LEAST = {"top_p": 1e-6, "repetition_penalty": 1e-6, "top_k": 0}
+_NEVER = -9999.0
+_REGEX_SYNTAX = re.compile(r"[\\.^$*+?()\[\]{}|]")
 
 
 def given(sampling: Sampling, *same: str, **renamed: str) -> dict[str, Any]:
-    """The parameters that are set, under the engine's names: `engine_name="our_name"`."""
-    names = {name: name for name in same} | renamed
-    values = {
-        theirs: value
-        for theirs, ours in names.items()
-        if (value := getattr(sampling, ours)) is not None
-    }
-    # "No limit" is -1, 0 or any large number, by engine; leaving it out suits them all.
-    if not 0 < values.get("top_k", 1) <= _INT32:
-        del values["top_k"]
+    """The numeric parameters that are set, under the engine's names: `theirs="ours"`."""
+    values = {}
+    for theirs, ours in (*zip(same, same, strict=True), *renamed.items()):
+        if (value := getattr(sampling, ours)) is None:
+            continue
+        if ours == "seed":
+            # 31 bits fit every engine, and avoid the -1 that some read as "random".
+            values[theirs] = value % (_INT32 + 1)
+        else:
+            values[theirs] = min(max(value, _LEAST.get(ours, value)), _INT32)
     return values
 
 
-def seed(sampling: Sampling) -> int | None:
-    """The seed in 31 bits, which every engine takes and none reads as "random"."""
-    return None if sampling.seed is None else sampling.seed % _INT32
+def prompt_ids(prompt: Prompt) -> list[int]:
+    ids = prompt.ids
+    return list(ids)
+
+
+def choices(grammar: Grammar) -> list[str]:
+    return msgspec.json.decode(grammar.value, type=list[str])
+
+
+def basic(grammar: Grammar) -> Grammar:
+    """The same grammar, for an engine that knows neither `json_object` nor `choice`."""
+    if grammar.kind == "json_object":
+        return Grammar("json_schema", '{"type":"object"}')
+    if grammar.kind == "choice":
+        options = (_REGEX_SYNTAX.sub(r"\\\g<0>", option) for option in choices(grammar))
+        return Grammar("regex", f"({'|'.join(options)})")
+    return grammar
+
+
+def logprob(
+    token: int, value: float | None, top: Iterable[tuple[int, float | None]], count: int
+) -> TokenLogprob:
+    """With the `count` likeliest alternatives, in order: engines add the chosen token to them."""
+    ranked = sorted(((other, _finite(odds)) for other, odds in top), key=lambda pair: -pair[1])
+    return TokenLogprob(token, _finite(value), ranked[:count])
+
+
+def _finite(value: float | None) -> float:
+    """JSON has no minus infinity, which a grammar gives to the tokens that it rules out."""
+    return value if value is not None and value > _NEVER else _NEVER
 
 
 def finish(reason: str) -> Literal["stop", "length"]:
-    if reason == "stop":
+    if reason in ("stop", "stop_word", "eos"):
         return "stop"
-    if reason == "length":
+    if reason in ("length", "limit"):
         return "length"
     raise WorkerFailed(f"The worker gave up on the request ({reason[:100] or 'no reason'}).")
 
 
-def grammar_start(value: object) -> Literal["first_token", "after_reasoning"] | None:
-    if value == "first_token":
-        return "first_token"
-    return "after_reasoning" if value == "after_reasoning" else None
+def defaults(*advertised: object) -> Mapping[str, float]:
+    """A model's sampling defaults, from objects or their JSON text. The last has the last word."""
+    values = {}
+    for source in advertised:
+        if isinstance(source, str) and source.startswith("{"):
+            source = msgspec.json.decode(source)
+        if isinstance(source, dict):
+            values |= {k: v for k, v in source.items() if k in COMMON and type(v) in (int, float)}
+    return values
 
 
-def defaults(advertised: object) -> Mapping[str, float]:
-    """A model's sampling defaults, from an object or its JSON text."""
-    if isinstance(advertised, str):
-        try:
-            advertised = msgspec.json.decode(advertised)
-        except ValueError:
-            return {}
-    if not isinstance(advertised, dict):
-        return {}
-    return {
-        name: value for name in COMMON if isinstance(value := advertised.get(name), int | float)
-    }
+def least(*limits: int | None) -> int | None:
+    """The tightest of the limits that a worker states; zero states none."""
+    return min(filter(None, limits), default=None)

@@ -1,6 +1,6 @@
 """HTTP towards one worker: JSON documents and server-sent events.
 
-Every failure is a `ProxyError`. Nothing here has a deadline, which is the caller's to set. No
+Every failure is a `ProxyError`. Only connecting has a deadline; the others are the caller's. No
 redirect is followed, no cookie kept, and the environment's proxy settings are not read.
 """
 
@@ -19,7 +19,8 @@ from proxy.config.connection import VERSIONED
 from proxy.core.errors import ProxyError, Unavailable, WorkerFailed
 from proxy.workers.engines.endpoint import MAX_MESSAGE, Endpoint
 
-_FAULTS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+# aiohttp raises RuntimeError at whoever still uses a session that was closed.
+_FAULTS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, RuntimeError)
 _LINE_END = re.compile(rb"\r\n?")
 # uvicorn, which most engines run on, closes an idle connection after 5 s.
 _KEEP_ALIVE = 4
@@ -51,7 +52,7 @@ class HttpTransport:
                 "accept-encoding": "identity",
                 **endpoint.headers,
             },
-            timeout=aiohttp.ClientTimeout(),
+            timeout=aiohttp.ClientTimeout(connect=endpoint.connect_timeout),
             cookie_jar=aiohttp.DummyCookieJar(),
         )
 
@@ -101,13 +102,14 @@ class HttpTransport:
 class Events:
     """The `data` of each server-sent event in one response."""
 
-    __slots__ = ("_partial", "_ready", "_response", "_transport")
+    __slots__ = ("_after_cr", "_partial", "_ready", "_response", "_transport")
 
     def __init__(self, transport: HttpTransport, response: aiohttp.ClientResponse) -> None:
         self._transport = transport
         self._response = response
         self._ready: deque[bytes] = deque()
         self._partial = bytearray()
+        self._after_cr = False
 
     @property
     def waiting(self) -> bool:
@@ -130,7 +132,7 @@ class Events:
                     raise self._transport.failure(
                         document if "error" in document else "it did not stream its answer"
                     )
-                self._add(_LINE_END.sub(b"\n", rest))
+                self._add(rest)
             else:
                 return None
         event = self._ready.popleft()
@@ -143,7 +145,8 @@ class Events:
         if not self._response.content.is_eof():
             with suppress(*_FAULTS):
                 async with asyncio.timeout(_LINGER):
-                    await self._response.content.readany()
+                    while await self._response.content.readany():
+                        pass
         self.cancel()
 
     def cancel(self) -> None:
@@ -151,21 +154,21 @@ class Events:
         self._response.close()
 
     def _split(self, data: bytes) -> None:
-        if self._partial:
+        if self._after_cr:
+            data = data.removeprefix(b"\n")
+        self._after_cr = data.endswith(b"\r")
+        if b"\r" in data:
+            data = _LINE_END.sub(b"\n", data)
+        if searched := len(self._partial):
             self._partial += data
             if len(self._partial) > MAX_MESSAGE:
                 raise WorkerFailed(f"The worker sent an event over {MAX_MESSAGE >> 20} MiB.")
-            if b"\n" not in data and b"\r" not in data:
+            if self._partial.find(b"\n\n", searched - 1) < 0:
                 return
             data = bytes(self._partial)
             self._partial.clear()
-        held = b""
-        if b"\r" in data:
-            # A final CR may be half of a CRLF.
-            held = b"\r" if data.endswith(b"\r") else b""
-            data = _LINE_END.sub(b"\n", data.removesuffix(held))
         *blocks, rest = data.split(b"\n\n")
-        self._partial += rest + held
+        self._partial += rest
         for block in blocks:
             self._add(block)
 
@@ -205,6 +208,8 @@ def _cause(error: Exception) -> str:
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         reason = getattr(error.certificate_error, "verify_message", "it is not valid")
         return f"its certificate was refused ({reason}); see connection.ca_file"
+    if isinstance(error, TimeoutError):
+        return "it did not accept a connection in time (connect_timeout)"
     if isinstance(error, aiohttp.ClientSSLError):
         return "the TLS handshake failed"
     if isinstance(error, aiohttp.ClientConnectorDNSError):

@@ -1,31 +1,95 @@
 """From a URL to an adapter. Probing only reads: it never makes a worker generate."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from contextlib import suppress
+from typing import TypeAlias
 
 from proxy.config.models import ModelSettings
 from proxy.core.errors import ConfigError, WorkerFailed
 from proxy.workers.adapter import Adapter
 from proxy.workers.engines.endpoint import Endpoint, NoSuchRoute
 from proxy.workers.engines.http import HttpTransport
+from proxy.workers.engines.llamacpp import LlamaCpp
 from proxy.workers.engines.rpc import GrpcTransport
+from proxy.workers.engines.sglang_grpc import SglangGrpc
+from proxy.workers.engines.sglang_http import SglangHttp
+from proxy.workers.engines.sglang_native import SglangNative
+from proxy.workers.engines.trtllm import Trtllm
 from proxy.workers.engines.vllm_grpc import VllmGrpc
+from proxy.workers.engines.vllm_http import VllmHttp
+from proxy.workers.engines.vllm_native import VllmNative
 
-ChatFactory: TypeAlias = Callable[[HttpTransport, ModelSettings], Any]
+HttpFactory: TypeAlias = Callable[[HttpTransport, ModelSettings], Adapter]
 
-_GRPC: dict[str, Callable[[GrpcTransport, str | None], Adapter]] = {"vllm": VllmGrpc}
-_HTTP: dict[str, Callable[[HttpTransport, str | None], Adapter]] = {}
+_GRPC: dict[str, Callable[[GrpcTransport, ModelSettings], Adapter]] = {
+    "vllm": VllmGrpc,
+    "vllm-native": VllmNative,
+    "sglang": SglangGrpc,
+    "sglang-native": SglangNative,
+    "trtllm": Trtllm,
+}
+_HTTP: dict[str, HttpFactory] = {"vllm": VllmHttp, "sglang": SglangHttp, "llamacpp": LlamaCpp}
 
 
 def check_protocol(settings: ModelSettings) -> None:
     """Raise `ConfigError` for what no worker could put right by coming up."""
+    model = f"model {settings.name!r}"
+    endpoints = [Endpoint(url, settings.connection) for url in settings.workers]
+    for endpoint in endpoints:
+        known = ("auto", *_GRPC) if endpoint.grpc else ("auto", *_HTTP, "chat")
+        if settings.protocol not in known:
+            raise ConfigError(
+                f"{model}: protocol {settings.protocol!r} cannot be used with {endpoint.url}; "
+                f"over {'gRPC' if endpoint.grpc else 'HTTP'} it is one of {', '.join(known)}"
+            )
+    if secured := [endpoint for endpoint in endpoints if endpoint.tls]:
+        secured[0].tls_context()
+    elif settings.connection.ca_file or settings.connection.cert_file:
+        raise ConfigError(
+            f"{model}: connection has TLS files, but no worker's URL is grpcs:// or https://"
+        )
 
 
 async def connect(
-    url: str, settings: ModelSettings, address: str | None = None, chat: ChatFactory | None = None
+    url: str, settings: ModelSettings, address: str | None = None, chat: HttpFactory | None = None
 ) -> Adapter:
-    endpoint = Endpoint(url, settings.connection, address)
-    if endpoint.grpc:
-        return VllmGrpc(GrpcTransport(endpoint), settings.served_name)
-    assert chat
-    return chat(HttpTransport(endpoint), settings)
+    """An adapter for the worker at `url`, which is dialled at `address` if that is given.
+
+    `chat` makes the adapter for a chat upstream, which any other OpenAI-compatible server is.
+    """
+    endpoint = Endpoint(url, settings.connection, address, settings.pool.connect_timeout)
+    transport = GrpcTransport(endpoint) if endpoint.grpc else HttpTransport(endpoint)
+    try:
+        if isinstance(transport, GrpcTransport):
+            return await _over_grpc(transport, settings)
+        name = await _owner(transport) if settings.protocol == "auto" else settings.protocol
+        if (factory := _HTTP.get(name, chat)) is None:
+            raise WorkerFailed("The worker does not take token ids.")
+        return factory(transport, settings)
+    except BaseException:
+        await transport.aclose()
+        raise
+
+
+async def _over_grpc(transport: GrpcTransport, settings: ModelSettings) -> Adapter:
+    if settings.protocol != "auto":
+        return _GRPC[settings.protocol](transport, settings)
+    for factory in _GRPC.values():
+        adapter = factory(transport, settings)
+        with suppress(NoSuchRoute):
+            await adapter.describe()
+            return adapter
+    raise WorkerFailed(f"The worker serves gRPC, but none of {', '.join(_GRPC)}.")
+
+
+async def _owner(transport: HttpTransport) -> str:
+    """Each engine signs its entries in `/v1/models`; vLLM's Rust frontend adds a suffix."""
+    listing = None
+    with suppress(NoSuchRoute):
+        listing = await transport.get("/v1/models")
+    match listing:
+        case {"data": [{"owned_by": str(owner)}, *_]}:
+            return owner.partition("-")[0]
+        case {"data": _} | [*_]:
+            return "chat"
+    raise WorkerFailed("The worker does not list its models at /v1/models; set protocol.")

@@ -1,20 +1,21 @@
 """gRPC towards one worker. Every failure is a `ProxyError`, and deadlines are the caller's.
 
-Streams carry plain bytes, so `GrpcTransport.stream` is all that another HTTP/2 reader would replace.
+Streams carry plain bytes, so another HTTP/2 reader would replace only `GrpcTransport.stream`.
 """
 
+import asyncio
 import re
 import ssl
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
 
-from proxy.core.errors import ProxyError, WorkerFailed
-from proxy.workers.adapter import Chunk
-from proxy.workers.engines.endpoint import MAX_MESSAGE, Endpoint
+from proxy.core.errors import ProxyError, Unavailable, WorkerFailed
+from proxy.workers.engines.endpoint import MAX_MESSAGE, Endpoint, NoSuchRoute
+from proxy.workers.engines.wire import declare
 
 _OPTIONS = {
     "grpc.max_receive_message_length": MAX_MESSAGE,
@@ -41,16 +42,9 @@ _STATUS = {
     grpc.StatusCode.UNAVAILABLE: 503,
     grpc.StatusCode.DEADLINE_EXCEEDED: 504,
 }
+_health = declare("Request { string service = 1; } Response { int32 status = 1; }")
+_SERVING = 1
 _PEER = re.compile(r"\b(ipv[46]|unix):\S+ ?")
-
-
-class Messages(Protocol):
-    """The answers to one streaming call."""
-
-    async def read(self) -> bytes | None:
-        """The next message, or None once the call has ended well."""
-
-    def cancel(self) -> None: ...
 
 
 class GrpcTransport:
@@ -59,6 +53,8 @@ class GrpcTransport:
         self._metadata = tuple(endpoint.headers.items())
         target = f"unix:{endpoint.socket}" if endpoint.socket else f"dns:///{endpoint.target}"
         options = [*_OPTIONS.items(), ("grpc.default_authority", endpoint.authority)]
+        # Despite its name, this is how long an attempt to connect may take.
+        options.append(("grpc.min_reconnect_backoff_ms", int(endpoint.connect_timeout * 1000)))
         if endpoint.tls:
             options.append(("grpc.ssl_target_name_override", endpoint.authority))
             self._channel = grpc.aio.secure_channel(target, _credentials(endpoint), options)
@@ -72,19 +68,30 @@ class GrpcTransport:
                 await self._channel.unary_unary(method)(request, metadata=self._metadata)
             )
         except grpc.aio.AioRpcError as error:
+            if error.code() is grpc.StatusCode.UNIMPLEMENTED:
+                raise NoSuchRoute(f"The worker does not serve {method}; check protocol.") from None
             raise _failure(self.endpoint, error) from None
         except DecodeError:
             raise WorkerFailed(f"The worker's answer to {method} is not valid.") from None
 
-    def stream(self, method: str, request: bytes, headers: Mapping[str, str]) -> Messages:
+    async def check(self, service: str) -> None:
+        """Ask gRPC's standard health service."""
+        request = _health.Request(service=service).SerializeToString()
+        answer = await self.call("/grpc.health.v1.Health/Check", _health.Response, request)
+        if answer.status != _SERVING:
+            raise Unavailable("The worker reports that it is not serving.")
+
+    def stream(self, method: str, request: bytes, headers: Mapping[str, str]) -> "Call":
         metadata = (*self._metadata, *headers.items())
-        return _Call(self.endpoint, self._channel.unary_stream(method)(request, metadata=metadata))
+        return Call(self.endpoint, self._channel.unary_stream(method)(request, metadata=metadata))
 
     async def aclose(self) -> None:
         await self._channel.close()
 
 
-class _Call:
+class Call:
+    """The answers to one streaming call."""
+
     __slots__ = ("_call", "_endpoint")
 
     def __init__(self, endpoint: Endpoint, call: Any) -> None:
@@ -96,33 +103,18 @@ class _Call:
             message = await self._call.read()
         except grpc.aio.AioRpcError as error:
             raise _failure(self._endpoint, error) from None
+        except asyncio.CancelledError:
+            # grpc.aio raises this too when the channel is closed under a reader.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise WorkerFailed("The connection to the worker was closed.") from None
         return message if type(message) is bytes else None
+
+    async def drain(self) -> None:
+        """A stream is reset at no cost to its connection, so `cancel` is enough."""
 
     def cancel(self) -> None:
         self._call.cancel()
-
-
-class RpcChunks:
-    """A generation over gRPC. `decode` returns None for a message that holds nothing new."""
-
-    __slots__ = ("_decode", "_messages")
-
-    def __init__(self, messages: Messages, decode: Callable[[bytes], Chunk | None]) -> None:
-        self._messages = messages
-        self._decode = decode
-
-    async def read(self) -> Chunk:
-        while (message := await self._messages.read()) is not None:
-            try:
-                chunk = self._decode(message)
-            except (DecodeError, ValueError):
-                raise WorkerFailed("The worker sent a message that is not valid.") from None
-            if chunk is not None:
-                return chunk
-        raise WorkerFailed("The worker's stream ended before the output did.")
-
-    def cancel(self) -> None:
-        self._messages.cancel()
 
 
 def _failure(endpoint: Endpoint, error: grpc.aio.AioRpcError) -> ProxyError:

@@ -1,26 +1,23 @@
 """vLLM started with `--grpc`, and the embedded worker."""
 
-from pathlib import Path
+from typing import Any
 
-import msgspec
-from smg_grpc_proto.generated import vllm_engine_pb2 as pb
+from smg_grpc_proto.generated import vllm_engine_pb2
 
 from proxy.core.errors import Unavailable
+from proxy.core.request import Grammar
 from proxy.workers.adapter import Chunks, Job, WorkerInfo
-from proxy.workers.engines import fields, smg
-from proxy.workers.engines.rpc import GrpcTransport, RpcChunks
-from proxy.workers.engines.wire import ids_field
-
-_SERVICE = "/vllm.grpc.engine.VllmEngine"
+from proxy.workers.engines import fields
+from proxy.workers.engines.smg import SmgEngine
 
 
-class VllmGrpc:
-    def __init__(self, transport: GrpcTransport, served_name: str | None) -> None:
-        self._transport = transport
+class VllmGrpc(SmgEngine):
+    service = "vllm.grpc.engine.VllmEngine"
+    pb = vllm_engine_pb2
 
     async def describe(self) -> WorkerInfo:
-        model = await self._transport.call(f"{_SERVICE}/GetModelInfo", pb.GetModelInfoResponse)
-        server = await self._transport.call(f"{_SERVICE}/GetServerInfo", pb.GetServerInfoResponse)
+        model = await self._call("GetModelInfo")
+        start = (await self._call("GetServerInfo")).constrained_decoding_start
         return WorkerInfo(
             "vllm",
             model=model.served_model_name or model.model_path or None,
@@ -29,43 +26,36 @@ class VllmGrpc:
             vocab_size=model.vocab_size or None,
             eos_ids=tuple(model.eos_token_ids),
             sampling=fields.defaults(model.default_sampling_params_json),
-            grammar_start=fields.grammar_start(server.constrained_decoding_start),
+            grammar_start=start if start in ("first_token", "after_reasoning") else None,
             grammars=fields.ALL_GRAMMARS,
         )
 
     async def check(self) -> None:
-        health = await self._transport.call(f"{_SERVICE}/HealthCheck", pb.HealthCheckResponse)
+        health = await self._call("HealthCheck")
         if not health.healthy:
-            raise Unavailable(f"The worker reports that it is not healthy: {health.message[:200]}")
-
-    async def fetch_tokenizer(self, folder: Path) -> bool:
-        return await smg.fetch_tokenizer(self._transport, _SERVICE, folder)
+            raise Unavailable(f"The worker reports that it is not healthy. {health.message[:200]}")
 
     async def generate(self, job: Job) -> Chunks:
         sampling = job.sampling
-        params = fields.given(sampling, *fields.COMMON, "max_tokens", "min_tokens", "logprobs")
-        if grammar := job.grammar:
-            if grammar.kind == "json_object":
-                params["json_object"] = True
-            elif grammar.kind == "choice":
-                params["choice"] = {"choices": msgspec.json.decode(grammar.value)}
-            else:
-                params[grammar.kind] = grammar.value
-        request = pb.GenerateRequest(
-            request_id=job.id,
-            stream=True,
-            sampling_params=pb.SamplingParams(
-                seed=fields.seed(sampling),
-                logit_bias=sampling.logit_bias,
-                stop_token_ids=sampling.stop_token_ids,
-                ignore_eos=sampling.ignore_eos,
-                **params,
+        params = self.pb.SamplingParams(
+            logit_bias=sampling.logit_bias,
+            stop_token_ids=sampling.stop_token_ids,
+            ignore_eos=sampling.ignore_eos,
+            **fields.given(
+                sampling, *fields.COMMON, "max_tokens", "min_tokens", "logprobs", "seed"
             ),
+            **constraint(job.grammar, schema="json_schema"),
         )
-        body = request.SerializeToString() + ids_field(job.prompt.ids, 2, 2)
-        messages = self._transport.stream(f"{_SERVICE}/Generate", body, job.headers)
-        logprobs = None if sampling.logprobs is None else smg.output_logprobs
-        return RpcChunks(messages, smg.decoder(pb.GenerateResponse.FromString, logprobs))
+        request = self.pb.GenerateRequest(request_id=job.id, stream=True, sampling_params=params)
+        return self._send(job, request)
 
-    async def aclose(self) -> None:
-        await self._transport.aclose()
+
+def constraint(grammar: Grammar | None, schema: str) -> dict[str, Any]:
+    """The grammar as both of vLLM's services take it. `schema` is their field for a JSON Schema."""
+    if grammar is None:
+        return {}
+    if grammar.kind == "json_object":
+        return {"json_object": True}
+    if grammar.kind == "choice":
+        return {"choice": {"choices": fields.choices(grammar)}}
+    return {schema if grammar.kind == "json_schema" else grammar.kind: grammar.value}

@@ -1,15 +1,34 @@
-"""Protobuf bytes written by hand, for the one field that is too long to fill an id at a time."""
+"""Protobuf without generated code: short schemas, and a prompt's ids as ready-made bytes."""
 
+import re
 from collections.abc import Sequence
+from types import SimpleNamespace
+
+from google.protobuf import descriptor_pool, message_factory
+from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
 
 
-def varint(number: int) -> bytes:
-    out = bytearray()
-    while number > 0x7F:
-        out.append(number & 0x7F | 0x80)
-        number >>= 7
-    out.append(number)
-    return bytes(out)
+def declare(schema: str) -> SimpleNamespace:
+    """Message classes from lines like `Name { repeated uint32 ids = 1; Other other = 2; }`.
+
+    Only numbers and types reach the wire, so a schema may leave out fields and rename messages. An
+    enum is an `int32`, and a map is a repeated pair. Whatever is set is sent, zeros included.
+    """
+    file = FileDescriptorProto(name="declared.proto")
+    for name, body in re.findall(r"(\w+) \{(.*?)\}", schema, re.DOTALL):
+        message = file.message_type.add(name=name)
+        for repeated, kind, field, number in re.findall(r"(repeated )?(\w+) (\w+) = (\d+);", body):
+            nested = kind[0].isupper()
+            message.field.append(
+                FieldDescriptorProto(
+                    name=field,
+                    number=int(number),
+                    label="LABEL_REPEATED" if repeated else "LABEL_OPTIONAL",
+                    type="TYPE_MESSAGE" if nested else f"TYPE_{kind.upper()}",
+                    type_name=kind if nested else None,
+                )
+            )
+    return SimpleNamespace(**message_factory.GetMessages([file], descriptor_pool.DescriptorPool()))
 
 
 def ids_field(ids: Sequence[int], *numbers: int) -> bytes:
@@ -17,7 +36,16 @@ def ids_field(ids: Sequence[int], *numbers: int) -> bytes:
 
     Protobuf merges messages that are joined, so this is appended to a serialized request.
     """
-    data = b"".join(map(varint, ids))
+    data = getattr(ids, "varints", None) or b"".join(map(_varint, ids))
     for number in reversed(numbers):
-        data = varint(number << 3 | 2) + varint(len(data)) + data
+        data = _varint(number << 3 | 2) + _varint(len(data)) + data
     return data
+
+
+def _varint(number: int) -> bytes:
+    out = bytearray()
+    while number > 0x7F:
+        out.append(number & 0x7F | 0x80)
+        number >>= 7
+    out.append(number)
+    return bytes(out)

@@ -1,0 +1,146 @@
+"""llama.cpp's `/completion`.
+
+Its stream skips the ids of tokens that end inside a character, so chunks carry its text.
+"""
+
+import re
+from typing import Any
+
+import msgspec
+
+from proxy.core.errors import InvalidRequest
+from proxy.core.request import Grammar
+from proxy.workers.adapter import Chunk, Chunks, Job, WorkerInfo
+from proxy.workers.engines import fields
+from proxy.workers.engines.base import Decoded, Engine, cards, get
+from proxy.workers.engines.http import HttpTransport
+
+_GBNF_SYNTAX = re.compile(r'["\\\x00-\x1f]')
+
+
+class _Odds(msgspec.Struct):
+    id: int
+    logprob: float | None = None
+    top_logprobs: "tuple[_Odds, ...]" = ()
+
+
+class _Timings(msgspec.Struct):
+    cache_n: int = 0
+
+
+class _Event(msgspec.Struct):
+    content: str = ""
+    tokens: tuple[int, ...] = ()
+    tokens_predicted: int = 0
+    completion_probabilities: tuple[_Odds, ...] = ()
+    stop: bool = False
+    stop_type: str = ""
+    timings: _Timings | None = None
+    error: Any = None
+
+
+class _Slot(msgspec.Struct):
+    n_ctx: int = 0
+
+
+class _Props(msgspec.Struct):
+    default_generation_settings: _Slot
+
+
+_parse = msgspec.json.Decoder(_Event).decode
+
+
+class LlamaCpp(Engine[HttpTransport]):
+    async def describe(self) -> WorkerInfo:
+        props = await get(self._transport, "/props", _Props)
+        card = next(iter(await cards(self._transport)), None)
+        return WorkerInfo(
+            "llamacpp",
+            model=self._settings.served_name or (card.id if card else None),
+            context_length=props.default_generation_settings.n_ctx or None,
+            vocab_size=card.meta.get("n_vocab") if card and card.meta else None,
+            grammar_start="first_token",
+            grammars=fields.ALL_GRAMMARS - {"regex", "structural_tag"},
+            unsupported=frozenset({"min_tokens"}),
+        )
+
+    async def check(self) -> None:
+        await self._transport.get("/health")
+
+    async def generate(self, job: Job) -> Chunks:
+        sampling = job.sampling
+        body = {
+            "prompt": fields.prompt_ids(job.prompt),
+            "stream": True,
+            "cache_prompt": True,
+            "return_tokens": True,
+            "preserved_tokens": job.markers,
+            "logit_bias": list((sampling.logit_bias or {}).items()),
+            "ignore_eos": sampling.ignore_eos,
+            "n_probs": 0 if sampling.logprobs is None else max(sampling.logprobs, 1),
+            **fields.given(sampling, "temperature", *fields.RANDOM, "seed", n_predict="max_tokens"),
+            **fields.given(
+                sampling,
+                "frequency_penalty",
+                "presence_penalty",
+                repeat_penalty="repetition_penalty",
+            ),
+            **(_constraint(job.grammar) if job.grammar else {}),
+        }
+        if self._settings.served_name:
+            body["model"] = self._settings.served_name
+        events = await self._transport.stream("/completion", body, job.headers)
+        return Decoded(events, _Reader(self._transport, job).decode)
+
+
+class _Reader:
+    """Matches stop tokens, which llama.cpp does not take."""
+
+    def __init__(self, transport: HttpTransport, job: Job) -> None:
+        self._transport = transport
+        self._stops = frozenset(job.sampling.stop_token_ids)
+        self._alternatives = job.sampling.logprobs or 0
+        self._stopped_at = 0
+
+    def decode(self, data: bytes) -> Chunk | None:
+        event = _parse(data)
+        if event.error:
+            raise self._transport.failure(event.error)
+        # One event past a stop token is read: if it is the last, it has the cached count.
+        if event.stop or self._stopped_at:
+            return Chunk(
+                text="" if self._stopped_at else event.content,
+                cached_tokens=event.timings.cache_n if event.timings else 0,
+                completion_tokens=self._stopped_at or event.tokens_predicted,
+                finish="stop" if self._stopped_at else fields.finish(event.stop_type),
+            )
+        chunk = Chunk(event.tokens, event.content, completion_tokens=event.tokens_predicted)
+        if not self._stops.isdisjoint(event.tokens):
+            self._stopped_at, chunk.text = event.tokens_predicted, ""
+        if event.completion_probabilities:
+            chunk.logprobs = [
+                fields.logprob(
+                    each.id,
+                    each.logprob,
+                    [(top.id, top.logprob) for top in each.top_logprobs],
+                    self._alternatives,
+                )
+                for each in event.completion_probabilities
+            ]
+        return chunk if event.tokens_predicted or chunk.text else None
+
+
+def _constraint(grammar: Grammar) -> dict[str, Any]:
+    if grammar.kind == "choice":
+        options = (
+            _GBNF_SYNTAX.sub(lambda match: f"\\x{ord(match[0]):02x}", option)
+            for option in fields.choices(grammar)
+        )
+        return {"grammar": "root ::= " + " | ".join(f'"{option}"' for option in options)}
+    grammar = fields.basic(grammar)
+    if grammar.kind == "json_schema":
+        return {"json_schema": msgspec.Raw(grammar.value)}
+    if grammar.kind == "grammar":
+        return {"grammar": grammar.value}
+    # The server would ignore a field that it does not know, and generate freely.
+    raise InvalidRequest(f"llama.cpp cannot enforce a {grammar.kind}.", param="constraint")

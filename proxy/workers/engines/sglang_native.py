@@ -1,0 +1,109 @@
+"""SGLang 1.0's Rust server: the `sglang.api.v1.SglangService` service."""
+
+from typing import Any
+
+from proxy.workers.adapter import Chunk, Chunks, Job, WorkerInfo
+from proxy.workers.engines import fields, sglang
+from proxy.workers.engines.base import Decoded, Engine
+from proxy.workers.engines.rpc import GrpcTransport
+from proxy.workers.engines.wire import declare, ids_field
+
+# The fields in use, numbered as in SGLang's proto/sglang/api/v1. Most values of a request come
+# wrapped as "one or a list".
+pb = declare("""
+Request {
+    OneString rid = 1; OneIds input_ids = 3; bool stream = 4; OneParams sampling_params = 5;
+    OneBool return_logprob = 6; OneInt logprob_start_len = 7; OneInt top_logprobs_num = 8;
+}
+OneString { string one = 1; }
+OneBool { bool one = 1; }
+OneInt { int64 one = 1; }
+OneIds { Ids one = 1; }
+OneParams { Params one = 1; }
+Ids { repeated int64 ids = 1; }
+Params {
+    int64 max_new_tokens = 1; Ids stop_token_ids = 3; double temperature = 5; double top_p = 6;
+    int64 top_k = 7; double min_p = 8; double frequency_penalty = 9; double presence_penalty = 10;
+    double repetition_penalty = 11; int64 min_new_tokens = 12; int64 n = 13;
+    string json_schema = 14; string regex = 15; string ebnf = 16; string structural_tag = 17;
+    bool ignore_eos = 18; bool skip_special_tokens = 19; bool no_stop_trim = 21;
+    repeated Bias logit_bias = 23; int64 sampling_seed = 24;
+}
+Bias { string key = 1; double value = 2; }
+
+Item { Frame frame = 1; Failure error = 2; }
+Failure { Error error = 1; }
+Error { string message = 1; uint32 code = 2; }
+Frame { Meta meta_info = 2; Ids output_ids = 3; }
+Meta {
+    uint64 completion_tokens = 3; Finish finish_reason = 4; Entries output_token_logprobs = 5;
+    repeated Row output_top_logprobs = 7;
+}
+Finish { Empty stop = 1; Empty length = 2; Error abort = 3; }
+Empty { }
+Row { Entries row = 1; }
+Entries { repeated Entry entries = 1; }
+Entry { double logprob = 1; int64 token_id = 2; }
+
+ModelInfo { string preferred_sampling_params = 5; }
+ServerInfo {
+    string model_path = 1; string served_model_name = 2; string tokenizer_path = 3;
+    uint32 max_context_length = 4; uint64 max_total_num_tokens = 5; uint64 num_reserved_tokens = 15;
+}
+""")
+_SERVICE = "/sglang.api.v1.SglangService"
+_HEADROOM = 6
+"""What SGLang keeps free between its longest prompt and its context."""
+
+
+class SglangNative(Engine[GrpcTransport]):
+    async def describe(self) -> WorkerInfo:
+        model = await self._transport.call(f"{_SERVICE}/GetModelInfo", pb.ModelInfo)
+        server = await self._transport.call(f"{_SERVICE}/GetServerInfo", pb.ServerInfo)
+        context = fields.least(server.max_context_length, server.max_total_num_tokens)
+        return WorkerInfo(
+            "sglang-native",
+            model=server.served_model_name or server.model_path or None,
+            tokenizer=server.tokenizer_path or server.model_path or None,
+            context_length=context and context - server.num_reserved_tokens - _HEADROOM,
+            sampling=fields.defaults(model.preferred_sampling_params),
+            grammar_start="first_token",
+            grammars=fields.ALL_GRAMMARS,
+        )
+
+    async def check(self) -> None:
+        """This goes through the scheduler, where `HealthCheck` would generate a token."""
+        await self._transport.call(f"{_SERVICE}/GetServerInfo", pb.Empty)
+
+    async def generate(self, job: Job) -> Chunks:
+        params = pb.Params(
+            stop_token_ids={"ids": job.sampling.stop_token_ids},
+            logit_bias=[{"key": k, "value": v} for k, v in sglang.logit_bias(job).items()],
+            **fields.given(job.sampling, sampling_seed="seed"),
+            **sglang.sampling_params(job),
+        )
+        values = {"rid": job.id, "sampling_params": params, **sglang.logprob_options(job)}
+        request = pb.Request(stream=True, **{name: {"one": one} for name, one in values.items()})
+        frames = sglang.Frames(job)
+
+        def decode(data: bytes) -> Chunk | None:
+            item = pb.Item.FromString(data)
+            meta = item.frame.meta_info
+            end = meta.finish_reason
+            if item.HasField("error") or end.HasField("abort"):
+                error = item.error.error if item.HasField("error") else end.abort
+                raise self._transport.endpoint.error(error.code or 500, error.message or "abort")
+            chunk = frames.take(meta.completion_tokens, item.frame.output_ids.ids)
+            if (new := len(chunk.ids)) and frames.alternatives is not None:
+                tops = [_odds(top.row.entries) for top in meta.output_top_logprobs[-new:]]
+                frames.add_logprobs(chunk, _odds(meta.output_token_logprobs.entries[-new:]), tops)
+            if meta.HasField("finish_reason"):
+                chunk.finish = fields.finish("".join(kind.name for kind, _ in end.ListFields()))
+            return chunk if new or chunk.finish else None
+
+        body = request.SerializeToString() + ids_field(job.prompt.ids, 3, 1, 1)
+        return Decoded(self._transport.stream(f"{_SERVICE}/Generate", body, job.headers), decode)
+
+
+def _odds(entries: Any) -> sglang.Odds:
+    return [(each.token_id, each.logprob if each.HasField("logprob") else None) for each in entries]
