@@ -1,0 +1,270 @@
+"""Reading calls.
+
+Nothing is emitted until a call's name is known and what follows it fits. Up to then the reader can
+go back, and the markup is just text. From then on the call streams, and always gets its `CallEnd`.
+"""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from proxy.core.events import CallDelta, CallEnd, CallStart, Event, Span
+from proxy.core.items import Call
+from proxy.core.request import Tool
+from proxy.formats.definition import Envelope, ToolFormat
+from proxy.formats.ids import new_id
+from proxy.formats.pattern import exact, pattern
+from proxy.formats.reader import SPACE, Reader, Step, ignore
+from proxy.formats.shape import Shape
+from proxy.formats.syntax import PythonSyntax, Syntax
+from proxy.formats.syntax.base import load, load_object
+from proxy.formats.syntax.json import copy_json
+from proxy.telemetry.metrics import PARSE_FAILURES
+
+_MEMBER = '"{word}" :'
+_ARGUMENT_KEYS = ("arguments", "parameters", "args")
+_IDLE_KEYS = ("id", "call_id", "tool_call_id", "type", "index")
+_MOST_MEMBERS = 8
+_MERGED = 256
+"""Deltas from one chunk are joined up to this length."""
+
+
+@dataclass(slots=True)
+class Head:
+    """The start of something that is surely a call."""
+
+    name: str
+    rest: Syntax | str
+    """The syntax of the arguments that come next, or the arguments if they are already read."""
+    id: str = ""
+
+
+class Calls:
+    """Reads the calls of one reply into `events`. With None for that, it only rehearses."""
+
+    def __init__(
+        self,
+        reader: Reader,
+        events: list[Event] | None,
+        family: ToolFormat,
+        tools: Sequence[Tool],
+        calls_before: int,
+    ) -> None:
+        self._reader = reader
+        self._events = events
+        self._family = family
+        self._tools = {tool.name: tool for tool in tools}
+        self._calls_before = calls_before
+        self._ids: set[str] = set()
+        self._source: list[str] = []
+        self._arguments: list[str] = []
+        self.spellings = (family, *family.variants)
+        self.broken = False
+        """The last call was not complete."""
+
+    def begin(self) -> Step[tuple[ToolFormat, Head] | None]:
+        """Consume the start of a call in any spelling, or nothing."""
+        reader = self._reader
+        start = reader.offset
+        for form in self.spellings:
+            wrapped = yield from reader.take(exact(form.section[0]))
+            wrapped = (yield from reader.take(pattern(form.block[0]))) or wrapped
+            listed = (form.listed or form.envelope) and (yield from reader.take(pattern("[")))
+            if form.section[0] or form.block[0]:
+                opened, sure = bool(wrapped or form.lead), form.marked and bool(wrapped)
+            else:
+                opened, sure = bool(listed or form.envelope or form.marked), form.marked
+            if opened and (head := (yield from self._head(form, sure))):
+                return form, head
+            reader.seek(start)
+        return None
+
+    def read(self) -> Step[bool]:
+        """Consume a run of calls, or nothing."""
+        if not (begun := (yield from self.begin())):
+            return False
+        form, head = begun
+        reader = self._reader
+        while (inside := (yield from self._call(form, head))) is not None:
+            start = reader.offset
+            yield from reader.take(pattern(form.separator, ",", ";"))
+            wrapped = yield from reader.take(pattern(form.block[0]))
+            if not (wrapped or inside or form.lead):
+                reader.seek(start)
+                break
+            if not (following := (yield from self._head(form, form.marked))):
+                reader.seek(start)
+                break
+            head = following
+        return True
+
+    def count_failure(self) -> None:
+        if self._events is not None:
+            PARSE_FAILURES.labels(self._family.name).inc()
+
+    def _head(self, form: ToolFormat, sure: bool) -> Step[Head | None]:
+        """Read up to the arguments. Unless markup made it `sure`, the tool must be declared."""
+        reader = self._reader
+        found = yield from reader.take(pattern(form.head))
+        if form.head and not found:
+            return None
+        if form.envelope:
+            return (yield from self._envelope(form, form.envelope, sure))
+        slots = found.groupdict() if found else {}
+        if not (name := slots.get("name")):
+            return (yield from self._nameless(form))
+        declared = name in self._tools
+        if not (sure or declared):
+            return None
+        head = Head(name, form.syntax, slots.get("id", ""))
+        closers = form.bounds.closers
+        if (yield from reader.look(pattern(*closers))):
+            head.rest = "{}"
+        elif not (yield from reader.look(pattern(*form.syntax.starts))):
+            # The output may have ended inside the name, if nothing marks the name's end.
+            named = form.marked and (declared or not form.head.rstrip().endswith("{name}"))
+            finished = not reader.cut and (yield from reader.look(pattern("{end}")))
+            if not (named and reader.ends_in(pattern(*form.syntax.starts, *closers))):
+                return None
+            head.rest = "{}" if finished and not reader.cut else ""
+        return head
+
+    def _nameless(self, form: ToolFormat) -> Step[Head | None]:
+        """Kimi may write only a call's number. The keys must then fit exactly one tool."""
+        text = yield from self._held(form, form.syntax)
+        if (arguments := load_object(text or "")) is None:
+            return None
+        names = [x.name for x in self._tools.values() if Shape(x.parameters).keys() >= {*arguments}]
+        return Head(names[0], text or "") if len(names) == 1 else None
+
+    def _envelope(self, form: ToolFormat, keys: Envelope, sure: bool) -> Step[Head | None]:
+        reader = self._reader
+        if not (yield from reader.take(pattern("{"))):
+            return None
+        name = arguments = None
+        for _ in range(_MOST_MEMBERS):
+            if not (member := (yield from reader.take(pattern(_MEMBER)))):
+                break
+            key = member["word"]
+            if key == keys.arguments or key in _ARGUMENT_KEYS:
+                syntax = PythonSyntax(keywords=False) if "'" in member[0] else form.syntax
+                if name and (yield from reader.look(pattern("{"))):
+                    return Head(name, syntax)
+                if (arguments := (yield from self._held(form, syntax))) is None:
+                    return Head(name, "") if name and reader.ends_in(pattern("null")) else None
+            elif key == "function" and (yield from reader.take(pattern("{"))):
+                continue  # The shape of a call in OpenAI's API.
+            elif key in (keys.name, "name", "function"):
+                found = yield from reader.take(pattern('"{text}"'))
+                name = _unquote(found[0]) if found else None
+                if not name or not (sure or name in self._tools):
+                    return None
+            elif key not in _IDLE_KEYS or not (yield from self._idle_value()):
+                return None
+            yield from reader.take(pattern(","))
+        if not name:
+            return None
+        if arguments is not None:
+            return Head(name, arguments)
+        if (yield from reader.look(pattern("}"))):
+            # Unmarked, a lone name is more likely a mention than a call that lacks its arguments.
+            mention = not sure and self._shape(name).requires_keys()
+            return None if mention else Head(name, "{}")
+        return Head(name, "") if reader.ends_in(pattern(_MEMBER)) else None
+
+    def _idle_value(self) -> Step[re.Match[str] | None]:
+        return self._reader.take(pattern('"{text}"', "{word}"))
+
+    def _held(self, form: ToolFormat, syntax: Syntax) -> Step[str | None]:
+        """Arguments that cannot stream: they are null, in a JSON string, or ahead of the name."""
+        reader = self._reader
+        if (yield from reader.take(pattern("null", "None"))):
+            return "{}"
+        char = yield from reader.flow(SPACE, ignore)
+        if char not in ("{", '"') or reader.offset < reader.explored:
+            return None
+        parts: list[str] = []
+        if char == "{":
+            yield from syntax.read(reader, parts.append, Shape(None), form.bounds)
+        else:
+            yield from copy_json(reader, parts.append, exact())
+        text = "".join(parts)
+        with suppress(ValueError):
+            value = load(text)
+            return text if char == "{" else value.strip() or "{}"
+        reader.explored = reader.offset
+        return text
+
+    def _call(self, form: ToolFormat, head: Head) -> Step[bool | None]:
+        """Emit one call with its closers. Say whether its block is open; None if the run ended."""
+        reader = self._reader
+        index = self._calls_before + len(self._ids)
+        id = new_id(self._family.ids, head.name, index, "" if head.id in self._ids else head.id)
+        self._ids.add(id)
+        self._source, self._arguments = [], []
+        if isinstance(head.rest, str):
+            self._emit(CallStart(id, head.name))
+            self._write(head.rest)
+        else:
+            yield from reader.flow(SPACE, ignore)
+            self._emit(CallStart(id, head.name))
+            yield from head.rest.read(reader, self._write, self._shape(head.name), form.bounds)
+        if form.envelope:
+            yield from self._envelope_end()
+        # The tail's own brace, or those that a model adds when it loses count.
+        while (yield from reader.take(pattern("}"))):
+            pass
+        yield from self._close(form.tail.lstrip("}"))
+        ended = bool(form.listed or form.envelope) and (yield from self._close("]"))
+        inside = not (yield from self._close(form.block[1]))
+        ended = (yield from self._close(form.section[1])) or ended
+        arguments = "".join(self._arguments)
+        self.broken = load_object(arguments) is None
+        if self.broken and not reader.cut:
+            self.count_failure()
+        end = CallEnd(Call(id, head.name, arguments), not self.broken)
+        self._emit(end)
+        end.source = "".join(self._source)
+        return None if ended else inside
+
+    def _envelope_end(self) -> Step[None]:
+        reader = self._reader
+        while True:
+            start = reader.offset
+            member = yield from reader.take(pattern(", " + _MEMBER))
+            if not (member and member["word"] in _IDLE_KEYS and (yield from self._idle_value())):
+                return reader.seek(start)
+
+    def _close(self, template: str) -> Step[bool]:
+        """Take a closer. The model may have left it out, or been cut off in it."""
+        reader, closer = self._reader, pattern(template)
+        return bool((yield from reader.take(closer))) or (reader.cut and reader.ends_in(closer))
+
+    def _shape(self, name: str) -> Shape:
+        return Shape(tool.parameters if (tool := self._tools.get(name)) else None)
+
+    def _emit(self, event: Event) -> None:
+        if self._events is not None:
+            self._source.append(raw := self._reader.claim())
+            self._events.append(Span("call", raw, (event,)))
+
+    def _write(self, text: str) -> None:
+        if not text:
+            return
+        self._arguments.append(text)
+        last = self._events[-1] if self._events else None
+        if type(last) is Span and type(delta := last.events[0]) is CallDelta:
+            if len(last.raw) + len(delta.text) < _MERGED:
+                self._source.append(raw := self._reader.claim())
+                last.raw += raw
+                delta.text += text
+                return
+        self._emit(CallDelta(text))
+
+
+def _unquote(quoted: str) -> str:
+    name = quoted.strip()[1:-1]
+    with suppress(ValueError):
+        name = load(f'"{name}"')
+    return name.strip()

@@ -1,0 +1,15 @@
+"""Abbreviations for the tables of families."""
+
+from dataclasses import replace
+from typing import Any
+
+from proxy.formats.definition import Pair, ToolFormat
+
+
+def tags(name: str, inside: str = "") -> Pair:
+    return f"<{name}>{inside}", f"{inside}</{name}>"
+
+
+def also(form: ToolFormat, *spellings: dict[str, Any]) -> ToolFormat:
+    """Add variants, each given by the fields in which it differs."""
+    return replace(form, variants=tuple(replace(form, **fields) for fields in spellings))

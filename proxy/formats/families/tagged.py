@@ -1,0 +1,215 @@
+"""Tool formats whose arguments are raw text between tags."""
+
+from dataclasses import replace
+
+from proxy.formats.definition import ToolFormat
+from proxy.formats.families.reasoning import KIMI_K3
+from proxy.formats.families.shorthand import also, tags
+from proxy.formats.syntax import ElementSyntax, ParameterSyntax
+
+# <function=f><parameter=k>
+
+_QWEN_XML = ToolFormat(
+    name="qwen_xml",
+    aliases=(
+        *("qwen_coder", "qwen3_coder", "qwen3_xml", "qwen_3_coder", "qwen_3_5", "qwen4"),
+        *("nemotron", "nemotron_nano", "step3p5", "step5", "nanbeige", "granite_toolcall_parser"),
+    ),
+    models=r"qwen3-coder|qwen3\.[5-9]|qwen4|nemotron-3|step-?(3\.5|5)|nanbeige",
+    used_by="Qwen3-Coder, Qwen3.5 and later, Nemotron 3, Step 3.5",
+    block=("<tool_call>\n", "\n</tool_call>"),
+    head="<function={name}>\n",
+    syntax=ParameterSyntax("<parameter={key}>\n", "\n</parameter>", "\n", style="qwen_xml"),
+    tail="</function>",
+    separator="\n",
+)
+_FUNCTIONS = (
+    _QWEN_XML,
+    replace(
+        _QWEN_XML,
+        name="seed_oss",
+        aliases=(),
+        models="seed-oss",
+        used_by="Seed-OSS",
+        block=tags("seed:tool_call", "\n"),
+        syntax=ParameterSyntax("<parameter={key}>", "</parameter>", "\n"),
+    ),
+    ToolFormat(
+        name="mimo",
+        models="mimo",
+        used_by="MiMo",
+        block=tags("tool_call"),
+        head="<function={name}>",
+        syntax=ParameterSyntax("<parameter={key}>", "</parameter>"),
+        tail="</function>",
+    ),
+    replace(
+        _QWEN_XML,
+        name="zaya",
+        aliases=("zaya_xml", "zyphra_xml"),
+        models="zaya",
+        used_by="ZAYA",
+        block=tags("zyphra_tool_call", "\n"),
+    ),
+)
+
+# <invoke name="f"><parameter name="k">
+
+
+def _invoke(name: str, section: str, used_by: str, models: str, *aliases: str) -> ToolFormat:
+    return ToolFormat(
+        name=name,
+        aliases=aliases,
+        models=models,
+        used_by=used_by,
+        section=tags(section, "\n"),
+        head='<invoke name="{name}">\n',
+        syntax=ParameterSyntax(
+            '<parameter name="{key}">', "</parameter>", "\n", style="minimax_xml"
+        ),
+        tail="</invoke>",
+        separator="\n",
+    )
+
+
+def _dsml(form: ToolFormat, token: str, style: str | None) -> ToolFormat:
+    """The same with a token in every tag, and a type on every value."""
+    return replace(
+        form,
+        section=(
+            form.section[0].replace("<", "<" + token),
+            form.section[1].replace("/", "/" + token),
+        ),
+        head=f'<{token}invoke name="{{name}}">\n',
+        syntax=ParameterSyntax(
+            f'<{token}parameter name="{{key}}" string="{{type}}">',
+            f"</{token}parameter>",
+            "\n",
+            types=("true", "false"),
+            style=style,
+        ),
+        tail=f"</{token}invoke>",
+    )
+
+
+_M3 = "]<]minimax[>["
+_INVOKES = (
+    _invoke("minimax_m2", "minimax:tool_call", "MiniMax M2", "minimax-m2", "minimax-m2", "minimax"),
+    _invoke("dots", "dots_function_call", "dots", "dots"),
+    _invoke("ernie55", "ernie:tool_call", "ERNIE 5.5", "ernie-?5"),
+    _dsml(
+        _invoke(
+            *("deepseek32", "function_calls", "DeepSeek V3.2", r"deepseek-v3\.2(?!-exp)"),
+            *("deepseek_v32", "deepseekv32", "deepseek_v3_2"),
+        ),
+        "｜DSML｜",
+        "deepseek_xml",
+    ),
+    _dsml(
+        _invoke(
+            *("deepseek_v4", "tool_calls", "DeepSeek V4", r"deepseek-v4(?!\.)"),
+            *("deepseekv4", "deepseek-v4"),
+        ),
+        "｜DSML｜",
+        "deepseek_xml",
+    ),
+    also(
+        _dsml(
+            _invoke(
+                *("deepseek_v41", "calls", "DeepSeek V4.1", r"deepseek-v4\.1"),
+                *("deepseek_v4.1", "deepseekv41", "deepseek_v4_1"),
+            ),
+            "｜DSML｜ ",
+            "deepseek_v4_1_xml",
+        ),
+        {"section": tags("｜DSML｜ tool_calls", "\n")},
+    ),
+    _dsml(
+        _invoke("gigachat35", "tool_calls", "GigaChat 3.5, 4", r"gigachat-?(3\.5|4)", "gigachat4"),
+        "｜GCML｜",
+        None,
+    ),
+    ToolFormat(
+        name="step3",
+        models=r"step-?3(?!\.)",
+        used_by="Step-3",
+        section=("<｜tool_calls_begin｜>", "<｜tool_calls_end｜>"),
+        block=("<｜tool_call_begin｜>function<｜tool_sep｜>", "<｜tool_call_end｜>"),
+        head='<steptml:invoke name="{name}">',
+        syntax=ParameterSyntax('<steptml:parameter name="{key}">', "</steptml:parameter>"),
+        tail="</steptml:invoke>",
+    ),
+    ToolFormat(
+        name="minicpm5",
+        models="minicpm-?5",
+        used_by="MiniCPM5",
+        head='<function name="{name}">',
+        syntax=ParameterSyntax('<param name="{key}">', "</param>", cdata=True),
+        tail="</function>",
+        separator="\n",
+    ),
+    also(
+        ToolFormat(
+            name="kimi_k3",
+            aliases=("kimi-k3",),
+            models="kimi-k3",
+            used_by="Kimi K3",
+            section=("<|open|>tools<|sep|>", "<|close|>tools<|sep|>"),
+            head='<|open|>call tool="{name}" index="{index}"<|sep|>',
+            syntax=ParameterSyntax(
+                '<|open|>argument key="{key}" type="{type}"<|sep|>',
+                "<|close|>argument<|sep|>",
+                types=("string", None),
+                escapes_keys=True,
+                style="kimi_k3_xml",
+            ),
+            tail="<|close|>call<|sep|>",
+            first_index=1,
+            wrapper=KIMI_K3,
+        ),
+        {"head": '<|open|>call tool="{name}"<|sep|>'},
+    ),
+    ToolFormat(
+        name="minimax_m3",
+        aliases=("minimax-m3", "minimax_m3_nom", "minimax-m3-nom"),
+        models="minimax-m3",
+        used_by="MiniMax M3",
+        section=(f"{_M3}<tool_call>\n", f"\n{_M3}</tool_call>"),
+        head=_M3 + '<invoke name="{name}">',
+        syntax=ElementSyntax(_M3, style="minimax_m3_xml"),
+        tail=f"{_M3}</invoke>",
+        separator="\n",
+    ),
+)
+
+# f<arg_key>k</arg_key><arg_value>
+
+
+def _pairs(tag: str = "arg_{}", line: str = "", style: str | None = None) -> ParameterSyntax:
+    key, value = tags(tag.format("key")), tags(tag.format("value"))
+    return ParameterSyntax(f"{key[0]}{{key}}{key[1]}{line}{value[0]}", value[1], line, style=style)
+
+
+_KEYED = (
+    ToolFormat(
+        name="glm45_moe",
+        aliases=("glm45", "glm"),
+        models=r"glm-4\.[56]",
+        used_by="GLM-4.5, 4.6",
+        block=tags("tool_call"),
+        head="{name}\n",
+        syntax=_pairs(line="\n", style="glm_xml"),
+        separator="\n",
+    ),
+    ToolFormat(
+        name="glm47_moe",
+        aliases=("glm47", "glm_4_7", "ling3", "poolside_v1", "spark25", "flint"),
+        models=r"glm-(4\.7|5)|ling-?3|laguna",
+        used_by="GLM-4.7, GLM-5, Ling 3, Laguna",
+        block=tags("tool_call"),
+        head="{name}",
+        syntax=_pairs(style="glm_xml"),
+    ),
+)
+
+TAGGED = (*_FUNCTIONS, *_INVOKES, *_KEYED)

@@ -1,0 +1,139 @@
+"""A cursor over text that is still arriving.
+
+Parsers are generators that pause when they need more text. No step here returns until more text
+could not change its result, so whatever is built from them reads the same at any chunking.
+
+Consumed text is kept until it is claimed. So none is lost, and a parser can go back over it.
+"""
+
+import re
+from collections.abc import Callable, Generator
+from typing import TypeAlias, TypeVar
+
+from proxy.formats.pattern import Pattern
+
+T = TypeVar("T")
+Step: TypeAlias = Generator[None, None, T]
+Sink: TypeAlias = Callable[[str], object]
+
+SPACE = re.compile(r"\s+")
+
+
+def ignore(text: str) -> None:
+    """The sink for text that is claimed later."""
+
+
+class Reader:
+    __slots__ = ("_base", "_claimed", "_held", "_pos", "_text", "cut", "ended", "explored")
+
+    def __init__(self) -> None:
+        self._text = ""
+        self._pos = 0
+        self._claimed = 0
+        self._base = 0
+        """The offset of `_text` in the whole output."""
+        self._held: list[str] = []
+        """Unclaimed text from before `_text`."""
+        self.ended = False
+        self.cut = False
+        """The output was stopped from outside; the model had not finished."""
+        self.explored = 0
+        """How far an unbounded look ahead went in vain. None may start short of this offset,
+        which keeps reading linear."""
+
+    def add(self, text: str) -> None:
+        pos = self._pos
+        if self._claimed < pos:
+            self._held.append(self._text[self._claimed : pos])
+        self._text = self._text[pos:] + text
+        self._base += pos
+        self._pos = self._claimed = 0
+
+    def claim(self) -> str:
+        """Hand over all that was consumed since the last claim."""
+        text = self._text[self._claimed : self._pos]
+        self._claimed = self._pos
+        if self._held:
+            text = "".join(self._held) + text
+            self._held.clear()
+        return text
+
+    @property
+    def offset(self) -> int:
+        return self._base + self._pos
+
+    def seek(self, offset: int) -> None:
+        """Move to any offset that was reached before and is not claimed."""
+        if offset < self._base:
+            pieces = [self._text]
+            while offset < self._base:
+                pieces.append(self._held.pop())
+                self._base -= len(pieces[-1])
+            self._text = "".join(reversed(pieces))
+        self._pos = offset - self._base
+
+    def since(self, offset: int) -> str:
+        """The text consumed from an unclaimed offset on."""
+        end = self.offset
+        self.seek(offset)
+        return self.step(end - offset)
+
+    def step(self, count: int = 1) -> str:
+        """Consume characters that are known to be there."""
+        text = self._text[self._pos : self._pos + count]
+        self._pos += len(text)
+        return text
+
+    def peek(self) -> Step[str]:
+        """The next character, or nothing at the end."""
+        while self._pos == len(self._text) and not self.ended:
+            yield
+        return self._text[self._pos : self._pos + 1]
+
+    def look(self, pattern: Pattern) -> Step[re.Match[str] | None]:
+        while not self.ended and pattern.undecided(self._text, self._pos):
+            yield
+        return pattern.match(self._text, self._pos)
+
+    def take(self, pattern: Pattern) -> Step[re.Match[str] | None]:
+        if found := (yield from self.look(pattern)):
+            self._pos = found.end()
+        return found
+
+    def ends_in(self, pattern: Pattern) -> bool:
+        """After a failed `look`: whether the output ended short of the pattern. If so, go there."""
+        if self.ended and pattern.undecided(self._text, self._pos):
+            self._pos = len(self._text)
+            return True
+        return False
+
+    def flow(self, run: re.Pattern[str], sink: Sink) -> Step[str]:
+        """Pass on a run of characters as it arrives, and peek at the one that ends it."""
+        while True:
+            if found := run.match(self._text, self._pos):
+                self._pos = found.end()
+                sink(found[0])
+            if self._pos < len(self._text) or self.ended:
+                return self._text[self._pos : self._pos + 1]
+            yield
+
+    def until(self, stop: Pattern, sink: Sink, *, torn: bool = False) -> Step[bool]:
+        """Pass on text as it arrives, up to `stop` (true) or the end (false).
+
+        With `torn`, a `stop` that the output was cut in is not passed on.
+        """
+        while True:
+            text, pos = self._text, self._pos
+            found = stop.search(text, pos)
+            self._pos = end = found.start() if found else len(text)
+            if end > pos:
+                sink(text[pos:end])
+            if found:
+                if (yield from self.look(stop)):
+                    return True
+                if not (torn and self.cut and self.ends_in(stop)):
+                    sink(self.step())
+            elif self.ended:
+                return False
+            else:
+                yield

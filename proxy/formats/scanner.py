@@ -1,0 +1,196 @@
+"""Labels a model's output as text, thought, call or markup.
+
+It emits `TextDelta` and `Span` only, and their raw text, joined, is the output exactly. Whitespace
+that only separates markup belongs to that markup's span. How the output is cut into chunks changes
+neither the labels nor a byte of the arguments, and the work is linear in its length.
+"""
+
+from collections.abc import Sequence
+from typing import Literal, Protocol
+
+from proxy.core.events import Event, Span, TextDelta, ThoughtDelta
+from proxy.core.request import Tool
+from proxy.formats.calls import Calls
+from proxy.formats.definition import ReasoningFormat, ToolFormat, Wrapper
+from proxy.formats.pattern import exact, pattern
+from proxy.formats.reader import SPACE, Reader, Step, ignore
+from proxy.formats.syntax.json import copy_json
+
+
+class Scanner(Protocol):
+    @property
+    def thinking(self) -> bool:
+        """Whether the output so far ends inside a thought."""
+
+    def feed(self, text: str) -> list[Event]: ...
+
+    def finish(self, cut: bool) -> list[Event]:
+        """Release what is held. `cut` says that the model was stopped before it had finished."""
+
+
+class FormatScanner:
+    def __init__(
+        self,
+        tool: ToolFormat | None,
+        reasoning: ReasoningFormat | None,
+        wrapper: Wrapper | None,
+        opening: str,
+        tools: Sequence[Tool],
+        calls_before: int,
+    ) -> None:
+        self._reader = reader = Reader()
+        self._events: list[Event] = []
+        self._reasoning = reasoning
+        self._wrapper = wrapper
+        self._calls = self._rehearsal = None
+        self._marked: tuple[str, ...] = tool.openers if tool else ()
+        self._openers: tuple[str, ...] = ()
+        if tool and tools:
+            self._calls = Calls(reader, self._events, tool, tools, calls_before)
+            self._rehearsal = Calls(reader, None, tool, tools, calls_before)
+            self._openers = tool.triggers
+        state = reasoning.state(opening) if reasoning else "closed"
+        self.thinking = state == "open"
+        self._may_think = state != "closed"
+        self._answered = False
+        self._steps = self._scan(opening.rstrip())
+
+    def feed(self, text: str) -> list[Event]:
+        self._reader.add(text)
+        next(self._steps, None)
+        events = self._events.copy()
+        self._events.clear()
+        return events
+
+    def finish(self, cut: bool) -> list[Event]:
+        self._reader.ended, self._reader.cut = True, cut
+        return self.feed("")
+
+    def _scan(self, opening: str) -> Step[None]:
+        reader, reasoning = self._reader, self._reasoning
+        after: Literal["thought", "call"] | None = None
+        """Whose markup came last, unless text has come since."""
+        if reasoning and self.thinking:
+            fresh = opening.endswith(reasoning.openers)
+            if fresh:  # Some models write the opener again.
+                yield from reader.take(pattern(*reasoning.openers))
+            yield from self._thought(reasoning, fresh)
+        if reasoning and (reader.offset or opening.endswith(reasoning.closers)):
+            after = "thought"
+        framing = self._wrapper.templates if self._wrapper else ()
+        stop = exact(*self._openers, *framing, *_framed(framing))
+        while True:
+            start = reader.offset
+            more = yield from reader.flow(SPACE, ignore)
+            if more and (owner := (yield from self._markup(after is not None or not start))):
+                after = owner
+                continue
+            if after and not (more and self._answered):
+                # Line breaks part the answer from the markup; its indentation is its own.
+                space = reader.since(start)
+                if more and space != " ":
+                    reader.seek(start + space.rfind("\n") + 1)
+                self._span(after)
+            if not more:
+                return self._text()
+            after, self._answered = None, True
+            yield from self._false_start()
+            yield from reader.until(stop, self._text)
+
+    def _markup(self, at_boundary: bool) -> Step[Literal["thought", "call"] | None]:
+        """Read the calls, thought or wrapper that start here, and say whose they are."""
+        reader, reasoning, wrapper = self._reader, self._reasoning, self._wrapper
+        if self._calls and (yield from self._calls.read()):
+            self._may_think = True
+            return "call"
+        blocks = bool(wrapper and wrapper.between)
+        may_think = at_boundary and (blocks or (self._may_think and not self._answered))
+        if reasoning and may_think and (yield from reader.take(exact(*reasoning.openers))):
+            yield from self._thought(reasoning, fresh=True)
+            return "thought"
+        start = reader.offset
+        if wrapper and (yield from reader.take(exact(*wrapper.templates))):
+            # In the middle of text it is a mention, unless the end or more markup follows.
+            follower = pattern(*wrapper.templates, *self._marked, *self._thinkers, "{end}")
+            if at_boundary or (yield from reader.look(follower)) or reader.ends_in(follower):
+                self._may_think = False
+                self._span("thought")
+                return "thought"
+            reader.seek(start)
+        return None
+
+    @property
+    def _thinkers(self) -> tuple[str, ...]:
+        return self._reasoning.openers if self._reasoning else ()
+
+    def _false_start(self) -> Step[None]:
+        """Pass on the first character of something that turned out to be text."""
+        reader, calls = self._reader, self._calls
+        yield from reader.flow(SPACE, ignore)
+        if calls and (yield from reader.look(exact(*self._marked))):
+            if not reader.cut:
+                calls.count_failure()
+        elif calls and "{" in self._openers and (yield from reader.look(exact('{ "{word}" :'))):
+            # What is nested in ordinary JSON is no call, however much it looks like one.
+            return (yield from copy_json(reader, self._text, exact(*self._marked)))
+        reader.step()
+        self._text()
+
+    def _thought(self, reasoning: ReasoningFormat, fresh: bool) -> Step[None]:
+        reader = self._reader
+        self.thinking = True
+        if fresh:
+            yield from reader.flow(SPACE, ignore)
+        self._span("thought")
+        closers = (*reasoning.closers, *("{newline}" + x for x in reasoning.closers))
+        ends = (*closers, self._wrapper.open if self._wrapper else "")
+        unclosed = False
+        while (yield from reader.until(exact(*ends, *self._openers), self._think)):
+            if (yield from reader.take(exact(*closers))) or (yield from reader.look(exact(*ends))):
+                break
+            start = reader.offset
+            if not (self._calls and (yield from self._calls.begin())):
+                self._think(reader.step())
+                continue
+            reader.seek(start)
+            if not unclosed and (yield from self._to_end_of_thought(ends)):
+                self._think(reader.since(start))
+                continue
+            # The call is real, and ended the thought. But if the model was cut off, it may have
+            # been thinking still, so the text around its calls is not shown as the answer.
+            reader.seek(start)
+            if not reader.cut:
+                break
+            unclosed = True
+            yield from self._calls.read()
+        self._span("thought")
+        self.thinking = False
+
+    def _to_end_of_thought(self, ends: tuple[str, ...]) -> Step[bool]:
+        """Move to where the thought ends, if it does. A closer in a call's arguments is data."""
+        reader, calls = self._reader, self._rehearsal
+        while calls and (yield from reader.until(exact(*ends, *self._openers), ignore)):
+            start = reader.offset
+            if (yield from reader.look(exact(*ends))):
+                return True
+            if not (yield from calls.read()):
+                reader.step()
+            elif calls.broken:
+                reader.seek(start)
+                return (yield from reader.until(exact(*ends), ignore))
+        return False
+
+    def _text(self, _: str = "") -> None:
+        if text := self._reader.claim():
+            self._events.append(TextDelta(text))
+
+    def _think(self, text: str) -> None:
+        self._events.append(Span("thought", self._reader.claim(), (ThoughtDelta(text),)))
+
+    def _span(self, owner: Literal["thought", "call"]) -> None:
+        if raw := self._reader.claim():
+            self._events.append(Span(owner, raw))
+
+
+def _framed(templates: tuple[str, ...]) -> list[str]:
+    return ["{newline}" + template[1:] for template in templates if template.startswith("\n")]
