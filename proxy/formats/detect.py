@@ -1,0 +1,194 @@
+"""Finds a model's formats from what its chat template renders.
+
+The strongest evidence decides: a probe that a format reads back, then markers, then the model's
+name. Where the evidence is even or absent, no format is chosen, and the reason says so.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Generic, TypeAlias, TypeVar
+
+from proxy.core.errors import ConfigError
+from proxy.core.events import CallEnd, Span
+from proxy.core.items import Call
+from proxy.core.request import Json, Tool
+from proxy.formats import (
+    Formats,
+    OpaqueFormat,
+    ReasoningFormat,
+    Registry,
+    ToolFormat,
+    from_response_template,
+)
+
+PROBE_THOUGHT, PROBE_VALUE = "Zthought", "Zvalue"
+PROBE_CALL = Call("a1B2c3D4e", "zprobe", json.dumps({"zkey": PROBE_VALUE}))
+PROBE_TOOL = Tool(
+    PROBE_CALL.name,
+    "Ztool",
+    {
+        "type": "object",
+        "properties": {"zkey": {"type": "string", "description": "Zkey"}},
+        "required": ["zkey"],
+    },
+)
+
+F = TypeVar("F", covariant=True)
+T = TypeVar("T")
+Score: TypeAlias = tuple[float, ...]
+"""Greater is better, and empty is no match."""
+
+_SLOT = re.compile(r"\{\w+\}")
+_WORD = re.compile(r"<[^<>\s]+>?|\w+")
+_MOST = 0.75
+
+
+@dataclass(frozen=True, slots=True)
+class Evidence:
+    called: Callable[[Call], Sequence[str]]
+    """The ways in which the template writes a call, as the model's output."""
+    thoughts: Sequence[str]
+    """Replies that the template wrote for `PROBE_THOUGHT`."""
+    prompt: str
+    """A prompt with tools on offer and thinking on."""
+    source: str
+    lists_tools: bool
+    names: Sequence[str]
+    response_template: Json | None = None
+
+    def suggests(self, format: ToolFormat | ReasoningFormat) -> bool:
+        return any(map(format.suits, self.names))
+
+
+@dataclass(frozen=True, slots=True)
+class Choice(Generic[F]):
+    format: F | None
+    reason: str
+    doubtful: bool = False
+    """The model seems to have a format, and it was not found."""
+
+
+def detect(
+    evidence: Evidence, registry: Registry, tool_name: str, reasoning_name: str
+) -> tuple[Choice[ToolFormat | OpaqueFormat], Choice[ReasoningFormat]]:
+    """Each name is a format's, "passthrough" or "auto"."""
+    shipped, note = Formats(None, None), ""
+    if evidence.response_template and "auto" in (tool_name, reasoning_name):
+        try:
+            shipped = from_response_template(evidence.response_template)
+        except ConfigError as error:
+            note = f" (its response_template is not used: {error})"
+
+    def choose(
+        name: str, named: Callable[[str], T | None], own: T | None, find: Callable[[], Choice[T]]
+    ) -> Choice[T]:
+        if name != "auto":
+            return Choice(named(name), "set in the configuration")
+        if own is not None:
+            return Choice(own, "the model ships a response_template")
+        found = find()
+        return replace(found, reason=found.reason + note)
+
+    tool = choose(tool_name, registry.tool, shipped.tool, lambda: _tool(evidence, registry))
+    return tool, choose(
+        reasoning_name,
+        registry.reasoning,
+        shipped.reasoning,
+        lambda: _reasoning(evidence, registry, tool.format.name if tool.format else ""),
+    )
+
+
+def _tool(evidence: Evidence, registry: Registry) -> Choice[ToolFormat | OpaqueFormat]:
+    known = [format for format in registry.tools if isinstance(format, ToolFormat)]
+    called = cache(evidence.called)
+    text = evidence.prompt + evidence.source
+
+    def read_back(format: ToolFormat) -> Score:
+        call = replace(PROBE_CALL, id=Formats(format, None).history_id(PROBE_CALL, 0))
+        read = (output for output in called(call) if _reads(format, output))
+        return max(map(format.likeness, read), default=())
+
+    def marked(format: ToolFormat) -> Score:
+        # A template's instructions have placeholders where the exact literals have none.
+        words = set(_WORD.findall(_SLOT.sub(" ", " ".join(format.templates))))
+        share = sum(word in text for word in words) / max(len(words), 1)
+        present = share >= _MOST and any(opener in text for opener in format.openers)
+        return (share, *format.likeness(text)) if present else ()
+
+    tests: dict[str, Callable[[ToolFormat], Score]] = {
+        "it reads back a call that the chat template wrote": read_back
+    }
+    # If the template writes calls that no format reads, a look-alike would misread the model too.
+    if not called(PROBE_CALL):
+        tests["its markers are in the chat template"] = marked
+        tests["the model's name suggests it"] = lambda format: (1,) * evidence.suggests(format)
+    for reason, test in tests.items():
+        scores = [test(format) for format in known]
+        best = [f for f, score in zip(known, scores, strict=True) if score and score == max(scores)]
+        best = list(filter(evidence.suggests, best)) or best
+        if best:
+            return Choice(best[0], reason) if len(best) == 1 else _tie(best, "tool_format")
+    if called(PROBE_CALL) or evidence.lists_tools:
+        return Choice(None, "no known format fits the chat template; set `tool_format`", True)
+    return Choice(None, "the chat template has no tools")
+
+
+def _reads(format: ToolFormat, output: str) -> bool:
+    scanner = Formats(format, None).scanner("", [PROBE_TOOL])
+    spans = [e for e in (*scanner.feed(output), *scanner.finish(False)) if isinstance(e, Span)]
+    ends = [event for span in spans for event in span.events if isinstance(event, CallEnd)]
+    read = [(end.call.name, json.loads(end.call.arguments)) for end in ends if end.complete]
+    return read == [(PROBE_CALL.name, json.loads(PROBE_CALL.arguments))]
+
+
+def _reasoning(evidence: Evidence, registry: Registry, tool: str) -> Choice[ReasoningFormat]:
+    known, text = registry.reasonings, evidence.prompt + evidence.source
+    tests: dict[str, Callable[[ReasoningFormat], bool]] = {
+        "it reads back a thought that the chat template wrote": lambda format: any(
+            _encloses(format, reply) for reply in evidence.thoughts
+        ),
+        "its markers are in the chat template": lambda format: (
+            format.open.strip() in text and format.close.strip() in text
+        ),
+        "one of its markers is in the chat template": lambda format: (
+            format.open.strip() in text or format.close.strip() in text
+        ),
+        "the model's name suggests it": evidence.suggests,
+    }
+    replies = "".join(evidence.thoughts)
+    # QwQ has Qwen's calls, and like R1 it opens the thought in the prompt and never writes it back.
+    like_r1 = (
+        tool == "qwen" and PROBE_THOUGHT not in replies and evidence.prompt.endswith("<think>\n")
+    )
+    hints: Iterable[Callable[[ReasoningFormat], bool]] = (
+        evidence.suggests,
+        lambda format: not format.wrapper or format.wrapper.open.strip() in replies,
+        lambda format: bool(format.telltale and format.telltale in evidence.source),
+        lambda format: tool in format.tools or (like_r1 and format.name == "deepseek_r1"),
+    )
+    for reason, test in tests.items():
+        if not (found := [format for format in known if test(format)]):
+            continue
+        for hint in hints:
+            found = [format for format in found if hint(format)] or found
+        # Formats with the same markers read alike, so any of them will do.
+        if len({(format.open.strip(), format.close.strip()) for format in found}) > 1:
+            return _tie(found, "reasoning_format")
+        return Choice(found[0], reason)
+    if PROBE_THOUGHT in replies:
+        return Choice(None, "no known format fits the chat template; set `reasoning_format`", True)
+    return Choice(None, "the chat template has no reasoning")
+
+
+def _encloses(format: ReasoningFormat, reply: str) -> bool:
+    before, found, after = reply.partition(PROBE_THOUGHT)
+    opened = before.rstrip().endswith(format.openers)
+    return bool(found) and opened and after.lstrip().startswith(format.closers)
+
+
+def _tie(formats: Sequence[ToolFormat | ReasoningFormat], key: str) -> Choice[T]:
+    names = ", ".join(format.name for format in formats)
+    return Choice(None, f"these fit equally well: {names}; set `{key}`", doubtful=True)

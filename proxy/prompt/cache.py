@@ -1,0 +1,42 @@
+"""A cache that is bounded in bytes and may be shared between threads."""
+
+import sys
+import threading
+from collections import OrderedDict
+from typing import Generic, TypeVar
+
+from proxy.telemetry.metrics import CACHE_LOOKUPS
+
+V = TypeVar("V")
+
+_ENTRY_BYTES = 400
+"""About what an entry costs beside its key and its value."""
+
+
+class Cache(Generic[V]):
+    """Forgets what was used longest ago."""
+
+    def __init__(self, name: str, max_bytes: int) -> None:
+        self._entries: OrderedDict[str | bytes, tuple[V, int]] = OrderedDict()
+        self._lock = threading.Lock()
+        self._max_bytes = max_bytes
+        self._bytes = 0
+        self._hits = CACHE_LOOKUPS.labels(name, "hit")
+        self._misses = CACHE_LOOKUPS.labels(name, "miss")
+
+    def get(self, key: str | bytes) -> V | None:
+        with self._lock:
+            if entry := self._entries.get(key):
+                self._entries.move_to_end(key)
+        (self._hits if entry else self._misses).inc()
+        return entry[0] if entry else None
+
+    def put(self, key: str | bytes, value: V, value_bytes: int) -> None:
+        size = sys.getsizeof(key) + value_bytes + _ENTRY_BYTES
+        with self._lock:
+            if size > self._max_bytes or key in self._entries:
+                return
+            self._entries[key] = (value, size)
+            self._bytes += size
+            while self._bytes > self._max_bytes:
+                self._bytes -= self._entries.popitem(last=False)[1][1]

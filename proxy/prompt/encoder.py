@@ -1,0 +1,118 @@
+"""Rendered text to token ids, remembered in segments.
+
+A tokenizer first cuts a text at its added tokens, and encodes each stretch between them alone. So
+the ids of a text are the ids of its segments, joined, provided that each segment starts at such a
+token and that the token matches whatever comes before it. A conversation that grows keeps its
+earlier segments, and only the new ones are encoded.
+"""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+
+from proxy.prompt.cache import Cache
+from proxy.prompt.escape import Escaper, unescape
+from proxy.prompt.ids import TokenIds
+from proxy.prompt.tokenizer import Tokenizer
+
+_MIN_SEGMENT = 256
+"""Characters. A shorter stretch costs as much to look up as to encode."""
+_MARKUP = re.compile(r"[<>\[\]|｜◁]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def control_tokens(tokenizer: Tokenizer, literals: Collection[str]) -> dict[str, int]:
+    """The added tokens that mean something, given the template's and the formats' `literals`.
+
+    The rest are ordinary text, such as runs of spaces and the HTML tags of Gemma's vocabulary.
+    """
+    known = "\n".join(literals)
+    return {
+        token.text: id
+        for id, token in tokenizer.vocabulary.added.items()
+        if token.special
+        or token.text in literals
+        or (_MARKUP.search(token.text) and (not token.learned or token.text in known))
+    }
+
+
+def well_formed(text: str) -> str:
+    """Clients that cut text in UTF-16 leave half a pair behind, which no tokenizer takes."""
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            return _SURROGATE.sub("\ufffd", text)
+    return text
+
+
+class Encoder:
+    def __init__(
+        self, tokenizer: Tokenizer, controls: Mapping[str, int], escaper: Escaper, cache_bytes: int
+    ) -> None:
+        self._vocabulary = tokenizer.vocabulary
+        self._controls = controls
+        self._control_ids = frozenset(controls.values())
+        self._control = escaper.control
+        self._added = {text: self._vocabulary.added[id] for text, id in controls.items()}
+        self._boundaries = {
+            text for text, token in self._added.items() if not (token.lstrip or token.contextual)
+        }
+        self._cache = Cache[TokenIds]("tokens", cache_bytes)
+
+    def encode(self, escaped: str) -> TokenIds:
+        return TokenIds.join(map(self._encode_segment, self._segments(escaped)))
+
+    def encode_rest(self, escaped: str) -> TokenIds:
+        """Encode text that follows other tokens."""
+        return TokenIds.of(self._piece_by_piece(well_formed(escaped), first=False))
+
+    def _segments(self, escaped: str) -> Iterator[str]:
+        start = 0
+        for token in self._control.finditer(escaped):
+            if token.start() - start >= _MIN_SEGMENT and token[0] in self._boundaries:
+                yield escaped[start : token.start()]
+                start = token.start()
+        yield escaped[start:]
+
+    def _encode_segment(self, segment: str) -> TokenIds:
+        ids = self._cache.get(segment)
+        if ids is None:
+            escaped = well_formed(segment)
+            text = unescape(escaped)
+            find = self._control.findall
+            if len(text) == len(escaped) or find(text) == find(escaped):
+                ids = TokenIds.of(self._vocabulary.encode(text, framed=False))
+            else:
+                ids = TokenIds.of(self._piece_by_piece(escaped, first=True))
+            self._cache.put(segment, ids, ids.array.itemsize * len(ids) + len(ids.varints))
+        return ids
+
+    def _piece_by_piece(self, escaped: str, first: bool) -> list[int]:
+        """Take the template's tokens by their ids, and encode what lies between them as text."""
+        parts = self._control.split(escaped)
+        ids: list[int] = []
+        for index, part in enumerate(parts):
+            if index % 2:
+                ids.append(self._controls[part])
+                continue
+            if index and self._added[parts[index - 1]].rstrip:
+                part = part.lstrip()
+            if index + 1 < len(parts) and self._added[parts[index + 1]].lstrip:
+                part = part.rstrip()
+            if part:
+                ids += self._spell(unescape(part), first and not index)
+        return ids
+
+    def _spell(self, text: str, first: bool) -> list[int]:
+        ids = self._vocabulary.spell(text, first)
+        if self._control_ids.isdisjoint(ids):
+            return ids
+        # A vocabulary that learned a control token can reach it from plain text too.
+        spelled: list[int] = []
+        for id in ids:
+            token = self._vocabulary.added[id].text if id in self._control_ids else ""
+            if token and token in text:
+                spelled += [n for letter in token for n in self._vocabulary.spell(letter, False)]
+            else:
+                spelled.append(id)
+        return spelled

@@ -1,0 +1,52 @@
+"""Token ids in the two forms that workers take, so that no request walks them one by one."""
+
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Self
+
+from google.protobuf.descriptor_pb2 import SourceCodeInfo
+
+
+class TokenIds(Sequence[int]):
+    """Immutable, and equal to any sequence of the same ids."""
+
+    __slots__ = ("array", "varints")
+
+    def __init__(self, ids: "array[int]", varints: bytes) -> None:
+        self.array = ids
+        self.varints = varints
+        """The payload of a packed `repeated uint32` protobuf field."""
+
+    @classmethod
+    def of(cls, ids: Sequence[int]) -> Self:
+        if isinstance(ids, cls):
+            return ids
+        # Any message with one packed field will do; it packs ten times faster than Python.
+        field = SourceCodeInfo.Location(path=ids).SerializeToString()
+        start = 2  # past the tag and the length
+        while field and field[start - 1] & 0x80:
+            start += 1
+        return cls(array("I", ids), field[start:])
+
+    @classmethod
+    def join(cls, parts: Iterable["TokenIds"]) -> Self:
+        ids, varints = array("I"), []
+        for part in parts:
+            ids += part.array
+            varints.append(part.varints)
+        return cls(ids, b"".join(varints))
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.array)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.array[index].tolist() if isinstance(index, slice) else self.array[index]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and self.array.tolist() == list(other)
+
+    def __repr__(self) -> str:
+        return f"TokenIds({self.array.tolist()})"

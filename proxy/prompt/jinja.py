@@ -1,0 +1,85 @@
+"""Chat templates, compiled in the environment that transformers gives them."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import TemplateSyntaxError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from proxy.core.errors import ConfigError
+from proxy.core.request import Json
+
+
+class Refusal(Exception):
+    """The template called `raise_exception`."""
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks what to train on, and changes no text."""
+
+    tags = {"generation"}
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+class _Environment(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # The same answer without an exception, for what templates do most: `message.role`.
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise Refusal(message)
+
+
+def _tojson(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+_ENVIRONMENT = _Environment(
+    trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+)
+_ENVIRONMENT.filters["tojson"] = _tojson
+_ENVIRONMENT.globals["raise_exception"] = _raise_exception
+_ENVIRONMENT.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
+
+
+class Jinja:
+    def __init__(self, source: str, tokens: Mapping[str, str]) -> None:
+        """`tokens` are `bos_token` and its kin."""
+        self.source = source
+        self.tokens = tokens
+        try:
+            self._template = _ENVIRONMENT.from_string(source)
+        except TemplateSyntaxError as error:
+            raise ConfigError(
+                f"the chat template is not valid Jinja, at line {error.lineno}: {error.message}"
+            ) from None
+        self.reserved = {"messages", "tools", "add_generation_prompt", "chat_template"}
+        """The variables that a request may not set."""
+        self.reserved.update(tokens, _ENVIRONMENT.globals)
+
+    def render(self, messages: list[Json], variables: Json, *, prompt: bool = True) -> str:
+        """Raises `Refusal`, or whatever else the template's own code runs into."""
+        return self._template.render(
+            {**self.tokens, **variables}, messages=messages, add_generation_prompt=prompt
+        )

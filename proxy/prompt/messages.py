@@ -1,0 +1,235 @@
+"""A conversation, as the messages that one template renders whole.
+
+A conversation that the template takes as it is stays as it is, so its prompt is the one that
+transformers gives. Otherwise the least is changed that keeps every text, call and result in the
+prompt. Everything that a caller wrote is escaped.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import msgspec
+
+from proxy.core.errors import InvalidRequest
+from proxy.core.items import Call, Item, Result, Text, Turn, turns
+from proxy.core.request import Json
+from proxy.formats import Formats
+from proxy.prompt.calls import write_calls
+from proxy.prompt.escape import Escaper, new_mark
+from proxy.prompt.probe import say, tool_call
+from proxy.prompt.quirks import THOUGHT_PART, Quirks, with_thought
+
+# What a template cannot take is replaced by a numbered mark, and put back after rendering.
+_RAW, _BEFORE = new_mark(), new_mark()
+_RAW_MARK = re.compile(rf'\{{\s*"arguments":\s*"{_RAW}(\d{{9}})"\s*\}}|{_RAW}(\d{{9}})')
+_SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
+_LEAD = 200
+"""How far before a call's name its markup may start."""
+
+
+class Conversation:
+    """The messages of one request. Pass what they render to through `restore`."""
+
+    def __init__(
+        self, quirks: Quirks, formats: Formats, escaper: Escaper, own: re.Pattern[str]
+    ) -> None:
+        """`own` splits at the markers that an assistant's text may hold."""
+        self._quirks = quirks
+        self._formats = formats
+        self._escaper = escaper
+        self._own = own
+        self._held: list[str] = []
+        self._calls: dict[str, Call] = {}
+        """By the client's id, the latest call as the template got it."""
+        self._count = 0
+
+    def messages(self, items: Iterable[Item], preamble: str = "") -> list[Json]:
+        """`preamble` is escaped text to add to the system message."""
+        grouped = list(_in_order(items))
+        answered = max((n for n, (entry, _) in enumerate(grouped) if _answers(entry)), default=-1)
+        messages: list[Json] = []
+        for index, (entry, results) in enumerate(grouped):
+            if isinstance(entry, Turn):
+                messages += self._turn(entry, results, old=index < answered)
+            elif isinstance(entry, Result):
+                messages.append(self._result(entry, self._quirks.stray_results))
+            else:
+                role = "user" if entry.role == "user" else "system"
+                name = {"name": self._escaper.data(entry.name)} if entry.name else {}
+                messages.append(say(role, self._escaper.text(entry.text), **name))
+        messages = self._take_turns(self._place_system(messages, preamble))
+        if self._quirks.thought == THOUGHT_PART:
+            for message in messages:
+                if thought := message.pop(THOUGHT_PART, None):
+                    message["content"] = with_thought(thought, message["content"])
+        return messages
+
+    def restore(self, text: str) -> str:
+        if not self._held:
+            return text
+        first, *rest = text.split(_BEFORE)
+        parts = [first]
+        for part in rest:
+            index = int(part[:9])
+            before, start = parts[-1], self._quirks.call_start or ""
+            at = before.rfind(start, max(0, len(before) - _LEAD))
+            if at >= 0:
+                # Results may repeat a call's name, and with it the mark.
+                parts[-1] = before[:at] + self._held[index] + before[at:]
+                self._held[index] = ""
+            parts.append(part[9:])
+        return _RAW_MARK.sub(lambda mark: self._held[int(mark[1] or mark[2])], "".join(parts))
+
+    def own_text(self, text: str) -> str:
+        """Escape an assistant's text, but for the markup that the model itself writes."""
+        parts = self._own.split(text)
+        parts[::2] = map(self._escaper.text, parts[::2])
+        return "".join(parts)
+
+    def _turn(self, turn: Turn, results: list[Result], old: bool) -> Iterator[Json]:
+        quirks = self._quirks
+        text, thought = self.own_text(turn.text), self._escaper.text(turn.thought)
+        calls = [self._call(call) for call in turn.calls]
+        if not calls or not quirks.calls:
+            if calls:
+                dumped = [replace(call, arguments=_dump(arguments)) for call, arguments in calls]
+                text = _join(text, write_calls(dumped, self._formats), separator="\n")
+            yield self._assistant(text or quirks.silence, thought)
+            yield from (self._result(result) for result in results)
+            return
+
+        written = [
+            tool_call(call.id, call.name, args if quirks.calls == "object" else _dump(args))
+            for call, args in calls
+        ]
+        if text and not quirks.text_with_calls and quirks.call_start:
+            written[0]["function"]["name"] = self._hold(_BEFORE, text) + calls[0][0].name
+            text = ""
+        elif text and not (quirks.text_with_old_calls if old else quirks.text_with_calls):
+            yield self._assistant(text, "")
+            text = ""
+        elif text and thought and not quirks.thought_with_text:
+            text, thought = _join(thought, text), ""
+        opening = self._assistant(text, thought)
+        if quirks.parallel:
+            yield opening | {"tool_calls": written}
+            yield from (self._result(result) for result in results)
+            return
+        waiting = list(reversed(results))
+        for index, (call, one) in enumerate(zip(turn.calls, written, strict=True)):
+            yield (say("assistant", "") if index else opening) | {"tool_calls": [one]}
+            if waiting and waiting[-1].call_id == call.id:
+                yield self._result(waiting.pop())
+        yield from (self._result(result) for result in reversed(waiting))
+
+    def _assistant(self, text: str, thought: str) -> Json:
+        key = self._quirks.thought
+        return say("assistant", text) | ({key: thought} if key and thought else {})
+
+    def _call(self, call: Call) -> tuple[Call, Json]:
+        id = self._formats.history_id(call, self._count)
+        if not self._quirks.long_ids and not _SHORT_ID.fullmatch(id):
+            id = hashlib.sha256(ascii(id).encode()).hexdigest()[:9]
+        self._count += 1
+        escaped = Call(self._escaper.text(id), self._escaper.data(call.name), "")
+        self._calls[call.id] = escaped
+        try:
+            arguments = self._escaper.data(msgspec.json.decode(call.arguments.strip() or "{}"))
+        except (ValueError, RecursionError):
+            arguments = call.arguments
+        if not isinstance(arguments, dict | None):
+            arguments = {"arguments": self._hold(_RAW, self._escaper.text(call.arguments))}
+        return escaped, arguments or {}
+
+    def _result(self, result: Result, native: bool = True) -> Json:
+        text, call = self._escaper.text(result.text), self._calls.get(result.call_id)
+        if not (native and self._quirks.results):
+            return say("user", f"<tool_response>\n{text}\n</tool_response>")
+        call = call or Call(self._escaper.text(result.call_id), "", "")
+        name = {"name": call.name} if self._quirks.result_needs_name else {}
+        return say("tool", text, tool_call_id=call.id, **name)
+
+    def _hold(self, mark: str, text: str) -> str:
+        self._held.append(text)
+        return f"{mark}{len(self._held) - 1:09}"
+
+    def _place_system(self, messages: list[Json], preamble: str) -> list[Json]:
+        quirks = self._quirks
+        count = next((n for n, m in enumerate(messages) if m["role"] != "system"), len(messages))
+        head, body = messages[:count], messages[count:]
+        if not quirks.late_system:
+            body = [m | {"role": "user"} if m["role"] == "system" else m for m in body]
+        if not quirks.without_user and all(message["role"] != "user" for message in body):
+            body.insert(0, say("user", ""))
+        ends_with_user = bool(body) and body[-1]["role"] == "user"
+        kept = quirks.system and (ends_with_user or quirks.system_before_others)
+        if kept and not preamble and (count < 2 or quirks.second_system):
+            return head + body
+        text = _join(*(message["content"] for message in head), preamble)
+        if kept or not text:
+            return [say("system", text), *body] if text else body
+        if body and body[0]["role"] == "user":
+            return [body[0] | {"content": _join(text, body[0]["content"])}, *body[1:]]
+        return [say("user", text), *body]
+
+    def _take_turns(self, messages: list[Json]) -> list[Json]:
+        quirks = self._quirks
+        taken: list[Json] = []
+        for message in messages:
+            role, last = message["role"], taken[-1] if taken else say("system", "")
+            speaks = role in ("user", "assistant")
+            if speaks and role == last["role"] and not quirks.repeats and "tool_calls" not in last:
+                taken[-1] = last | message | {"content": _join(last["content"], message["content"])}
+                continue
+            if role == "assistant" and not quirks.assistant_first:
+                if all(earlier["role"] == "system" for earlier in taken):
+                    taken.append(say("user", ""))
+            elif role == "user" and not quirks.user_after_calls:
+                if last["role"] == "tool" or "tool_calls" in last:
+                    taken.append(say("assistant", quirks.silence))
+            taken.append(message)
+        return taken
+
+
+def _in_order(items: Iterable[Item]) -> Iterator[tuple[Text | Result | Turn, list[Result]]]:
+    """Give each turn its results in the order of its calls, since most templates show no ids."""
+    entries: list[tuple[Text | Result | Turn, list[tuple[int, Result]]]] = []
+    waiting: dict[str, tuple[int, list[tuple[int, Result]]]] = {}
+    for entry in turns(_without_media(items)):
+        if isinstance(entry, Result) and entry.call_id in waiting:
+            place, results = waiting[entry.call_id]
+            results.append((place, entry))
+            continue
+        entries.append((entry, results := []))
+        if isinstance(entry, Turn):
+            for place, call in reversed(list(enumerate(entry.calls))):
+                waiting[call.id] = (place, results)
+    for entry, results in entries:
+        yield entry, [result for _, result in sorted(results, key=lambda pair: pair[0])]
+
+
+def _without_media(items: Iterable[Item]) -> Iterator[Item]:
+    for item in items:
+        if isinstance(item, Text | Result) and item.media:
+            raise InvalidRequest(
+                "this model is served as text only; images, audio and files need a worker "
+                'with protocol = "chat"',
+                param="items",
+                code="unsupported_content",
+            )
+        yield item
+
+
+def _answers(entry: Text | Result | Turn) -> bool:
+    return isinstance(entry, Turn) and not entry.calls
+
+
+def _dump(arguments: Json) -> str:
+    return json.dumps(arguments, ensure_ascii=False)
+
+
+def _join(*texts: str, separator: str = "\n\n") -> str:
+    return separator.join(filter(None, texts))

@@ -1,0 +1,176 @@
+"""What the proxy knows of a model from its files."""
+
+import ctypes
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import structlog
+
+from proxy.config.models import ModelSettings
+from proxy.core.errors import ConfigError
+from proxy.core.items import Call
+from proxy.core.request import Json, Tool
+from proxy.formats import Formats, Registry
+from proxy.formats.detect import Evidence, detect
+from proxy.prompt.encoder import control_tokens
+from proxy.prompt.escape import Escaper
+from proxy.prompt.files import ModelFiles, read_text
+from proxy.prompt.jinja import Jinja
+from proxy.prompt.probe import ANSWER, CALL, THOUGHT, USER, VALUE, Probe, calling, say
+from proxy.prompt.quirks import THOUGHT_KEYS
+from proxy.prompt.template import Template
+from proxy.prompt.thinking import Switches
+from proxy.prompt.tokenizer import Tokenizer
+from proxy.prompt.vocabulary import load_vocabulary
+
+log = structlog.get_logger(__name__)
+
+_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_LENGTH_KEYS = ("max_position_embeddings", "n_positions", "seq_length", "max_seq_len")
+
+
+@dataclass(frozen=True, slots=True)
+class ChatTemplate:
+    """A model may have a template of its own for tools, and any template has other quirks then."""
+
+    plain: Template
+    with_tools: Template
+    eos: str | None
+
+    def choose(self, tools: Sequence[Tool]) -> Template:
+        return self.with_tools if tools else self.plain
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    tokenizer: Tokenizer
+    template: ChatTemplate
+    formats: Formats
+    tool_reason: str
+    """Why the tool format is this one, or none."""
+    reasoning_reason: str
+    eos_ids: tuple[int, ...]
+    sampling: Mapping[str, float]
+    """The defaults of generation_config.json, by the names in `Sampling`."""
+    context_length: int | None
+    controls: Mapping[str, int]
+    """The tokens that only the template and the model may write."""
+    escaper: Escaper
+
+
+def load_model(settings: ModelSettings, source: str, registry: Registry) -> Model:
+    """Read the model at `source`, a hub id or a folder. This blocks for about a second."""
+    files = ModelFiles(source)
+    tokenizer = Tokenizer(load_vocabulary(files))
+    _release_memory()
+    tokens = _named_tokens(files, tokenizer)
+    plain, with_tools = _compile(settings, files, tokens)
+    configured = settings.chat_template_kwargs
+    if reserved := plain.reserved.intersection(configured).difference(tokens):
+        raise ConfigError(f"chat_template_kwargs cannot set {', '.join(sorted(reserved))}")
+    probes = Probe(plain, configured, False), Probe(with_tools, configured, True)
+    if not probes[0].render([USER]):
+        log.warning("chat template fails on a single user message", model=settings.name)
+
+    evidence = _gather(probes[1], files, settings)
+    tool, reasoning = detect(evidence, registry, settings.tool_format, settings.reasoning_format)
+    formats = Formats(tool.format, reasoning.format)
+    for kind, choice in (("tool", tool), ("reasoning", reasoning)):
+        (log.warning if choice.doubtful else log.info)(
+            f"{kind} format chosen",
+            model=settings.name,
+            format=choice.format.name if choice.format else "passthrough",
+            reason=choice.reason,
+        )
+
+    literals = {plain.source, with_tools.source, *formats.markers, *tokens.values()}
+    controls = control_tokens(tokenizer, literals)
+    escaper = Escaper(controls)
+    first, second = (Template(probe, formats, escaper, configured) for probe in probes)
+    config = files.config | (files.config.get("text_config") or {})
+    eos = tokens.get("eos_token")
+    listed = _ids(files.generation.get("eos_token_id")) or _ids(config.get("eos_token_id"))
+    return Model(
+        tokenizer,
+        ChatTemplate(first, second, eos),
+        formats,
+        tool.reason,
+        reasoning.reason,
+        eos_ids=tuple(dict.fromkeys([*([controls[eos]] if eos in controls else []), *listed])),
+        sampling=_numbers(files.generation, _SAMPLING),
+        context_length=_context_length(config, files.tokenizer),
+        controls=controls,
+        escaper=escaper,
+    )
+
+
+def _compile(
+    settings: ModelSettings, files: ModelFiles, tokens: Mapping[str, str]
+) -> tuple[Jinja, Jinja]:
+    path = settings.chat_template
+    sources = {"default": read_text(path)} if path else files.templates
+    default = sources.get("default") or sources.get("tool_use")
+    if not default:
+        raise ConfigError(
+            f"{files.source} has no default Jinja chat template; set `chat_template` to a .jinja "
+            'file, or let the workers render with protocol = "chat"'
+        )
+    plain = Jinja(default, tokens)
+    return plain, Jinja(sources["tool_use"], tokens) if "tool_use" in sources else plain
+
+
+def _named_tokens(files: ModelFiles, tokenizer: Tokenizer) -> dict[str, str]:
+    # A release with only tekken.json does not name them.
+    tekken = {"bos_token": "<s>", "eos_token": "</s>"} if not files.tokenizer else {}
+    known = set(tokenizer.special_ids.values())
+    return {name: text for name, text in tekken.items() if text in known} | files.named_tokens
+
+
+def _gather(probe: Probe, files: ModelFiles, settings: ModelSettings) -> Evidence:
+    def called(call: Call) -> list[str]:
+        shapes = (
+            calling(call, text=text, parsed=parsed)
+            for parsed in (True, False)
+            for text in (None, "")
+        )
+        outputs = [output for shape in shapes if VALUE in (output := probe.output(shape))]
+        return list(dict.fromkeys(outputs))
+
+    on = Switches(probe).on
+    thought = dict.fromkeys(THOUGHT_KEYS, THOUGHT)
+    replies = (say("assistant", ANSWER, **thought), calling(CALL) | thought)
+    # A folder in the hub's cache is named for its commit, and a parent for its model.
+    cached = re.search(r"models--[^/]+", files.source)
+    folder = cached[0] if cached else Path(files.source).name
+    return Evidence(
+        called=called,
+        thoughts=[probe.reply(reply, **on) for reply in replies],
+        prompt=probe.render([USER], True, **on),
+        source=probe.jinja.source,
+        lists_tools=probe.lists_tools,
+        names=(folder, settings.served_name or settings.name),
+        response_template=files.tokenizer.get("response_template"),
+    )
+
+
+def _ids(value: object) -> list[int]:
+    return [id for id in (value if isinstance(value, list) else [value]) if isinstance(id, int)]
+
+
+def _numbers(table: Json, keys: Sequence[str]) -> dict[str, float]:
+    return {key: table[key] for key in keys if type(table.get(key)) in (int, float)}
+
+
+def _context_length(config: Json, tokenizer: Json) -> int | None:
+    # transformers writes 10**30 for a length that it does not know.
+    lengths = _numbers(config, _LENGTH_KEYS) | _numbers(tokenizer, ["model_max_length"])
+    return next((int(length) for length in lengths.values() if 0 < length < 10**9), None)
+
+
+def _release_memory() -> None:
+    """Loading a vocabulary frees about 100 MB, which glibc keeps unless asked."""
+    with suppress(OSError, AttributeError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,0 +1,99 @@
+"""The stage that sets `Request.prompt`. It costs nothing for each token of the reply."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import msgspec
+
+from proxy.config.models import ModelSettings
+from proxy.core.errors import InvalidRequest
+from proxy.core.items import Call
+from proxy.core.request import Prompt, Request
+from proxy.core.stream import Next, Stream
+from proxy.prompt.encoder import Encoder, well_formed
+from proxy.prompt.escape import unescape
+from proxy.prompt.ids import TokenIds
+from proxy.prompt.model import Model
+from proxy.prompt.resume import resume
+from proxy.prompt.thinking import settle
+
+_INLINE_SIZE = 8_000
+"""Characters. Up to here, rendering costs less than the hand-over to a thread and back."""
+_ITEM_SIZE = 200
+"""What a message costs the template, in characters."""
+_THREADS = ThreadPoolExecutor(2, thread_name_prefix="prompt")
+"""Few, since each one competes with the event loop for the GIL."""
+
+
+class PromptStage:
+    def __init__(self, model: Model, settings: ModelSettings) -> None:
+        self._model = model
+        self._undetected = settings.tool_format == "auto" and model.formats.tool is None
+        cache_bytes = settings.token_cache_mb << 20
+        self._encoder = Encoder(model.tokenizer, model.controls, model.escaper, cache_bytes)
+
+    async def __call__(self, request: Request, call_next: Next) -> Stream:
+        warnings = self._check(request)
+        stream = await call_next(replace(request, prompt=await self.render(request)))
+        stream.warnings += warnings
+        return stream
+
+    async def render(self, request: Request) -> Prompt:
+        if _is_short(request):
+            return self._render(request)
+        return await asyncio.get_running_loop().run_in_executor(_THREADS, self._render, request)
+
+    def _render(self, request: Request) -> Prompt:
+        if request.raw is not None:
+            return self._raw(request.raw)
+        if request.previous and (
+            prompt := resume(self._model, request, request.previous, self._encoder.encode_rest)
+        ):
+            return prompt
+        text, opening = self._model.template.choose(request.tools).render(request)
+        return Prompt(self._encoder.encode(text), well_formed(unescape(text)), unescape(opening))
+
+    def _raw(self, raw: str | tuple[int, ...]) -> Prompt:
+        tokenizer = self._model.tokenizer
+        text = well_formed(raw) if isinstance(raw, str) else ""
+        ids = tokenizer.encode(text, framed=True) if isinstance(raw, str) else raw
+        if not ids:
+            raise InvalidRequest("the prompt is empty", param="raw")
+        if min(ids) < 0 or max(ids) >= tokenizer.vocab_size:
+            raise InvalidRequest(
+                f"token ids must be from 0 to {tokenizer.vocab_size - 1}", param="raw"
+            )
+        return Prompt(TokenIds.of(ids), text)
+
+    def _check(self, request: Request) -> list[str]:
+        """Refuse, or warn of, what the request asks and this model cannot give."""
+        if request.raw is not None or request.previous:
+            return []
+        warnings = []
+        template = self._model.template.choose(request.tools)
+        if request.tools and self._undetected and request.tool_choice.mode == "auto":
+            problem = "no tool format is known for this model; set `tool_format`"
+            if not template.lists_tools:
+                raise InvalidRequest(
+                    f"the chat template ignores tools, and {problem}", param="tools"
+                )
+            warnings.append(f"tool calls stay in the content: {problem}")
+        if (
+            self._model.formats.reasoning
+            and not template.switches.can_stop
+            and settle(request.thinking, request.template_args).enabled is False
+        ):
+            warnings.append("the model's chat template has no switch that turns reasoning off")
+        return warnings
+
+
+def _is_short(request: Request) -> bool:
+    size = len(request.raw or ())
+    for item in request.items:
+        size += _ITEM_SIZE + len(item.arguments if isinstance(item, Call) else item.text)
+        if size > _INLINE_SIZE:
+            return False
+    if request.tools or request.template_args:
+        size += len(msgspec.json.encode((request.tools, request.template_args)))
+    return size <= _INLINE_SIZE

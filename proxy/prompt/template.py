@@ -1,0 +1,191 @@
+"""One chat template, made to render any conversation.
+
+All text that this module returns is escaped, and is for the encoder.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import msgspec
+
+from proxy.core.errors import InvalidRequest
+from proxy.core.items import Item, Result, Text, Thought, Turn, turns
+from proxy.core.request import Json, Request, Thinking, Tool
+from proxy.formats import Formats
+from proxy.prompt.cache import Cache
+from proxy.prompt.escape import Escaper, new_mark, unescape
+from proxy.prompt.jinja import Refusal
+from proxy.prompt.literals import any_of
+from proxy.prompt.messages import Conversation
+from proxy.prompt.probe import ASK, ATOM, CALL, RESULT, THOUGHT, USER, Probe, say
+from proxy.prompt.quirks import learn
+from proxy.prompt.thinking import Switches, settle
+from proxy.prompt.tools import SHAPES, describe
+
+_PREFILL_END = new_mark() + " "
+"""The space shows whether the template trims."""
+_TOOL_CACHE_BYTES = 4 << 20
+_OBJECT_BYTES = 8
+"""About how many times larger JSON is as Python objects."""
+_ROUND = (Text("user", ASK), CALL, Result(CALL.id, RESULT))
+
+
+class Template:
+    def __init__(self, probe: Probe, formats: Formats, escaper: Escaper, configured: Json) -> None:
+        self._jinja = probe.jinja
+        self._formats = formats
+        self._escaper = escaper
+        self.lists_tools = probe.lists_tools
+        self.switches = Switches(probe)
+        self.quirks = learn(probe, formats, self.switches.on)
+        self._thinking = settle(Thinking(), configured)
+        self._variables = probe.no_tools | self.switches.variables(self._thinking) | configured
+        self._tools = Cache[list[Json]]("tools", _TOOL_CACHE_BYTES)
+        self._own = re.compile(any_of(()))
+        self._openings = dict(self._learn_openings(probe, items) for items in (_ROUND[:1], _ROUND))
+        """By the last message's role, the generation prompts that thinking chooses among."""
+        self._header = "".join(ATOM.findall(self._openings["user"][0])[:1])
+        self._own = self._learn_own_markers(probe)
+
+    def render(self, request: Request) -> tuple[str, str]:
+        """The prompt, and the end of it that belongs to the reply."""
+        if not request.items:
+            raise InvalidRequest("the conversation has no messages", param="items")
+        if request.prefill and isinstance(reply := [*turns(request.items)][-1], Turn):
+            return self._prefilled(request, reply)
+        text, role = self._render(request)
+        known = self._openings.get(role, self._openings["user"])
+        for opening in known:
+            if text.endswith(opening) and (opening or len(known) == 1):
+                return text, opening
+        return text, _added(text, self._render(request, prompt=False)[0])
+
+    def _prefilled(self, request: Request, reply: Turn) -> tuple[str, str]:
+        if reply.calls:
+            raise InvalidRequest("a message with tool calls cannot be continued", param="items")
+        before = request.items[:-1] if reply.text else request.items
+        while before and isinstance(before[-1], Thought):
+            before = before[:-1]
+        if not reply.text and before and before[-1] == Text("assistant", ""):
+            before = before[:-1]
+        earlier = replace(request, items=before or (Text("user", ""),), prefill=False)
+        text, opening = self.render(earlier)
+        reasoning = self._formats.reasoning
+
+        thought = None if reply.text or not reply.thought else self._escaper.text(reply.thought)
+        if reasoning and self._formats.state(reply.text) == "open":
+            begun = reply.text.lstrip().removeprefix(reasoning.open)
+            thought = self._conversation().own_text(begun)
+        if thought is not None:
+            if reasoning is None:
+                raise InvalidRequest("this model has no reasoning to continue", param="items")
+            if self._formats.state(opening) == "closed":
+                text, opening = self.render(replace(earlier, thinking=Thinking(enabled=True)))
+            more = thought if self._formats.state(opening) == "open" else reasoning.open + thought
+            return text + more, opening + more
+        if not reply.text:
+            return text, opening
+
+        items = (
+            *earlier.items,
+            Thought(reply.thought),
+            Text("assistant", reply.text + _PREFILL_END),
+        )
+        whole, _ = self._render(replace(request, items=items), prompt=False)
+        cut, found, rest = whole.rpartition(_PREFILL_END.strip())
+        if not found:
+            raise InvalidRequest("the chat template drops the message to continue", param="items")
+        cut = cut if rest.startswith(" ") else cut.rstrip()
+        history = text[: len(text) - len(opening)]
+        if cut.startswith(history):
+            return cut, cut[len(history) :]
+        # The template rewrote earlier turns, now that another follows them.
+        start = cut.rfind(self._header) if self._header else -1
+        return cut, cut[start:] if start >= 0 else self._conversation().own_text(reply.text)
+
+    def _render(self, request: Request, prompt: bool = True) -> tuple[str, str]:
+        """The text, and the role of its last message."""
+        thinking = settle(request.thinking, request.template_args)
+        variables = self._variables
+        if thinking.enabled is not None or request.template_args:
+            if reserved := self._jinja.reserved.intersection(request.template_args):
+                raise InvalidRequest(
+                    f"template arguments cannot set {', '.join(sorted(reserved))}",
+                    param="template_args",
+                )
+            asked = self.switches.variables(thinking) | request.template_args
+            variables = variables | {key: self._escaper.data(arg) for key, arg in asked.items()}
+        command = self.switches.command(self._thinking if thinking.enabled is None else thinking)
+
+        def attempt(tools: Json, preamble: str) -> tuple[str, str]:
+            conversation = self._conversation()
+            messages = conversation.messages(request.items, (preamble + command).strip())
+            text = self._jinja.render(messages, variables | tools, prompt=prompt)
+            return conversation.restore(text), messages[-1]["role"]
+
+        try:
+            return self._with_tools(request.tools, attempt) if request.tools else attempt({}, "")
+        except InvalidRequest:
+            raise
+        except Exception as error:  # a template is a program, and fails as programs do
+            verb = "refuses" if isinstance(error, Refusal) else "cannot render"
+            raise InvalidRequest(
+                f"the model's chat template {verb} this conversation: {unescape(str(error))}",
+                param="items",
+                code="chat_template_error",
+            ) from error
+
+    def _with_tools(
+        self, tools: Sequence[Tool], attempt: Callable[[Json, str], tuple[str, str]]
+    ) -> tuple[str, str]:
+        """Offer the tools in the richest shape that the template gets through."""
+        key = msgspec.json.encode(tools)
+        if self.lists_tools:
+            if (shaped := self._tools.get(key)) is not None:
+                return attempt({"tools": shaped}, "")
+            for shape in SHAPES:
+                shaped = [self._escaper.data(shape(tool)) for tool in tools]
+                try:
+                    rendered = attempt({"tools": shaped}, "")
+                except (Refusal, InvalidRequest):
+                    raise
+                except Exception:
+                    continue
+                self._tools.put(key, shaped, len(key) * _OBJECT_BYTES)
+                return rendered
+        shaped = [self._escaper.data(SHAPES[0](tool)) for tool in tools]
+        return attempt({}, describe(shaped, self._formats) + "\n")
+
+    def _conversation(self) -> Conversation:
+        return Conversation(self.quirks, self._formats, self._escaper, self._own)
+
+    def _learn_openings(self, probe: Probe, items: Sequence[Item]) -> tuple[str, list[str]]:
+        found = set()
+        for thinking in map(Thinking, (None, False, True)):
+            messages = self._conversation().messages(items, self.switches.command(thinking))
+            variables = self.switches.variables(thinking)
+            text, bare = (probe.render(messages, on, **variables) for on in (True, False))
+            # Some templates write their generation prompt without being asked to.
+            tail = re.split(f"{ASK}|{RESULT}", text)[-1]
+            eos = self._jinja.tokens.get("eos_token")
+            if eos and eos in tail:
+                tail = tail.rpartition(eos)[2].lstrip()
+            elif not self._formats.reasoning or self._formats.state(tail) == "undecided":
+                tail = ""
+            found.add(_added(text, bare) or tail)
+        return messages[-1]["role"], sorted(found, key=len, reverse=True)
+
+    def _learn_own_markers(self, probe: Probe) -> re.Pattern[str]:
+        """The markers that an assistant's text may hold: the formats', but none that ends a turn."""
+        end = ATOM.findall(probe.render([USER], False).partition(ASK)[2])[:1]
+        frame = {*end, self._header, self._jinja.tokens.get("eos_token")} - {"", None}
+        markers = [m for m in self._formats.markers if frame.isdisjoint(ATOM.findall(m))]
+        if reasoning := self._formats.reasoning:
+            thinking = say("assistant", reasoning.open + THOUGHT + reasoning.close)
+            markers = markers if probe.reply(thinking) else []
+        return re.compile(f"({any_of(markers)})")
+
+
+def _added(prompted: str, bare: str) -> str:
+    return prompted[len(bare) :] if prompted.startswith(bare) else ""

@@ -1,0 +1,66 @@
+"""Text to token ids and back, whichever files the model ships.
+
+Decoding is by bytes and needs no context, so a text decodes the same whole or streamed.
+"""
+
+import codecs
+from collections.abc import Iterable
+
+from proxy.prompt.vocabulary import Vocabulary
+
+
+class Tokenizer:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+        self.vocab_size = vocabulary.size
+        self.added_ids = {id: token.text for id, token in vocabulary.added.items()}
+        self.special_ids = {id: tok.text for id, tok in vocabulary.added.items() if tok.special}
+        """The part of `added_ids` that the model flags as special."""
+        self._whole: dict[int, str] = {}
+        """The tokens seen so far that are whole characters."""
+
+    def encode(self, text: str, *, framed: bool = False) -> list[int]:
+        """Added tokens in `text` become their ids. `framed` adds the model's first token."""
+        return self.vocabulary.encode(text, framed)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Special tokens are kept."""
+        stream = self.stream()
+        return "".join(map(stream.step, ids)) + stream.flush()
+
+    def token_bytes(self, id: int) -> bytes:
+        """Empty for an id beyond the vocabulary, which a model with a padded one can sample."""
+        if id in self.added_ids:
+            return self.added_ids[id].encode()
+        return self.vocabulary.piece(id) if 0 <= id < self.vocab_size else b""
+
+    def stream(self) -> "Detokenizer":
+        return Detokenizer(self, self._whole)
+
+
+class Detokenizer:
+    """Decodes one output. It never splits a character; bytes that form none become U+FFFD."""
+
+    __slots__ = ("_pending", "_tokenizer", "_whole")
+
+    def __init__(self, tokenizer: Tokenizer, whole: dict[int, str]) -> None:
+        self._tokenizer = tokenizer
+        self._whole = whole
+        self._pending = b""
+
+    def step(self, id: int) -> str:
+        text = self._whole.get(id)
+        if text is not None and not self._pending:
+            return text
+        piece = self._tokenizer.token_bytes(id)
+        data = self._pending + piece
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        if piece and text.encode() == piece == data:
+            self._whole[id] = text
+        self._pending = data[used:]
+        return text
+
+    def flush(self) -> str:
+        """What is left of a character that the output ended in."""
+        pending, self._pending = self._pending, b""
+        return pending.decode(errors="replace")

@@ -1,0 +1,72 @@
+"""Tools as templates take them, from the shape that the client sent to ever plainer ones."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from proxy.core.items import Call
+from proxy.core.request import Json, Tool
+from proxy.formats import Formats
+from proxy.prompt.calls import write_calls
+
+
+def as_sent(tool: Tool) -> Json:
+    fields = {
+        "name": tool.name,
+        "description": tool.description,
+        "parameters": tool.parameters,
+        "strict": tool.strict,
+    }
+    return _function({key: value for key, value in fields.items() if value is not None})
+
+
+def filled(tool: Tool) -> Json:
+    """With the optional fields that some templates read without asking."""
+    return _with_properties(tool, _described)
+
+
+def flattened(tool: Tool) -> Json:
+    """With only a type and a description for each parameter; the description holds the rest."""
+    return _with_properties(tool, _flat)
+
+
+SHAPES = (as_sent, filled, flattened)
+
+
+def describe(tools: list[Json], formats: Formats) -> str:
+    """The system text that stands in for a template's own list."""
+    listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    example = write_calls([Call("", "tool_name", '{"parameter_name": "value"}')], formats)
+    return (
+        f"# Tools\n\nYou can call these tools, each described in JSON:\n\n{listing}\n\n"
+        f"Write a call in exactly this form:\n\n{example}"
+    )
+
+
+def _function(fields: Json) -> Json:
+    return {"type": "function", "function": fields}
+
+
+def _with_properties(tool: Tool, change: Callable[[Json], Json]) -> Json:
+    schema = {"type": "object", **(tool.parameters or {})}
+    properties: Any = schema.get("properties")
+    pairs: Sequence[Any] = list(properties.items()) if isinstance(properties, dict) else ()
+    # `true` is a schema too.
+    changed = {name: change(spec if isinstance(spec, dict) else {}) for name, spec in pairs}
+    parameters = schema | {"properties": changed}
+    return _function(
+        {"name": tool.name, "description": tool.description or "", "parameters": parameters}
+    )
+
+
+def _described(spec: Json) -> Json:
+    return spec if isinstance(spec.get("description"), str) else spec | {"description": ""}
+
+
+def _flat(spec: Json) -> Json:
+    kind = spec.get("type") if isinstance(spec.get("type"), str) else None
+    rest = {key: value for key, value in spec.items() if key != "description"}
+    words = [str(spec.get("description") or "")]
+    if rest != {"type": kind}:
+        words.append(f"Schema: {json.dumps(rest, ensure_ascii=False)}")
+    return {"type": kind or "any", "description": " ".join(words).strip()}

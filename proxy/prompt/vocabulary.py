@@ -1,0 +1,265 @@
+"""Reads a model's vocabulary with whichever library fits its files.
+
+This is the only module that knows `tokenizers` 1.x from 0.2x, and either from `tiktoken`. Every
+encoder here may be called from several threads, and frees the GIL while it works.
+"""
+
+import base64
+import json
+import re
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import msgspec
+import tokenizers
+
+from proxy.core.errors import ConfigError
+from proxy.core.request import Json
+from proxy.prompt.files import ModelFiles
+from proxy.prompt.literals import any_of
+
+
+@dataclass(frozen=True, slots=True)
+class Added:
+    """A token that is found in text before the text is cut into pieces."""
+
+    text: str
+    special: bool = True
+    lstrip: bool = False
+    rstrip: bool = False
+    contextual: bool = False
+    """Whether it matches depends on the text around it."""
+    learned: bool = False
+    """The base vocabulary has it too."""
+
+
+class Vocabulary(Protocol):
+    size: int
+    added: dict[int, Added]
+
+    def encode(self, text: str, framed: bool) -> list[int]:
+        """`framed` adds what the model expects around a document, such as a first token."""
+
+    def spell(self, text: str, first: bool) -> list[int]:
+        """Encode without looking for added tokens. `first` says that nothing comes before."""
+
+    def piece(self, id: int) -> bytes:
+        """The bytes of a token of the base vocabulary."""
+
+
+def load_vocabulary(files: ModelFiles) -> Vocabulary:
+    readers: dict[str, Callable[[Path, ModelFiles], Vocabulary]] = {
+        "tokenizer.json": _HuggingFace,
+        "tiktoken.model": _read_tiktoken,
+        "tekken.json": _read_tekken,
+    }
+    for name, read in readers.items():
+        if (path := files.folder / name).is_file():
+            try:
+                return read(path, files)
+            except ConfigError:
+                raise
+            except Exception as error:  # tokenizers 0.2x raises the base class
+                raise ConfigError(f"cannot read {name} of {files.source}: {error}") from error
+    raise ConfigError(
+        f"{files.source} has none of {', '.join(readers)}; "
+        "set `tokenizer` to a hub id or a folder that has one"
+    )
+
+
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_FROM_BYTE_LEVEL = {256 + n: b for n, b in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}
+"""Byte-level vocabularies write the unprintable bytes as the characters from U+0100 on."""
+_BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+class _HuggingFace:
+    def __init__(self, path: Path, files: ModelFiles) -> None:
+        library: Any = tokenizers
+        spec = library.Tokenizer.from_file(str(path))
+        # Only 1.x has `compile`, and only its compiled form can be asked about tokens.
+        modern = hasattr(spec, "compile")
+        head = msgspec.json.decode(path.read_bytes(), type=_Head)
+        listed = {entry["id"]: entry for entry in head.added_tokens}
+        # transformers also adds the tokens that only the configuration lists.
+        configured = {id: entry for id, entry in files.added_tokens.items() if id not in listed}
+        entries = dict(sorted((listed | configured).items()))
+
+        def token(entry: Json, **changes: bool) -> Any:
+            flags = {flag: entry[flag] for flag in _FLAGS if flag in entry}
+            return library.AddedToken(entry["content"], **flags | changes)
+
+        # SentencePiece puts a space before the first piece only. Text that follows this
+        # unguessable token is not first.
+        self._anchor = secrets.token_hex(16)
+        anchor = library.AddedToken(self._anchor, normalized=False)
+        self._encode: Callable[[str, bool], Any]
+        self._spell: Callable[[str], Any]
+        if modern:
+            spec.padding = spec.truncation = None
+            # `encode_special_tokens` spells out only the tokens that are flagged special.
+            spec.add_tokens([*(token(entry, special=True) for entry in entries.values()), anchor])
+            self._tokenizer = full = spec.compile()
+            self.size = full.token_to_id(self._anchor)
+            self._encode = lambda text, framed: full.encode(text, add_special_tokens=framed)
+            self._spell = lambda text: full.encode(
+                text, add_special_tokens=False, encode_special_tokens=True
+            )
+        else:
+            spec.no_padding()
+            spec.no_truncation()
+            spec.add_tokens([token(entries[id]) for id in sorted(configured)])
+            self._tokenizer = full = spec
+            self.size = full.get_vocab_size()
+            bare = library.Tokenizer(full.model)
+            bare.normalizer, bare.pre_tokenizer = full.normalizer, full.pre_tokenizer
+            bare.add_tokens([anchor])
+            # `encode` holds the GIL; the batch form does not.
+            self._encode = lambda text, framed: full.encode_batch_fast(
+                [text], add_special_tokens=framed
+            )[0]
+            self._spell = lambda text: bare.encode_batch_fast([text], add_special_tokens=False)[0]
+
+        base = full.get_vocab_size(with_added_tokens=False)
+        normalizes = bool(head.normalizer) and head.normalizer.get("normalizers") != []
+        self.added = {
+            (id := full.token_to_id(entry["content"])): Added(
+                entry["content"],
+                special=entry.get("special", False),
+                lstrip=entry.get("lstrip", False),
+                rstrip=entry.get("rstrip", False),
+                contextual=bool(
+                    entry.get("single_word") or (normalizes and entry.get("normalized"))
+                ),
+                learned=id < base,
+            )
+            for entry in entries.values()
+        }
+        self._decoder = json.dumps(head.decoder)
+
+    def encode(self, text: str, framed: bool) -> list[int]:
+        ids: list[int] = self._encode(text, framed).ids
+        return ids
+
+    def spell(self, text: str, first: bool) -> list[int]:
+        ids: list[int] = self._spell(text if first else self._anchor + text).ids
+        return ids if first else ids[1:]
+
+    def piece(self, id: int) -> bytes:
+        token: str = self._tokenizer.id_to_token(id) or ""
+        if "ByteLevel" in self._decoder:
+            try:
+                return token.translate(_FROM_BYTE_LEVEL).encode("latin-1")
+            except UnicodeEncodeError:
+                return token.encode()
+        if "ByteFallback" in self._decoder and (byte := _BYTE_FALLBACK.fullmatch(token)):
+            return bytes.fromhex(byte[1])
+        # Decoders trim the start of a text, so a token shows its whole self only in second place.
+        once, twice = (self._tokenizer.decode([id] * count) for count in (1, 2))
+        return str(twice[len(once) :]).encode()
+
+
+class _Head(msgspec.Struct):
+    """The small parts of tokenizer.json."""
+
+    added_tokens: list[Json] = []
+    normalizer: Any = None
+    decoder: Any = None
+
+
+class _Tiktoken:
+    def __init__(
+        self,
+        pattern: str,
+        ranks: dict[bytes, int],
+        added: dict[int, Added],
+        first: list[int],
+    ) -> None:
+        try:
+            import tiktoken
+        except ImportError:
+            raise ConfigError(
+                "this model's tokenizer needs tiktoken: pip install 'llm-edge-proxy[tiktoken]'"
+            ) from None
+        self.added = added
+        self._first = first
+        self._ids = {token.text: id for id, token in added.items()}
+        self._split = re.compile(f"({any_of(self._ids)})").split
+        self._encoding = tiktoken.Encoding(
+            "model", pat_str=pattern, mergeable_ranks=ranks, special_tokens={}
+        )
+        self.size = max([self._encoding.max_token_value, *added]) + 1
+
+    def encode(self, text: str, framed: bool) -> list[int]:
+        ids = list(self._first) if framed else []
+        for index, part in enumerate(self._split(text)):
+            ids += [self._ids[part]] if index % 2 else self.spell(part, False)
+        return ids
+
+    def spell(self, text: str, first: bool) -> list[int]:
+        ids: list[int] = []
+        start = 0
+        for run in _LONG_RUN.finditer(text) if len(text) > _MAX_RUN else ():
+            for cut in range(run.start() + _MAX_RUN, run.end(), _MAX_RUN):
+                ids += self._encoding.encode_ordinary(text[start:cut])
+                start = cut
+        return ids + self._encoding.encode_ordinary(text[start:])
+
+    def piece(self, id: int) -> bytes:
+        try:
+            return self._encoding.decode_single_token_bytes(id)
+        except KeyError:
+            return b""
+
+
+# tiktoken's matcher overflows its stack on longer runs. Kimi's own tokenizer cuts them here too.
+_MAX_RUN = 25_000
+_LONG_RUN = re.compile(rf"(?<!\s)\s{{{_MAX_RUN},}}|(?<!\S)\S{{{_MAX_RUN},}}")
+
+# tiktoken.model holds no pattern, and the models that ship one under that name use Kimi's.
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LEAD, _SUFFIX = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_KIMI_PATTERN = (
+    rf"[\p{{Han}}]+|{_LEAD}{_UPPER}*{_LOWER}+{_SUFFIX}|{_LEAD}{_UPPER}+{_LOWER}*{_SUFFIX}"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_KIMI_RESERVED = 256
+
+
+def _read_tiktoken(path: Path, files: ModelFiles) -> Vocabulary:
+    lines = (line.split() for line in path.read_bytes().splitlines() if line)
+    ranks = {base64.b64decode(token): int(rank) for token, rank in lines}
+    reserved = range(len(ranks), len(ranks) + _KIMI_RESERVED)
+    added = {id: Added(f"<|reserved_token_{id}|>") for id in reserved} | {
+        id: Added(entry["content"], entry.get("special", False))
+        for id, entry in files.added_tokens.items()
+    }
+    return _Tiktoken(_KIMI_PATTERN, ranks, added, first=[])
+
+
+# Early tekken files do not list their control tokens.
+_TEKKEN_TOKENS = (
+    "<unk> <s> </s> [INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_RESULTS] "
+    "[/TOOL_RESULTS] [TOOL_CALLS] [IMG] <pad> [IMG_BREAK] [IMG_END] [PREFIX] [MIDDLE] [SUFFIX] "
+    "[SYSTEM_PROMPT] [/SYSTEM_PROMPT] [TOOL_CONTENT]"
+)
+
+
+def _read_tekken(path: Path, files: ModelFiles) -> Vocabulary:
+    tekken = msgspec.json.decode(path.read_bytes())
+    config = tekken["config"]
+    reserved = config["default_num_special_tokens"]
+    names = {entry["rank"]: entry["token_str"] for entry in tekken.get("special_tokens") or ()}
+    names = names or dict(enumerate(_TEKKEN_TOKENS.split()))
+    added = {id: Added(names.get(id, f"<SPECIAL_{id}>")) for id in range(reserved)}
+    ranks = {
+        base64.b64decode(entry["token_bytes"]): entry["rank"] + reserved
+        for entry in tekken["vocab"][: config["default_vocab_size"] - reserved]
+    }
+    first = [id for id, name in names.items() if name == "<s>"]
+    return _Tiktoken(config["pattern"], ranks, added, first)
