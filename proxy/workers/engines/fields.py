@@ -8,6 +8,7 @@ import msgspec
 
 from proxy.core.errors import WorkerFailed
 from proxy.core.request import Grammar, GrammarKind, Prompt, Sampling
+from proxy.prompt.ids import TokenIds
 from proxy.workers.adapter import TokenLogprob
 
 ALL_GRAMMARS: frozenset[GrammarKind] = frozenset(get_args(GrammarKind))
@@ -38,7 +39,7 @@ def given(sampling: Sampling, *same: str, **renamed: str) -> dict[str, Any]:
 
 def prompt_ids(prompt: Prompt) -> list[int]:
     ids = prompt.ids
-    return list(ids)
+    return ids.array.tolist() if isinstance(ids, TokenIds) else list(ids)
 
 
 def choices(grammar: Grammar) -> list[str]:
@@ -78,7 +79,7 @@ def finish(reason: str) -> Literal["stop", "length"]:
 
 def defaults(*advertised: object) -> Mapping[str, float]:
     """A model's sampling defaults, from objects or their JSON text. The last has the last word."""
-    values = {}
+    values: dict[str, float] = {}
     for source in advertised:
         if isinstance(source, str) and source.startswith("{"):
             source = msgspec.json.decode(source)

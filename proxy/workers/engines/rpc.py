@@ -55,6 +55,7 @@ class GrpcTransport:
         options = [*_OPTIONS.items(), ("grpc.default_authority", endpoint.authority)]
         # Despite its name, this is how long an attempt to connect may take.
         options.append(("grpc.min_reconnect_backoff_ms", int(endpoint.connect_timeout * 1000)))
+        self._channel: Any
         if endpoint.tls:
             options.append(("grpc.ssl_target_name_override", endpoint.authority))
             self._channel = grpc.aio.secure_channel(target, _credentials(endpoint), options)

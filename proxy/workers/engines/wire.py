@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 
 from google.protobuf import descriptor_pool, message_factory
-from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
+from google.protobuf.descriptor_pb2 import FileDescriptorProto
+
+from proxy.prompt.ids import TokenIds
 
 
 def declare(schema: str) -> SimpleNamespace:
@@ -17,17 +19,13 @@ def declare(schema: str) -> SimpleNamespace:
     file = FileDescriptorProto(name="declared.proto")
     for name, body in re.findall(r"(\w+) \{(.*?)\}", schema, re.DOTALL):
         message = file.message_type.add(name=name)
-        for repeated, kind, field, number in re.findall(r"(repeated )?(\w+) (\w+) = (\d+);", body):
-            nested = kind[0].isupper()
-            message.field.append(
-                FieldDescriptorProto(
-                    name=field,
-                    number=int(number),
-                    label="LABEL_REPEATED" if repeated else "LABEL_OPTIONAL",
-                    type="TYPE_MESSAGE" if nested else f"TYPE_{kind.upper()}",
-                    type_name=kind if nested else None,
-                )
-            )
+        for repeated, kind, label, number in re.findall(r"(repeated )?(\w+) (\w+) = (\d+);", body):
+            field = message.field.add(name=label, number=int(number))
+            field.label = field.LABEL_REPEATED if repeated else field.LABEL_OPTIONAL
+            if kind[0].isupper():
+                field.type, field.type_name = field.TYPE_MESSAGE, kind
+            else:
+                field.type = field.Type.Value(f"TYPE_{kind.upper()}")
     return SimpleNamespace(**message_factory.GetMessages([file], descriptor_pool.DescriptorPool()))
 
 
@@ -36,7 +34,7 @@ def ids_field(ids: Sequence[int], *numbers: int) -> bytes:
 
     Protobuf merges messages that are joined, so this is appended to a serialized request.
     """
-    data = getattr(ids, "varints", None) or b"".join(map(_varint, ids))
+    data = TokenIds.of(ids).varints
     for number in reversed(numbers):
         data = _varint(number << 3 | 2) + _varint(len(data)) + data
     return data

@@ -8,7 +8,6 @@ from dataclasses import asdict
 import pytest
 from openai import AsyncOpenAI
 
-from proxy import testing
 from proxy.core.errors import (
     InvalidRequest,
     Overloaded,
@@ -17,7 +16,7 @@ from proxy.core.errors import (
     WorkerTimeout,
 )
 from proxy.core.request import Grammar
-from proxy.testing import Reply, ScriptedWorker
+from proxy.testing import Reply, ScriptedWorker, running_proxy
 from tests.workers.engines import grpc_servers, http_servers
 from tests.workers.engines.jobs import Output, job, run
 
@@ -299,7 +298,7 @@ async def test_a_thought_and_a_call_cross_the_whole_proxy(worker, folder):
     worker.queue(text)
     model = {"name": "model", "workers": [worker.url], "tokenizer": str(folder)}
     async with (
-        testing.running_proxy({"models": [model]}) as url,
+        running_proxy({"models": [model]}) as url,
         AsyncOpenAI(base_url=f"{url}/v1", api_key="none") as client,
     ):
         answer = await client.chat.completions.create(

@@ -1,0 +1,1 @@
+from tests.workers.engines.conftest import reach  # noqa: F401
