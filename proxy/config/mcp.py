@@ -69,7 +69,7 @@ class McpServerSettings(Table):
     command: str | None = Field(None, min_length=1)
     args: tuple[Word, ...] = Field((), repr=False)
     env: dict[str, Word] = Field({}, repr=False)
-    cwd: LocalPath = Field(default_factory=BASE_DIR.get)
+    cwd: LocalPath = Field(default_factory=lambda: BASE_DIR.get())
 
     url: Url | None = Field(None, repr=False)
     transport: Literal["auto", "stdio", "http", "sse"] = "auto"

@@ -83,7 +83,7 @@ def _translate(entry: Any, folder: Path) -> dict[str, Any]:
     for key, value in entry.items():
         if key in _EDITORS_OWN or value is None:
             continue
-        if (name := _RENAMED.get(key, key)) in table:
+        if (name := _RENAMED.get(key) or key) in table:
             raise ConfigError(f"{key} repeats another key, which also means {name}")
         table[name] = expand(_plain_variables(value, folder))
     if "http" in str(table.get("transport")).lower():  # streamable-http, streamableHttp, ...

@@ -15,13 +15,13 @@ _PLAIN = re.compile(r"[!-\[\]-~]+")  # Printable ASCII with no space or backslas
 class _Place(NamedTuple):
     scheme: str
     host: str
-    port: int
+    port: int | None
     path: str
 
 
 def _place(url: str) -> _Place:
     parts = urlsplit(url)
-    port = parts.port or (443 if parts.scheme == "https" else 80)
+    port = {"http": 80, "https": 443}.get(parts.scheme) if parts.port is None else parts.port
     return _Place(parts.scheme, parts.hostname or "", port, parts.path.rstrip("/") + "/")
 
 

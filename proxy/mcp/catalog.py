@@ -6,13 +6,13 @@ requests get equal prompts. A request can narrow the operator's policy and never
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Literal
 
 from proxy.core.events import McpListed
-from proxy.core.request import McpSource, Request, Tool
+from proxy.core.request import McpSource, Tool
 from proxy.mcp.tools import Listed, Server
 
 _UNSAFE = re.compile(r"[^\w.-]")
@@ -41,6 +41,8 @@ class Offered:
 
 @dataclass(slots=True)
 class Toolset:
+    """Shared between requests, so never changed once it is built."""
+
     offered: dict[str, Offered] = field(default_factory=dict)
     """By the name that the model sees."""
     withheld: dict[str, str] = field(default_factory=dict)
@@ -49,24 +51,25 @@ class Toolset:
     warnings: list[str] = field(default_factory=list)
 
 
-def build_toolset(attached: Sequence[Attached], request: Request) -> Toolset:
+def build_toolset(attached: Sequence[Attached], clients: Set[str], can_ask: bool) -> Toolset:
+    """`clients` holds the names of the client's own tools."""
     toolset = Toolset()
     permitted = [list(_permitted(each, toolset)) for each in attached]
     owners = Counter(offer.tool.name for offers in permitted for offer in offers)
-    taken = {tool.name for tool in request.tools}
+    taken = set(clients)
     for each, offers in zip(attached, permitted, strict=True):
         label = each.server.label
         tools, unaskable, shadowed = [], [], []
         for offer in offers:
             name = offer.tool.name
             if owners[name] > 1:
-                name = f"{_UNSAFE.sub('_', label)}__{name}"
+                name = _prefix(each.server) + name
                 offer = replace(offer, tool=replace(offer.tool, name=name))
             if not _wanted(offer, each.source) or each.error:
                 toolset.withheld[name] = label
             elif name in taken:
                 shadowed.append(name)
-            elif offer.ask and not request.mcp.can_ask:
+            elif offer.ask and not can_ask:
                 toolset.withheld[name] = label
                 unaskable.append(name)
             else:
@@ -74,17 +77,26 @@ def build_toolset(attached: Sequence[Attached], request: Request) -> Toolset:
                 toolset.offered[name] = offer
                 tools.append(offer.tool)
         toolset.listings.append(McpListed(label, tuple(tools), each.error))
-        if each.error:
-            toolset.warnings.append(f"MCP server {label} is unavailable: {each.error}")
-        for names, why in (
-            (unaskable, "they need approval, which this API cannot ask for"),
-            (shadowed, "other tools have their names"),
-            (_missing(each, offers), "it has no such tools, or they are denied"),
-        ):
-            if names:
-                listed = ", ".join(names[:10]) + (", ..." if names[10:] else "")
-                toolset.warnings.append(f"MCP server {label} does not offer {listed}: {why}")
+        toolset.warnings += _warnings(each, unaskable, shadowed, _missing(each, offers))
     return toolset
+
+
+def _warnings(
+    attached: Attached, unaskable: list[str], shadowed: list[str], missing: list[str]
+) -> Iterator[str]:
+    server = attached.server
+    if attached.error:
+        yield f"MCP server {server.label} is unavailable: {attached.error}"
+    unsent = {name.lower() for name in attached.source.headers} - dict(server.headers).keys()
+    for names, text in (
+        (unaskable, "does not offer {}: they need approval, which this API cannot ask for"),
+        (shadowed, "does not offer {}: other tools have their names"),
+        (missing, "does not offer {}: it has no such tools, or they are denied"),
+        (sorted(unsent), "is not sent the headers {}: they are not in its forward_headers"),
+    ):
+        if names:
+            listed = ", ".join(names[:10]) + (", ..." if names[10:] else "")
+            yield f"MCP server {server.label} {text.format(listed)}"
 
 
 def policy(server: Server, name: str) -> Literal["allow", "ask", "deny"]:
@@ -108,11 +120,15 @@ def _permitted(attached: Attached, toolset: Toolset) -> Iterator[Offered]:
         if (rule := policy(server, own)) == "deny":
             toolset.withheld[name] = server.label
             continue
-        spellings = (own, name, f"{_UNSAFE.sub('_', server.label)}__{name}")
+        spellings = (own, name, _prefix(server) + name)
         wishes = [source.ask_overrides[each] for each in spellings if each in source.ask_overrides]
         ask = rule == "ask" or (any(wishes) if wishes else source.ask)
         tool = listed.tool if name == own else replace(listed.tool, name=name)
         yield Offered(tool, server, own, listed.read_only, ask)
+
+
+def _prefix(server: Server) -> str:
+    return f"{_UNSAFE.sub('_', server.label)}__"
 
 
 def _wanted(offer: Offered, source: McpSource) -> bool:
@@ -126,7 +142,7 @@ def _missing(attached: Attached, offers: Sequence[Offered]) -> list[str]:
     """The tools that the request asked for by name and cannot have."""
     if attached.error or not attached.source.allowed:
         return []
-    prefix = f"{_UNSAFE.sub('_', attached.server.label)}__"
+    prefix = _prefix(attached.server)
     known = {name for offer in offers for name in (offer.name, offer.tool.name)}
     return [
         name

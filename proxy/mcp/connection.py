@@ -91,6 +91,7 @@ class Connection:
             raise
 
     async def _run(self) -> None:
+        error = "the connection was closed"
         try:
             with self._scope:
                 await asyncio.to_thread(importlib.import_module, "proxy.mcp.session")
@@ -102,8 +103,11 @@ class Connection:
                         delay = 0.0
                     await asyncio.sleep(delay * random.uniform(0.75, 1))
                     delay = min(max(2 * delay, _BACKOFF_SECONDS[0]), _BACKOFF_SECONDS[1])
+        except Exception as fault:
+            log.exception("mcp client failed", server=self.server.label)
+            error = f"the MCP client failed with {type(fault).__name__}"
         finally:
-            self._settle(None, "the connection was closed")
+            self._settle(None, error)
 
     async def _connect(self) -> None:
         """Hold one session for as long as it lasts, or record why there is none."""

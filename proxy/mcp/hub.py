@@ -47,6 +47,7 @@ class Hub:
         self._private: dict[Hashable, Connection] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._grace_ends = 0.0
+        self._latest: tuple[object, Toolset] = (None, Toolset())
 
     async def start(self) -> None:
         """Begin to connect, and wait for the required servers only."""
@@ -89,7 +90,7 @@ class Hub:
         labels = [*(label for label in self._servers if label in sources)]
         labels += [label for label in asked if label not in self._servers]
         servers = [self._resolve(sources[label], request.caller) for label in labels]
-        attached, warnings = [], []
+        attached = []
         for connection in [self._connection(server) for server in servers]:
             server = connection.server
             source = sources[server.label]
@@ -97,17 +98,14 @@ class Hub:
                 await self._wait_for(connection, patient=server.label in asked)
             # What went wrong may name the operator's files and hosts, so it stays in the log.
             error = connection.error
-            if error and not server.allowlist:
+            if error and connection.tried.is_set() and not server.allowlist:
                 error = "the proxy's log has the cause"
             attached.append(Attached(server, source, connection.tools, error))
-            if unsent := {name.lower() for name in source.headers} - dict(server.headers).keys():
-                warnings.append(
-                    f"MCP server {server.label} is not sent the headers "
-                    f"{', '.join(sorted(unsent))}: they are not in its forward_headers"
-                )
-        toolset = build_toolset(attached, request)
-        toolset.warnings += warnings
-        return toolset
+        # Most requests get the same tools as the one before.
+        inputs = (attached, {tool.name for tool in request.tools}, request.mcp.can_ask)
+        if inputs != self._latest[0]:
+            self._latest = (inputs, build_toolset(*inputs))
+        return self._latest[1]
 
     async def call(self, offer: Offered, arguments: Json, seconds: float) -> Outcome:
         """Run a tool for at most `seconds`, or its server's timeout. Failures are outcomes."""

@@ -36,6 +36,7 @@ class Session:
     def __init__(self, client: Client, transport: Transport) -> None:
         self._client = client
         self._transport = transport
+        self.used = False
 
     async def list_tools(self) -> tuple[Listed, ...]:
         """Every page, sorted by name: servers may list in any order, and prompts must not vary."""
@@ -61,6 +62,7 @@ class Session:
         raise LinkFailed(f"it lists more than {_MAX_TOOLS} tools or {_MAX_PAGES} pages of them")
 
     async def call(self, name: str, arguments: Json) -> Outcome:
+        self.used = True
         # The SDK would pass the caller's baggage on with the trace context.
         token = context.attach(baggage.clear())
         try:
@@ -104,7 +106,7 @@ async def open_session(
         if isinstance(message, types.ToolListChangedNotification):
             on_doubt()
 
-    transport = Transport(server)
+    transport, session = Transport(server), None
     streams = {"stdio": transport.stdio, "http": transport.http, "sse": transport.sse}[kind]()
     try:
         async with (
@@ -124,7 +126,10 @@ async def open_session(
             tasks.cancel_scope.cancel()
     except Exception as error:
         why = transport.redact(_explain(error))
-        raise LinkFailed(f"{why} ({transport.clue})" if transport.clue else why) from None
+        # Once calls have been made, a server's last words may quote their arguments.
+        if transport.clue and not (session and session.used):
+            why += f" ({transport.clue})"
+        raise LinkFailed(why) from None
 
 
 @asynccontextmanager
@@ -155,7 +160,7 @@ def _explain(error: BaseException) -> str:
         error = error.__cause__ or LinkFailed("the connection closed")
     if isinstance(error, httpx2.ConnectError):
         return f"cannot connect: {error}"
-    if isinstance(error, LinkFailed | MCPError):
+    if isinstance(error, LinkFailed | MCPError | httpx2.DecodingError):
         return str(error)[:500]
     if isinstance(error, TimeoutError):
         return "it did not answer in time"

@@ -21,7 +21,7 @@ log = structlog.get_logger(__name__)
 
 Streams: TypeAlias = tuple[Any, Any]
 
-_MAX_EVENT_BYTES = 128 * 2**20
+_MAX_MESSAGE_BYTES = 128 * 2**20
 _MAX_LINE_CHARS = 500
 _GUARD = str(Path(__file__).with_name("guard.py"))
 _TLS = httpx2.create_ssl_context()  # Slow to build, so it is shared.
@@ -46,7 +46,8 @@ class Transport:
     async def stdio(self) -> AsyncIterator[Streams]:
         command = [self._executable(), *self._settings.args]
         if os.name == "posix":  # On Windows, the SDK's job object does the guard's work.
-            command = [sys.executable, "-I", "-S", _GUARD, str(os.getpid()), *command]
+            limits = str(os.getpid()), str(_MAX_MESSAGE_BYTES)
+            command = [sys.executable, "-I", "-S", _GUARD, *limits, *command]
         inherited = {
             name: value for name, value in os.environ.items() if name.upper() in _INHERITED
         }
@@ -69,7 +70,7 @@ class Transport:
             streamable_http_client(
                 str(self._settings.url),
                 http_client=client,
-                max_sse_event_size=_MAX_EVENT_BYTES,
+                max_sse_event_size=_MAX_MESSAGE_BYTES,
                 keep_open_on_network_error=True,
             ) as streams,
         ):
@@ -80,7 +81,7 @@ class Transport:
         async with sse_client(
             str(self._settings.url),
             httpx_client_factory=lambda headers=None, timeout=None, auth=None: self._client(),
-            max_sse_event_size=_MAX_EVENT_BYTES,
+            max_sse_event_size=_MAX_MESSAGE_BYTES,
         ) as streams:
             yield streams
 
@@ -120,7 +121,10 @@ class Transport:
             headers=self._settings.headers | dict(self._server.headers),
             # Each operation has its own deadline, and an idle event stream is no fault.
             timeout=httpx2.Timeout(self._settings.connect_timeout, read=None, pool=None),
-            limits=httpx2.Limits(max_connections=512, max_keepalive_connections=16),
+            # Servers often close an idle connection at 5 s, and a call must not race that.
+            limits=httpx2.Limits(
+                max_connections=512, max_keepalive_connections=16, keepalive_expiry=2
+            ),
             verify=_TLS,
             event_hooks={"request": [self._check], "response": [self._note]},
         )
@@ -134,3 +138,22 @@ class Transport:
 
     async def _note(self, response: httpx2.Response) -> None:
         self.clue = "" if response.is_success else f"HTTP {response.status_code}"
+        # The SDK bounds each event of a stream, and no other kind of body.
+        if not response.headers.get("content-type", "").lower().startswith("text/event-stream"):
+            assert isinstance(response.stream, httpx2.AsyncByteStream)
+            response.stream = _Bounded(response.stream)
+
+
+class _Bounded(httpx2.AsyncByteStream):
+    def __init__(self, body: httpx2.AsyncByteStream) -> None:
+        self._body = body
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        size = 0
+        async for chunk in self._body:
+            if (size := size + len(chunk)) > _MAX_MESSAGE_BYTES:
+                raise httpx2.DecodingError("the reply is too large")
+            yield chunk
+
+    async def aclose(self) -> None:
+        await self._body.aclose()

@@ -12,7 +12,7 @@ import sys
 import time
 
 flags = set(sys.argv[1:])
-tools = ["add", "die", "env", "grow", "hang", "pid", "spawn"]
+tools = ["add", "die", "env", "flood", "grow", "hang", "pid", "spawn"]
 
 
 def send(**message):
@@ -22,6 +22,8 @@ def send(**message):
 def run(name, arguments):
     if name == "die":
         os.kill(os.getpid(), signal.SIGKILL)
+    while name == "flood":
+        sys.stdout.write("x" * 2**20)
     if name == "hang":
         time.sleep(600)
     if name == "grow":

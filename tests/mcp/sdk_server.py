@@ -5,6 +5,7 @@ note what they do in FOLDER/journal, and those that wait go on when the file FOL
 """
 
 import asyncio
+import itertools
 import json
 import os
 import sys
@@ -14,7 +15,7 @@ import mcp_types as types
 import uvicorn
 from mcp.server.mcpserver import Context, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
-from starlette.responses import RedirectResponse, Response
+from starlette.responses import RedirectResponse, Response, StreamingResponse
 from starlette.routing import Route
 
 folder = Path(sys.argv[1])
@@ -102,6 +103,10 @@ async def grow(name: str, ctx: Context) -> str:
     return "grown"
 
 
+async def flood(_):
+    return StreamingResponse(itertools.repeat(b" " * 2**20), media_type="application/json")
+
+
 if len(sys.argv) < 3:
     server.run()
 else:
@@ -111,6 +116,7 @@ else:
         *sse.routes,
         *server.sse_app(sse_path="/events", message_path="/events/messages/").routes,
         Route("/moved", RedirectResponse("/mcp")),
+        Route("/flood", flood, methods=["POST"]),
         Route("/locked", Response(status_code=401)),
     ]
     uvicorn.run(app, host="127.0.0.1", port=int(sys.argv[2]), log_level="critical")

@@ -87,7 +87,7 @@ async def test_baggage_stays_here(harbour):
 async def test_an_old_server_is_listed_over_all_pages_in_a_stable_order(flag):
     async with running_hub(old=old(flag)) as hub:
         [status] = await hub.status()
-        assert status.tools == ("add", "die", "env", "grow", "hang", "pid", "spawn")
+        assert status.tools == ("add", "die", "env", "flood", "grow", "hang", "pid", "spawn")
         assert await run(hub, "add", numbers=[1, 2]) == Outcome("3")
 
 
@@ -101,10 +101,11 @@ async def test_new_tools_appear_on_old_and_new_revisions(tmp_path):
             assert await run(hub, "buoy") == Outcome("new")
 
 
-async def test_a_child_killed_mid_call_is_replaced():
+@pytest.mark.parametrize("tool", ["die", "flood"])
+async def test_a_child_that_is_killed_or_writes_without_end_is_replaced(tool):
     async with running_hub(old=old()) as hub:
         first = await run(hub, "pid")
-        assert (await run(hub, "die")).error == "connection_lost"
+        assert (await run(hub, tool)).error == "connection_lost"
         second = await run(hub, "pid")
         assert second.error is None and second != first
 
@@ -124,7 +125,7 @@ async def test_a_child_that_dies_while_idle_is_replaced_and_leaves_nothing_behin
 
 @posix
 async def test_a_hung_child_times_out_and_is_replaced():
-    async with running_hub(old=old(timeout=0.5, connect_timeout=3)) as hub:
+    async with running_hub(old=old(timeout=0.3, connect_timeout=2)) as hub:
         first = await run(hub, "pid")
         assert (await run(hub, "hang")).error == "timeout"
         await gone(first.text)
@@ -177,6 +178,7 @@ async def test_broken_servers_say_why_and_leave_the_others_alone(harbour, tmp_pa
         "mute": old("mute", connect_timeout=1),
         "endless": old("endless"),
         "homeless": old(cwd=tmp_path / "nowhere"),
+        "flooding": {"url": f"{harbour.url}/flood", "transport": "http"},
         "locked": {"url": f"{harbour.url}/locked?key=sk-very-secret"},
     }
     async with running_hub(**servers) as hub:
@@ -189,9 +191,10 @@ async def test_broken_servers_say_why_and_leave_the_others_alone(harbour, tmp_pa
     assert "did not answer within 1 seconds" in errors["mute"]
     assert "100 pages" in errors["endless"]
     assert "nowhere does not exist" in errors["homeless"]
+    assert "too large" in errors["flooding"]
     assert "HTTP 401" in errors["locked"]
     assert "secret" not in str(errors) and "abc" not in str(errors)
-    assert len(toolset.warnings) == 7 and str(tmp_path) not in str(toolset.warnings)
+    assert len(toolset.warnings) == 8 and str(tmp_path) not in str(toolset.warnings)
 
 
 async def test_a_slow_server_does_not_hold_up_the_start_or_the_end():

@@ -28,7 +28,7 @@ async def test_only_shared_names_get_their_servers_label_and_the_clients_tool_wi
 
 
 async def test_deny_beats_ask_and_asking_needs_an_api_that_can():
-    async with running_hub(old=old(deny=["h*", "die", "spawn"], ask=["grow", "die"])) as hub:
+    async with running_hub(old=old(deny=["[fh]*", "die", "spawn"], ask=["grow", "die"])) as hub:
         toolset = await offer(hub)
         assert list(toolset.offered) == ["add", "env", "pid"]
         assert "grow: they need approval" in toolset.warnings[0]
@@ -129,6 +129,7 @@ async def test_a_redirect_must_stay_on_the_allowlist(harbour):
         ("https://tools.example.other.example/mcp", False),
         ("https://tools.example@other.example/mcp", False),
         ("https://other.example\\.team.example/", False),
+        ("https://tools.example:0/mcp", False),
         ("https://tools.example:x/mcp", False),
         ("stdio://mcp-server-time", False),
         ("mcp-server-time", False),

@@ -25,11 +25,12 @@ class _Record(msgspec.Struct):
     call: Call
 
 
-async def ask(store: Store, request: Request, call: Call, offer: Offered) -> ApprovalNeeded:
+async def ask(store: Store, request: Request, job: Job) -> ApprovalNeeded:
+    assert job.offer is not None
     approval_id = f"mcpr_{secrets.token_hex(16)}"
-    record = _Record(offer.server.label, _identity(offer), call)
+    record = _Record(job.server, _identity(job.offer), job.call)
     await store.put(request.caller.id, "approval", approval_id, msgspec.json.encode(record))
-    return ApprovalNeeded(approval_id, record.server, call)
+    return ApprovalNeeded(approval_id, job.server, job.call)
 
 
 async def redeem(store: Store, request: Request, toolset: Toolset) -> list[tuple[Approval, Job]]:

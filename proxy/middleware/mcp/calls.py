@@ -38,6 +38,10 @@ class Job:
     def waiting(self) -> bool:
         return self.task is None and self.result is None
 
+    @property
+    def needs_approval(self) -> bool:
+        return self.waiting and self.offer is not None and self.offer.ask
+
 
 class Calls:
     def __init__(

@@ -15,7 +15,7 @@ import msgspec
 
 from proxy.core.items import Call, Item, Result, Text, Thought
 from proxy.core.request import Request
-from proxy.middleware.mcp.transcript import Clipped, Entry
+from proxy.middleware.mcp.transcript import Clipped, Entry, is_assistants
 from proxy.store.base import Store
 
 _MAX_LOOKUPS = 200
@@ -41,6 +41,8 @@ async def save(
     store: Store, request: Request, reply: Sequence[Entry], calls: Sequence[Call]
 ) -> None:
     """`reply` follows the last input of `request`, and holds the client's `calls`."""
+    if request.mcp.visible:
+        return
     before = [entry for entry in reply if not any(entry is call for call in calls)]
     after: list[Clipped] = []
     while isinstance(last := before[-1], Clipped) and reply[-1 - len(after)] is last:
@@ -54,6 +56,8 @@ async def save(
 
 
 async def restore(store: Store, request: Request) -> list[Entry]:
+    if request.mcp.visible:
+        return list(request.items)
     runs = [list(run) for _, run in groupby(request.items, is_assistants)]
     keys = list(_keys(runs))[-_MAX_LOOKUPS:]
     if not keys:
@@ -67,12 +71,6 @@ async def restore(store: Store, request: Request) -> list[Entry]:
             calls = [item for item in runs[index] if isinstance(item, Call)]
             restored[index] = [*before, *calls, *record.after]
     return [entry for run in restored for entry in run]
-
-
-def is_assistants(entry: Entry) -> bool:
-    return (
-        entry.role == "assistant" if isinstance(entry, Text) else isinstance(entry, Thought | Call)
-    )
 
 
 def _keys(runs: Sequence[Sequence[Item]]) -> Iterator[tuple[int, str]]:

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from proxy.core.events import McpResult
-from proxy.core.items import Item, Result, Text, Thought
+from proxy.core.items import Call, Item, Result, Text, Thought
 
 _SHORTEST_CUT = 200
 
@@ -37,9 +38,21 @@ class Clipped:
 Entry = Item | Clipped
 
 
+def is_assistants(entry: Entry) -> bool:
+    return (
+        entry.role == "assistant" if isinstance(entry, Text) else isinstance(entry, Thought | Call)
+    )
+
+
 class Transcript:
     def __init__(self, entries: Iterable[Entry]) -> None:
         self.entries = list(entries)
+        self._read = len(self.entries)  # How many the model has been given or has written.
+        self._start = self._read - len(list(takewhile(is_assistants, reversed(self.entries))))
+
+    def reply(self) -> list[Entry]:
+        """All that follows the client's last input."""
+        return self.entries[self._start :]
 
     def items(self) -> tuple[Item, ...]:
         return tuple(
@@ -49,7 +62,7 @@ class Transcript:
             for entry in self.entries
         )
 
-    def add_reply(self, items: list[Item], prefilled: bool) -> None:
+    def add_turn(self, items: list[Item], prefilled: bool) -> None:
         """A prefill and its continuation are one item."""
         if prefilled and items and self.entries:
             start, rest = self.entries[-1], items[0]
@@ -57,16 +70,16 @@ class Transcript:
                 self.entries[-1] = replace(start, text=start.text + rest.text)
                 items = items[1:]
         self.entries += items
+        self._read = len(self.entries)
 
     def can_shorten(self) -> bool:
         return any(isinstance(each, Clipped) and not each.final for each in self.entries)
 
-    def shorten(self) -> list[Clipped]:
-        """Take a third off the longest MCP results. Returns those that changed."""
-        results = [each for each in self.entries if isinstance(each, Clipped) and not each.final]
-        longest = max((len(result.head) for result in results), default=0)
-        limit = max(longest * 2 // 3, _SHORTEST_CUT)
-        cut = [result for result in results if len(result.head) > limit]
-        for result in cut:
-            result.head = result.head[:limit]
-        return cut
+    def shorten(self) -> bool:
+        """Take a third off the longest MCP results. True if the model had read one of those."""
+        results = {at: each for at, each in enumerate(self.entries) if isinstance(each, Clipped)}
+        limit = max(max(len(each.head) for each in results.values()) * 2 // 3, _SHORTEST_CUT)
+        cut = [at for at, each in results.items() if len(each.head) > limit]
+        for at in cut:
+            results[at].head = results[at].head[:limit]
+        return cut[0] < self._read

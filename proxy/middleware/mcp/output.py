@@ -15,7 +15,7 @@ from proxy.core.request import ToolChoice
 from proxy.middleware.mcp.calls import Calls, Job
 
 
-class Round:
+class Output:
     def __init__(self, calls: Calls, choice: ToolChoice, needs_break: bool) -> None:
         """`needs_break` parts this round's text from an earlier round's, in the same message."""
         self._calls = calls
@@ -48,12 +48,13 @@ class Round:
         return passed
 
     @property
-    def text(self) -> str:
-        return "".join(self._text)
+    def ends_mid_line(self) -> bool:
+        """Whether the reply's text so far lacks white space at its end."""
+        return bool("".join(self._text)[-1:].strip()) if self._text else self._needs_break
 
     def items(self) -> list[Item]:
         """The round as one turn. The client's calls go last, as their results will."""
-        thought, text = "".join(self._thought), self.text
+        thought, text = "".join(self._thought), "".join(self._text)
         return [
             *([Thought(thought)] if thought else []),
             *([Text("assistant", text)] if text else []),
@@ -73,9 +74,8 @@ class Round:
         allowed = self._choice.allows(event.call.name) and (self._choice.parallel or not self.jobs)
         job = self._calls.admit(event.call, event.complete, allowed)
         self.jobs.append(job)
-        if job.waiting and job.offer:
-            if job.offer.ask:
-                return []
-            if job.offer.read_only:
-                self._calls.start(job)
+        if job.needs_approval:
+            return []
+        if job.waiting and job.offer and job.offer.read_only:
+            self._calls.start(job)
         return [McpCall(job.server, job.call)]

@@ -1,0 +1,152 @@
+"""Rounds of generation and tool use, joined into one stream with one `Finish`.
+
+A round is followed by another only if all its calls were the proxy's and all have results. A tool
+that is not read-only starts only once its round has ended well. Every `McpCall` gets its
+`McpResult`, unless the stream fails or is closed, which cancels the tools that still run.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+import structlog
+
+from proxy.core.errors import ProxyError, Unavailable
+from proxy.core.events import Event, Finish, FinishReason, McpCall
+from proxy.core.request import Approval, Request
+from proxy.core.stream import Stream
+from proxy.mcp import Toolset
+from proxy.middleware.mcp import approvals, hidden
+from proxy.middleware.mcp.calls import Calls, Job
+from proxy.middleware.mcp.output import Output
+from proxy.middleware.mcp.rounds import Rounds
+from proxy.middleware.mcp.transcript import Clipped
+from proxy.store.base import Store
+
+log = structlog.get_logger(__name__)
+
+_CUT_SHORT = ("length", "content_filter")
+
+
+class Reply:
+    def __init__(
+        self, request: Request, toolset: Toolset, calls: Calls, rounds: Rounds, store: Store
+    ) -> None:
+        self._request = request
+        self._toolset = toolset
+        self._calls = calls
+        self._rounds = rounds
+        self._store = store
+        self._stream: Stream | None = None
+        self._unreported: list[Clipped] = []
+
+    async def open(self) -> Stream:
+        """Start the first round before answering, so that its errors get a real HTTP status."""
+        answered = await approvals.redeem(self._store, self._request, self._toolset)
+        stream = Stream(self._events(answered)).on_close(self._aclose)
+        if not answered:
+            self._stream = await self._rounds.first()
+            stream.warnings += self._stream.warnings
+        return stream
+
+    async def _aclose(self) -> None:
+        try:
+            if self._stream:
+                await self._stream.aclose()
+        finally:
+            await self._calls.aclose()
+
+    async def _events(self, answered: list[tuple[Approval, Job]]) -> AsyncIterator[list[Event]]:
+        yield [*self._toolset.listings, *self._act_on(answered)]
+        jobs = [job for _, job in answered]
+        output: Output | None = None
+        reason: FinishReason | None = None
+        try:
+            while True:
+                for job in jobs:
+                    yield await self._collect(job)
+                if jobs and not reason:
+                    self._stream = await self._rounds.resume(self._calls.spent)
+                yield self._report()
+                if reason or self._stream is None:
+                    break
+                output = Output(self._calls, self._rounds.choice, self._needs_break(output))
+                async with self._stream as stream:
+                    async for events in stream:
+                        yield output.feed(events)
+                jobs, reason = output.jobs, self._end_round(output)
+                yield await self._dispatch(jobs, cut_short=reason in _CUT_SHORT)
+        except ProxyError as error:
+            # The official SDKs resend a request that failed, which would run its tools again.
+            error.retry = error.retry and not self._calls.had_effects
+            yield self._report()
+            raise
+        if output and output.client_calls and (jobs or self._rounds.resumed):
+            await self._remember(output)
+        stop = output.finish.stop if output and output.finish and reason == "stop" else None
+        yield [Finish(reason or "length", self._rounds.usage, stop)]
+
+    def _act_on(self, answered: list[tuple[Approval, Job]]) -> list[Event]:
+        for approval, job in answered:
+            if approval.approved:
+                self._calls.start(job)
+            else:
+                why = f": {approval.reason}" if approval.reason else ""
+                self._calls.refuse(job, "declined", f"The user declined this call{why}")
+            self._rounds.transcript.entries.append(job.call)
+        return [McpCall(job.server, job.call, job.approval_id) for _, job in answered]
+
+    def _needs_break(self, earlier: Output | None) -> bool:
+        """Without MCP calls between them, the texts of all rounds make one message."""
+        one_message = not self._request.mcp.visible and self._request.constraint is None
+        return one_message and earlier is not None and earlier.ends_mid_line
+
+    def _end_round(self, output: Output) -> FinishReason | None:
+        """The reason to end the reply, or None if it goes on."""
+        assert output.finish is not None
+        self._rounds.record(output.items(), output.finish)
+        if not output.jobs or output.finish.reason in _CUT_SHORT:
+            return output.finish.reason
+        if output.client_calls:
+            return "tool_calls"
+        if self._rounds.choice.mode == "none" or any(job.needs_approval for job in output.jobs):
+            return "stop"
+        return "length" if self._rounds.tokens_left() == 0 else None
+
+    async def _dispatch(self, jobs: list[Job], cut_short: bool) -> list[Event]:
+        """Start the waiting calls. Returns the events of those that need approval."""
+        # Asking comes first, so that a store that is down fails the reply before any side effect.
+        events = [
+            McpCall(job.server, job.call)
+            if cut_short
+            else await approvals.ask(self._store, self._request, job)
+            for job in jobs
+            if job.needs_approval
+        ]
+        for job in jobs:
+            if job.waiting and cut_short:
+                self._calls.refuse(job, "cut_short", "The reply was cut short")
+            elif job.waiting and not job.needs_approval:
+                self._calls.start(job)
+        return list(events)
+
+    async def _collect(self, job: Job) -> list[Event]:
+        """Wait for a result. One that may yet be cut is reported once the model has taken it."""
+        if job.task:
+            await asyncio.wait([job.task])  # Unlike a plain await, leaves cancelling to `_aclose`.
+            job.task.result()
+        if job.result:
+            self._rounds.transcript.entries.append(job.result)
+            self._unreported.append(job.result)
+        return self._report() if all(result.final for result in self._unreported) else []
+
+    def _report(self) -> list[Event]:
+        results, self._unreported = self._unreported, []
+        return [result.event() for result in results]
+
+    async def _remember(self, last: Output) -> None:
+        reply = self._rounds.transcript.reply()
+        try:
+            await hidden.save(self._store, self._request, reply, last.client_calls)
+        except Unavailable as error:
+            # The tools have run and the call is sent. Failing now would only invite a repeat.
+            log.error("mcp rounds not stored", request_id=self._request.id, error=error.message)

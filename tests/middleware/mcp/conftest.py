@@ -1,0 +1,1 @@
+from tests.mcp.servers import harbour  # noqa: F401
