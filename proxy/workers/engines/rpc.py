@@ -44,6 +44,7 @@ _STATUS = {
 }
 _health = declare("Request { string service = 1; } Response { int32 status = 1; }")
 _SERVING = 1
+_CLOSED = "The connection to the worker was closed."
 _PEER = re.compile(r"\b(ipv[46]|unix):\S+ ?")
 
 
@@ -72,6 +73,8 @@ class GrpcTransport:
             if error.code() is grpc.StatusCode.UNIMPLEMENTED:
                 raise NoSuchRoute(f"The worker does not serve {method}; check protocol.") from None
             raise _failure(self.endpoint, error) from None
+        except grpc.aio.UsageError:
+            raise Unavailable(_CLOSED) from None
         except DecodeError:
             raise WorkerFailed(f"The worker's answer to {method} is not valid.") from None
 
@@ -84,7 +87,11 @@ class GrpcTransport:
 
     def stream(self, method: str, request: bytes, headers: Mapping[str, str]) -> "Call":
         metadata = (*self._metadata, *headers.items())
-        return Call(self.endpoint, self._channel.unary_stream(method)(request, metadata=metadata))
+        try:
+            call = self._channel.unary_stream(method)(request, metadata=metadata)
+        except grpc.aio.UsageError:
+            raise Unavailable(_CLOSED) from None
+        return Call(self.endpoint, call)
 
     async def aclose(self) -> None:
         await self._channel.close()
@@ -108,7 +115,7 @@ class Call:
             # grpc.aio raises this too when the channel is closed under a reader.
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
-            raise WorkerFailed("The connection to the worker was closed.") from None
+            raise Unavailable(_CLOSED) from None
         return message if type(message) is bytes else None
 
     async def drain(self) -> None:

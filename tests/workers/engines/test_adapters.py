@@ -260,6 +260,10 @@ async def test_closing_the_adapter_fails_its_readers(worker, adapter):
     await adapter.aclose()
     with pytest.raises(BROKEN):
         await reading
+    with pytest.raises(Unavailable):
+        await run(adapter, job())
+    with pytest.raises(Unavailable):
+        await adapter.check()
 
 
 async def test_a_worker_that_dies_breaks_its_streams_and_serves_again(worker, adapter):
