@@ -197,5 +197,6 @@ def _choice(
         return ToolChoice(mode, None, not wire.disable_parallel_tool_use), ()
     name = convert(wire.name, str, "tool_choice.name")
     if name in kinds:
-        return ToolChoice("required", (), False), tuple(toolbox.chosen(kinds[name], forced=True))
-    return ToolChoice("required", (name,), False), ()
+        served = tuple(toolbox.chosen(kinds[name], forced=True))
+        return ToolChoice("required", (), parallel=False, named=True), served
+    return ToolChoice("required", (name,), parallel=False, named=True), ()

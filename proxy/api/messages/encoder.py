@@ -1,12 +1,14 @@
 """Events as a message's content blocks, and as the stream that builds them.
 
 One block is open at a time. A call whose arguments are not a whole JSON object is never closed for
-the model: its block stops as `incomplete`, and moves from `content` to `incomplete_content`.
+the model: its block stops as `incomplete` and goes to `incomplete_content`, and the message ends
+there, because the SDK's two stream helpers disagree on the index of a block that would follow.
 """
 
 import re
 
 import msgspec
+import pydantic_core
 
 from proxy.api.history import pack
 from proxy.api.operation import encode, sse
@@ -18,6 +20,7 @@ from proxy.core.events import (
     Event,
     Finish,
     McpCall,
+    McpListed,
     McpResult,
     Started,
     TextDelta,
@@ -60,6 +63,31 @@ def error_body(error: ProxyError) -> Json:
     return {"type": "error", "error": {"type": kind, "message": message}}
 
 
+class _Arguments:
+    """Lets a call's arguments through while they are the start of JSON. The SDK's stream helpers
+    parse them after every delta, and raise on anything else.
+    """
+
+    def __init__(self) -> None:
+        self.text = ""
+        self._sent = self._tried = 0
+
+    def feed(self, text: str) -> str:
+        self.text += text
+        # A check reads everything, so long arguments are checked in growing steps.
+        return self.release() if len(self.text) - self._tried > self._tried // 32 else ""
+
+    def release(self, whole: bool = False) -> str:
+        self._tried = len(self.text)
+        if not whole:
+            try:
+                pydantic_core.from_json(self.text, allow_partial=True)
+            except ValueError:
+                return ""
+        sent, self._sent = self._sent, len(self.text)
+        return self.text[sent:]
+
+
 class MessageEncoder:
     def __init__(self, request: Request, hide_thoughts: bool) -> None:
         self._hide_thoughts = hide_thoughts
@@ -78,24 +106,35 @@ class MessageEncoder:
         self._open: str | None = None
         self._pieces: list[str] = []
         self._envelope = b""
+        self._arguments = _Arguments()
+        self._broken = False
 
     def feed(self, events: list[Event]) -> bytes:
         if "usage" not in self._message:
+            if all(type(event) is McpListed for event in events):
+                return b""  # The prompt's length is still to come.
             prompt = next((e.prompt_tokens for e in events if type(e) is Started), 0)
             self._message["usage"] = _usage(Usage(prompt))
             self._emit("message_start", {"message": self._message})
         for event in events:
+            if self._broken and type(event) is not Finish:
+                continue
             if type(event) is TextDelta:
                 if self._open != "text":
+                    if event.text == "\n\n" and self._content:
+                        continue  # The MCP loop's break between rounds; a new block is one already.
                     self._start({"type": "text", "text": ""})
-                self._delta(event.text, event.text)
+                self._pieces.append(event.text)
+                self._delta(event.text)
             elif type(event) is ThoughtDelta:
                 if self._open != "thinking":
                     self._start({"type": "thinking", "thinking": "", "signature": ""})
+                self._pieces.append(event.text)
                 # Empty deltas show a client that the model is still at work.
-                self._delta(event.text, "" if self._hide_thoughts else event.text)
+                self._delta("" if self._hide_thoughts else event.text)
             elif type(event) is CallDelta:
-                self._delta(event.text, event.text)
+                if text := self._arguments.feed(event.text):
+                    self._delta(text)
             else:
                 self._other(event)
         data = b"".join(self._out)
@@ -117,20 +156,19 @@ class MessageEncoder:
             case CallStart():
                 self._start({"type": "tool_use", "id": event.id, "name": event.name, "input": {}})
             case CallEnd():
-                self._stop(event.complete)
+                self._end_call(event.complete)
             case McpCall(call=call) if self._show_mcp:
                 use = {"id": call.id, "name": call.name, "server_name": event.server, "input": {}}
                 self._start({"type": "mcp_tool_use"} | use)
-                if _object(call.arguments) is not None:  # Otherwise its result says what was wrong.
-                    self._delta(call.arguments, call.arguments)
+                if value := _object(call.arguments):  # If they are broken, the result says so.
+                    self._content[-1]["input"] = value
+                    self._delta(call.arguments)
                 self._stop()
             case McpResult() if self._show_mcp:
                 result = {"tool_use_id": event.call_id, "is_error": event.is_error}
                 content = [{"type": "text", "text": event.text}]
                 self._start({"type": "mcp_tool_result", "content": content} | result)
                 self._stop()
-            case McpResult() if self._open != "tool_use":
-                self._stop()  # The next round has blocks of its own.
             case Finish():
                 self._finish(event)
 
@@ -143,18 +181,35 @@ class MessageEncoder:
         if names := _DELTAS.get(block["type"]):
             self._envelope = _ENVELOPE % (index, *names)
 
-    def _delta(self, text: str, shown: str) -> None:
-        self._pieces.append(text)
-        self._out.append(self._envelope % encode(shown))
+    def _delta(self, text: str) -> None:
+        self._out.append(self._envelope % encode(text))
 
-    def _stop(self, complete: bool = True) -> None:
+    def _end_call(self, complete: bool) -> None:
+        arguments, self._arguments = self._arguments, _Arguments()
+        value = _object(arguments.text or "{}") if complete else None
+        if rest := arguments.release(whole=value is not None):
+            self._delta(rest)
+        if value is not None:
+            self._content[-1]["input"] = value
+            self._stop()
+            return
+        block, written = self._content.pop(), {"partial_json": arguments.text}
+        self._open, self._broken = None, True
+        self._message["incomplete_content"] = [
+            {"type": "incomplete_tool_use", "tool_use_id": block["id"], "name": block["name"]}
+            | written
+        ]
+        self._emit(
+            "content_block_stop", {"index": len(self._content), "incomplete": True} | written
+        )
+
+    def _stop(self) -> None:
         kind, self._open = self._open, None
         if kind is None:
             return
         text = "".join(self._pieces)
         self._pieces.clear()
-        block = self._content[-1]
-        stop: Json = {"index": len(self._content) - 1}
+        block, place = self._content[-1], {"index": len(self._content) - 1}
         if kind == "text":
             block["text"] = text
         elif kind == "thinking":
@@ -162,15 +217,8 @@ class MessageEncoder:
             block["thinking"] = "" if self._hide_thoughts else text
             block["signature"] = pack(text if self._hide_thoughts else "")
             delta = {"type": "signature_delta", "signature": block["signature"]}
-            self._emit("content_block_delta", stop | {"delta": delta})
-        elif kind != "mcp_tool_result":
-            block["input"] = _object(text or "{}") if complete else None
-            if block["input"] is None:
-                stop["incomplete"] = True
-                self._content.pop()
-                left = {"tool_use_id": block["id"], "name": block["name"], "partial_json": text}
-                self._message["incomplete_content"] = [{"type": "incomplete_tool_use"} | left]
-        self._emit("content_block_stop", stop)
+            self._emit("content_block_delta", place | {"delta": delta})
+        self._emit("content_block_stop", place)
 
     def _finish(self, event: Finish) -> None:
         self._stop()
@@ -178,6 +226,8 @@ class MessageEncoder:
             reason = "max_tokens"
         elif event.reason == "content_filter":
             reason = "refusal"
+        elif self._broken:
+            reason = "schema_enforcement_failed"
         elif any(block["type"] == "tool_use" for block in self._content):
             reason = "tool_use"
         else:

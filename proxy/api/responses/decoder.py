@@ -29,6 +29,7 @@ _HINTS = frozenset(
         "user",
     }
 )
+_MCP_ITEMS = ("mcp_call", "mcp_approval_request", "mcp_approval_response")
 _REFUSED = {
     "background": "Background responses are not supported. Stream the response instead.",
     "conversation": "Conversations are not supported. Use previous_response_id.",
@@ -102,11 +103,9 @@ def decode(
     if not items:
         raise invalid("input", "There is nothing to answer.")
     choice, served = tools.choice(body.tool_choice, body.parallel_tool_calls)
-    # A client that stores nothing and never speaks of MCP, like Codex, drops the items it does not
-    # know. It is still shown them, but the loop has to keep its rounds.
-    visible = bool(body.store or earlier or tools.named) or any(
-        str(item.get("type")).startswith("mcp_") for item in new
-    )
+    # Codex and pydantic-ai drop MCP items that they did not ask for. They are still shown them,
+    # but the loop has to keep the rounds.
+    visible = bool(tools.named) or any(item.get("type") in _MCP_ITEMS for _, item in history)
     logprobs = body.top_logprobs or "message.output_text.logprobs" in body.include
     effort = body.reasoning.effort
     request = Request(
@@ -126,7 +125,7 @@ def decode(
             tuple(conversation.approvals.values()),
             body.max_tool_calls,
             visible=visible,
-            can_ask=visible,
+            can_ask=visible or body.store,
             choice=served,
         ),
         caller=incoming.caller,

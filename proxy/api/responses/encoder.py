@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from proxy.api.history import pack
-from proxy.api.openai import error_body
+from proxy.api.openai import error_body, logprob_body
 from proxy.api.operation import encode, sse
 from proxy.api.responses.custom import InputReader
 from proxy.api.responses.decoder import Decoded
@@ -91,7 +91,8 @@ class ResponseEncoder:
     def feed(self, events: list[Event]) -> bytes:
         for event in events:
             if type(event) is TextDelta:
-                self._delta(self._current("message"), event.text)
+                if not self._parts_rounds(event.text):
+                    self._delta(self._current("message"), event.text)
             elif type(event) is ThoughtDelta:
                 self._delta(self._current("reasoning"), event.text)
             elif type(event) is CallDelta and (call := self._open):
@@ -151,6 +152,10 @@ class ResponseEncoder:
             case Finish():
                 self._finish(event)
 
+    def _parts_rounds(self, text: str) -> bool:
+        """The MCP loop's break between two rounds' texts, which an item of its own makes idle."""
+        return text == "\n\n" and bool(self._output) and self._output[-1]["type"] != "message"
+
     def _current(self, kind: str) -> _Open:
         current = self._open
         if current is not None and current.kind == kind:
@@ -191,7 +196,7 @@ class ResponseEncoder:
         current = self._open
         if current is not None and current.kind == "message":
             early = self._unplaced if current.place["output_index"] == 0 else []
-            logprobs = [_logprob(token) for token in early + tokens]
+            logprobs = [logprob_body(token) for token in early + tokens]
             current.logprobs += logprobs
             self._unplaced.clear()
             self._emit("output_text.delta", current.place | {"delta": "", "logprobs": logprobs})
@@ -322,9 +327,3 @@ def _part(current: _Open, text: str) -> Json:
 
 def _served(server: str, call: Call) -> Json:
     return {"server_label": server, "name": call.name, "arguments": call.arguments}
-
-
-def _logprob(token: Logprob, nested: bool = False) -> Json:
-    text = token.token.decode(errors="replace")
-    body: Json = {"token": text, "logprob": max(token.logprob, -9999.0), "bytes": list(token.token)}
-    return body if nested else body | {"top_logprobs": [_logprob(t, True) for t in token.top]}

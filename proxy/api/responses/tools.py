@@ -99,11 +99,11 @@ class Tools(Toolbox):
         """The choice among the client's tools, and the MCP tools that it adds."""
         if isinstance(wire, str):
             return ToolChoice(wire, None, parallel), ()
-        if wire.get("type") == "allowed_tools":
-            allowed = convert(wire, _Allowed, "tool_choice")
-        else:
+        if named := wire.get("type") != "allowed_tools":
             allowed = _Allowed("required", [convert(wire, _Chosen, "tool_choice")])
             parallel = parallel and allowed.tools[0].name is None
+        else:
+            allowed = convert(wire, _Allowed, "tool_choice")
         names: list[str] = []
         served: list[tuple[str, str | None]] = []
         for tool in allowed.tools:
@@ -116,10 +116,8 @@ class Tools(Toolbox):
                 label = convert(tool.server_label, str, "tool_choice.server_label")
                 served.append((label, tool.name))
             else:
-                served += self.chosen(
-                    tool.type, allowed.mode == "required" and len(allowed.tools) == 1
-                )
-        return ToolChoice(allowed.mode, tuple(names), parallel), tuple(served)
+                served += self.chosen(tool.type, forced=named)
+        return ToolChoice(allowed.mode, tuple(names), parallel, named), tuple(served)
 
     def _read(self, path: str, tool: Json) -> None:
         match kind := convert(tool.get("type"), str, f"{path}.type"):

@@ -1,0 +1,111 @@
+"""Each agent finishes a task of several turns, with the settings that docs/clients.md gives.
+
+Every task starts with a round that the proxy's own MCP server answers.
+"""
+
+from pathlib import Path
+
+import pytest
+
+from tests.api.rig import think
+from tests.harness import call
+
+ADD = call("add", a=20, b=22)
+
+
+def assert_remembered(rig, *texts):
+    """The last prompt has all of the task, once and in order."""
+    assert [rig.prompt.count(text) for text in texts] == [1] * len(texts)
+    places = [rig.prompt.index(text) for text in texts]
+    assert places == sorted(places)
+
+
+@pytest.mark.parametrize(
+    "agent", ["agents", "agents-stored", "pydantic-chat", "pydantic-responses", "pydantic-messages"]
+)
+async def test_python_agents(rig, run, installed, agent):
+    rig.worker.queue(
+        ADD,
+        think("First her city.") + call("home", person="Ann"),
+        call("weather", city="Tromso"),
+        "Ann has sleet.",
+    )
+    answer = await run(
+        installed("bin/python"),
+        Path(__file__).with_name("python_agents.py"),
+        agent,
+        OPENAI_BASE_URL=f"{rig.url}/v1",
+        OPENAI_API_KEY="alice",
+        OPENAI_AGENTS_DISABLE_TRACING="1",
+        ANTHROPIC_BASE_URL=rig.url,
+        ANTHROPIC_API_KEY="alice",
+    )
+    assert answer == "Ann has sleet."
+    assert_remembered(rig, "sum=42", "First her city.", "\nTromso\n", "\nsleet\n")
+
+
+CODEX = """
+model = "{model}"
+model_provider = "proxy"
+check_for_update_on_startup = false
+analytics.enabled = false
+feedback.enabled = false
+otel.metrics_exporter = "none"
+features.plugins = false
+
+[model_providers.proxy]
+name = "proxy"
+base_url = "{url}/v1"
+env_key = "PROXY_KEY"
+"""
+PATCH = "*** Begin Patch\n*** Add File: copy.txt\n+pelican\n*** End Patch\n"
+
+
+@pytest.mark.parametrize(
+    ("model", "write"),
+    [
+        ("m", call("exec_command", cmd="cp word.txt copy.txt")),
+        # Under one of OpenAI's names, Codex offers its custom tool.
+        ("gpt-5.5", call("apply_patch", input=PATCH)),
+    ],
+    ids=["function", "custom"],
+)
+async def test_codex(rig, run, installed, project, tmp_path, model, write):
+    (project / "word.txt").write_text("pelican\n")
+    (tmp_path / "home/.codex").mkdir()
+    (tmp_path / "home/.codex/config.toml").write_text(CODEX.format(model=model, url=rig.url))
+    read = call("exec_command", cmd="tr a-z A-Z < word.txt")
+    rig.worker.queue(ADD, think("First the word.") + read, write, "Copied.")
+    codex = installed("lib/*/site-packages/codex_cli_bin/bin/codex")
+    options = "--skip-git-repo-check", "--sandbox", "workspace-write"
+    assert await run(codex, "exec", *options, "Copy word.txt.", PROXY_KEY="alice") == "Copied."
+    assert_remembered(rig, "sum=42", "First the word.", "PELICAN")
+    assert (project / "copy.txt").read_text() == "pelican\n"
+
+
+async def test_claude_code(rig, run, installed, project):
+    word, copy = project / "word.txt", project / "copy.txt"
+    word.write_text("PELICAN\n")
+    rig.worker.queue(
+        ADD,
+        think("First the word.") + call("Read", file_path=str(word)),
+        call("Write", file_path=str(copy), content="pelican\n"),
+        "Copied.",
+    )
+    answer = await run(
+        installed("lib/*/site-packages/claude_agent_sdk/_bundled/claude"),
+        *("--print", "Copy word.txt.", "--permission-mode", "acceptEdits"),
+        ANTHROPIC_BASE_URL=rig.url,
+        ANTHROPIC_API_KEY="alice",
+        ANTHROPIC_MODEL="m",
+        ANTHROPIC_DEFAULT_HAIKU_MODEL="m",
+        CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC="1",
+        DISABLE_TELEMETRY="1",
+        DISABLE_AUTOUPDATER="1",
+    )
+    assert answer == "Copied."
+    assert_remembered(rig, "sum=42", "First the word.", "PELICAN")
+    assert copy.read_text() == "pelican\n"
+    assert "billing" not in rig.prompt.split("<tools>")[0][:200]
+    *_, before, last = rig.worker.requests
+    assert last.cached_tokens > 0.9 * len(before.ids)
