@@ -6,7 +6,6 @@ go back, and the markup is just text. From then on the call streams, and always 
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
 from proxy.core.events import CallDelta, CallEnd, CallStart, Event, Span
@@ -59,15 +58,15 @@ class Calls:
         self._ids: set[str] = set()
         self._source: list[str] = []
         self._arguments: list[str] = []
-        self.spellings = (family, *family.variants)
+        self._spellings = (family, *family.variants)
         self.broken = False
         """The last call was not complete."""
 
     def begin(self) -> Step[tuple[ToolFormat, Head] | None]:
         """Consume the start of a call in any spelling, or nothing."""
         reader = self._reader
-        start = reader.offset
-        for form in self.spellings:
+        start = furthest = reader.offset
+        for form in self._spellings:
             wrapped = yield from reader.take(exact(form.section[0]))
             wrapped = (yield from reader.take(pattern(form.block[0]))) or wrapped
             listed = (form.listed or form.envelope) and (yield from reader.take(pattern("[")))
@@ -77,7 +76,9 @@ class Calls:
                 opened, sure = bool(listed or form.envelope or form.marked), form.marked
             if opened and (head := (yield from self._head(form, sure))):
                 return form, head
+            furthest = max(furthest, reader.offset)
             reader.seek(start)
+        reader.explored = max(reader.explored, furthest)
         return None
 
     def read(self) -> Step[bool]:
@@ -142,6 +143,8 @@ class Calls:
         reader = self._reader
         if not (yield from reader.take(pattern("{"))):
             return None
+        if sure:  # Qwen2.5's prompt shows doubled braces, and the model copies them.
+            yield from reader.take(pattern("{"))
         name = arguments = None
         for _ in range(_MOST_MEMBERS):
             if not (member := (yield from reader.take(pattern(_MEMBER)))):
@@ -157,7 +160,7 @@ class Calls:
                 continue  # The shape of a call in OpenAI's API.
             elif key in (keys.name, "name", "function"):
                 found = yield from reader.take(pattern('"{text}"'))
-                name = _unquote(found[0]) if found else None
+                name = _unquote(f'"{found["text"]}"') if found else None
                 if not name or not (sure or name in self._tools):
                     return None
             elif key not in _IDLE_KEYS or not (yield from self._idle_value()):
@@ -179,7 +182,7 @@ class Calls:
     def _held(self, form: ToolFormat, syntax: Syntax) -> Step[str | None]:
         """Arguments that cannot stream: they are null, in a JSON string, or ahead of the name."""
         reader = self._reader
-        if (yield from reader.take(pattern("null", "None"))):
+        if (yield from reader.take(pattern("null", "None", "[ ]"))):
             return "{}"
         char = yield from reader.flow(SPACE, ignore)
         if char not in ("{", '"') or reader.offset < reader.explored:
@@ -190,11 +193,7 @@ class Calls:
         else:
             yield from copy_json(reader, parts.append, exact())
         text = "".join(parts)
-        with suppress(ValueError):
-            value = load(text)
-            return text if char == "{" else value.strip() or "{}"
-        reader.explored = reader.offset
-        return text
+        return text if char == "{" else _unquote(text) or "{}"
 
     def _call(self, form: ToolFormat, head: Head) -> Step[bool | None]:
         """Emit one call with its closers. Say whether its block is open; None if the run ended."""
@@ -216,7 +215,7 @@ class Calls:
         while (yield from reader.take(pattern("}"))):
             pass
         yield from self._close(form.tail.lstrip("}"))
-        ended = bool(form.listed or form.envelope) and (yield from self._close("]"))
+        ended = bool(form.listed or form.envelope) and (yield from self._close("]", ", ]"))
         inside = not (yield from self._close(form.block[1]))
         ended = (yield from self._close(form.section[1])) or ended
         arguments = "".join(self._arguments)
@@ -236,9 +235,9 @@ class Calls:
             if not (member and member["word"] in _IDLE_KEYS and (yield from self._idle_value())):
                 return reader.seek(start)
 
-    def _close(self, template: str) -> Step[bool]:
+    def _close(self, *templates: str) -> Step[bool]:
         """Take a closer. The model may have left it out, or been cut off in it."""
-        reader, closer = self._reader, pattern(template)
+        reader, closer = self._reader, pattern(*templates)
         return bool((yield from reader.take(closer))) or (reader.cut and reader.ends_in(closer))
 
     def _shape(self, name: str) -> Shape:
@@ -264,7 +263,8 @@ class Calls:
 
 
 def _unquote(quoted: str) -> str:
-    name = quoted.strip()[1:-1]
-    with suppress(ValueError):
-        name = load(f'"{name}"')
-    return name.strip()
+    """The text of a JSON string. Half a surrogate pair stays escaped, as it cannot be sent."""
+    try:
+        return str(load(quoted)).strip().encode(errors="backslashreplace").decode()
+    except ValueError:
+        return quoted.strip('"')

@@ -99,7 +99,7 @@ class ToolFormat(Format):
             if isinstance(self.syntax, PythonSyntax):
                 head = head.replace('"', "'")
             tail, name = "}" + tail, escape(name)
-        slots = {"name": name}
+        slots = {"name": name, "any": ""}
         if index is not None:
             slots["index"] = str(index + self.first_index)
             slots["id"] = history_id(self.ids, name, index, id)
@@ -128,7 +128,8 @@ class ToolFormat(Format):
     @cached_property
     def openers(self) -> tuple[str, ...]:
         """Every literal that can start a marked call, in any spelling."""
-        own = (self.section[0], self.block[0], self.lead) if self.marked else ()
+        section = self.opening if self.section[0].isalpha() else self.section[0]
+        own = (section, self.block[0], self.lead) if self.marked else ()
         found = [*own, *(opener for variant in self.variants for opener in variant.openers)]
         return tuple(dict.fromkeys(literals(x)[0].strip() for x in found if x.strip()))
 

@@ -143,12 +143,12 @@ class FormatScanner:
             yield from reader.flow(SPACE, ignore)
         self._span("thought")
         closers = (*reasoning.closers, *("{newline}" + x for x in reasoning.closers))
-        ends = (*closers, self._wrapper.open if self._wrapper else "")
+        ends = (*closers, self._wrapper.open, self._wrapper.between) if self._wrapper else closers
         unclosed = False
         while (yield from reader.until(exact(*ends, *self._openers), self._think)):
             if (yield from reader.take(exact(*closers))) or (yield from reader.look(exact(*ends))):
                 break
-            start = reader.offset
+            start, explored = reader.offset, reader.explored
             if not (self._calls and (yield from self._calls.begin())):
                 self._think(reader.step())
                 continue
@@ -159,6 +159,7 @@ class FormatScanner:
             # The call is real, and ended the thought. But if the model was cut off, it may have
             # been thinking still, so the text around its calls is not shown as the answer.
             reader.seek(start)
+            reader.explored = explored
             if not reader.cut:
                 break
             unclosed = True

@@ -3,8 +3,13 @@
 import json
 from dataclasses import dataclass, field
 
+import pytest
+
 from proxy.core.events import CallDelta, CallEnd, CallStart, Span, TextDelta, ThoughtDelta
+from proxy.core.items import Call
+from proxy.core.request import Tool
 from proxy.formats import Formats, Registry
+from proxy.formats.families import TOOL_FORMATS
 
 REGISTRY = Registry()
 
@@ -75,3 +80,40 @@ def read_any_way(pair, output, tools=(), opening="", cut=False, **options):
     whole = read(pair, [output], tools, opening, cut, **options)
     assert read(pair, output, tools, opening, cut, **options) == whole
     return whole
+
+
+def call(name, **arguments):
+    return Call("a1B2c3D4e", name, json.dumps(arguments))
+
+
+def values(*calls):
+    return [typed(each.name, json.loads(each.arguments)) for each in calls]
+
+
+def schema_of(value):
+    if isinstance(value, dict):
+        return {"type": "object", "properties": {key: schema_of(x) for key, x in value.items()}}
+    if isinstance(value, list):
+        return {"type": "array", "items": {"anyOf": [schema_of(x) for x in value]}}
+    names = {str: "string", bool: "boolean", int: "integer", float: "number"}
+    return {"type": names.get(type(value), "null")}
+
+
+def tools_for(*calls):
+    return [Tool(x.name, parameters=schema_of(json.loads(x.arguments))) for x in calls]
+
+
+def paired(tool):
+    """A tool format with the reasoning format that goes with it."""
+    fitting = [form for form in REGISTRY.reasonings if tool.name in form.tools]
+    return Formats(tool, fitting[0] if fitting else REGISTRY.reasoning("qwen3"))
+
+
+def each_tool(condition=lambda tool: True):
+    pairs = [paired(tool) for tool in TOOL_FORMATS if condition(tool)]
+    return pytest.mark.parametrize("pair", pairs, ids=lambda pair: pair.tool.name)
+
+
+each_reasoning = pytest.mark.parametrize(
+    "pair", [Formats(None, form) for form in REGISTRY.reasonings], ids=lambda x: x.reasoning.name
+)

@@ -5,6 +5,7 @@ tags read alike, and their names only tell an operator which family was recognis
 """
 
 from proxy.formats.definition import ReasoningFormat, Wrapper
+from proxy.formats.families.shorthand import tags
 
 HARMONY = Wrapper(
     "<|channel|>final<|message|>",
@@ -36,7 +37,8 @@ _THINK_TAGS = (
         name="qwen3",
         aliases=(
             *("base", "basic", "mimo", "olmo3", "holo2", "minicpmv", "ling3", "poolside_v1"),
-            *("granite_thinking_parser", "interns1"),
+            *("granite_thinking_parser", "interns1", "dots", "qwen4", "nanbeige", "flint"),
+            *("iquest_q1", "xing4_0", "gigachat35", "gigachat4"),
         ),
         models="qwen3(?!.*thinking)|smollm3",
         used_by="Qwen3, SmolLM3, and any model with plain think tags",
@@ -84,7 +86,7 @@ _THINK_TAGS = (
     ),
     ReasoningFormat(
         name="step3",
-        aliases=("step3p5",),
+        aliases=("step3p5", "step5"),
         models="step-?[35]",
         used_by="Step-3, Step 3.5",
         telltale="<im_patch>",
@@ -219,6 +221,32 @@ _OWN_MARKERS = (
         open="<|plamo:begin_think:plamo|>",
         close="<|plamo:end_think:plamo|>",
         tools=("plamo3",),
+    ),
+    ReasoningFormat(
+        name="k2_horizon",
+        models="k2-horizon",
+        used_by="K2 Horizon",
+        open="<ifm|think>",
+        close="</ifm|think>",
+        variants=(tags("ifm|think_fast"), tags("ifm|think_faster")),
+        tools=("k2_horizon",),
+    ),
+    ReasoningFormat(
+        name="hy_v3",
+        aliases=("hy_v4", "hunyuan"),
+        models="hy-?v?[34]",
+        used_by="Hy3, Hy4",
+        variants=(tags("think:opensource"),),
+        tools=("hy_v3", "hy_v4"),
+    ),
+    ReasoningFormat(
+        name="hy_v3_opensource",
+        aliases=("hy_v4_opensource",),
+        models="hy-?v?[34]",
+        used_by="Hy3, Hy4, with :opensource in their tags",
+        open="<think:opensource>",
+        close="</think:opensource>",
+        telltale=":opensource",
     ),
     ReasoningFormat(
         name="granite",

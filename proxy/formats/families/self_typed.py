@@ -68,7 +68,7 @@ _OBJECTS = (
     ToolFormat(
         name="internlm",
         aliases=("interns1",),
-        models="intern",
+        models="intern(lm|-s)",
         used_by="InternLM 2, Intern-S1",
         block=("<|action_start|><|plugin|>\n", "<|action_end|>"),
         envelope=Envelope(arguments="parameters"),
@@ -223,10 +223,12 @@ _NAMED = (
             separator=HARMONY.between,
             wrapper=HARMONY,
         ),
-        {"head": "<|channel|>{word} to=functions.{name}{any}<|message|>"},
-        {"head": "<|channel|>{word} to={name}{any}<|message|>"},
-        {"head": " to=functions.{name}{any}<|message|>"},
-        {"head": " to={name}{any}<|message|>"},
+        # The recipient may come before the channel, and a built-in tool has no namespace.
+        *(
+            {"head": channel + " to=" + namespace + "{name}{any}<|message|>"}
+            for channel in ("<|channel|>commentary", "<|channel|>analysis", "")
+            for namespace in ("functions.", "")
+        ),
     ),
     ToolFormat(
         name="plamo3",

@@ -2,10 +2,13 @@
 
 from dataclasses import replace
 
-from proxy.formats.definition import ToolFormat
+from proxy.formats.definition import Envelope, ToolFormat
 from proxy.formats.families.reasoning import KIMI_K3
 from proxy.formats.families.shorthand import also, tags
-from proxy.formats.syntax import ElementSyntax, ParameterSyntax
+from proxy.formats.syntax import ElementSyntax, JsonSyntax, ParameterSyntax
+
+_AS_JSON = {"head": "", "tail": "", "envelope": Envelope(), "syntax": JsonSyntax()}
+"""Some models write a JSON object in the block instead."""
 
 # <function=f><parameter=k>
 
@@ -24,7 +27,7 @@ _QWEN_XML = ToolFormat(
     separator="\n",
 )
 _FUNCTIONS = (
-    _QWEN_XML,
+    also(_QWEN_XML, _AS_JSON),
     replace(
         _QWEN_XML,
         name="seed_oss",
@@ -40,7 +43,7 @@ _FUNCTIONS = (
         used_by="MiMo",
         block=tags("tool_call"),
         head="<function={name}>",
-        syntax=ParameterSyntax("<parameter={key}>", "</parameter>"),
+        syntax=ParameterSyntax("<parameter={key}>", "</parameter>", style="qwen_xml"),
         tail="</function>",
     ),
     replace(
@@ -190,26 +193,86 @@ def _pairs(tag: str = "arg_{}", line: str = "", style: str | None = None) -> Par
     return ParameterSyntax(f"{key[0]}{{key}}{key[1]}{line}{value[0]}", value[1], line, style=style)
 
 
+def _hunyuan(name: str, version: int, suffix: str = "") -> ToolFormat:
+    """A checkpoint may add a suffix to every tag."""
+    line = "\n" if version == 3 else ""
+    return ToolFormat(
+        name=name,
+        models=f"hy-?v?{version}",
+        used_by=f"Hy{version}" + (f", with {suffix} in its tags" if suffix else ""),
+        section=tags("tool_calls" + suffix, line),
+        block=tags("tool_call" + suffix),
+        head="{name}" + (f"<tool_sep{suffix}>\n" if version == 3 else ""),
+        syntax=_pairs("arg_{}" + suffix, line),
+        separator=line,
+    )
+
+
+_HY3, _HY4 = (_hunyuan(f"hy_v{n}_opensource", n, ":opensource") for n in (3, 4))
+_GLM47 = ToolFormat(
+    name="glm47_moe",
+    aliases=("glm47", "glm_4_7", "spark25", "flint"),
+    models=r"glm-(4\.7|5)",
+    used_by="GLM-4.7, GLM-5",
+    block=tags("tool_call"),
+    head="{name}",
+    syntax=_pairs(style="glm_xml"),
+)
 _KEYED = (
-    ToolFormat(
+    _GLM47,
+    replace(
+        _GLM47,
         name="glm45_moe",
-        aliases=("glm45", "glm"),
-        models=r"glm-4\.[56]",
-        used_by="GLM-4.5, 4.6",
-        block=tags("tool_call"),
+        aliases=("glm45", "glm", "ling3", "poolside_v1"),
+        models=r"glm-4\.[56]|ling-?3|laguna",
+        used_by="GLM-4.5, GLM-4.6, Ling 3, Laguna",
         head="{name}\n",
         syntax=_pairs(line="\n", style="glm_xml"),
         separator="\n",
     ),
-    ToolFormat(
-        name="glm47_moe",
-        aliases=("glm47", "glm_4_7", "ling3", "poolside_v1", "spark25", "flint"),
-        models=r"glm-(4\.7|5)|ling-?3|laguna",
-        used_by="GLM-4.7, GLM-5, Ling 3, Laguna",
-        block=tags("tool_call"),
-        head="{name}",
-        syntax=_pairs(style="glm_xml"),
+    replace(
+        _GLM47,
+        name="iquest_q1",
+        aliases=(),
+        models="iquest",
+        used_by="IQuest Q1",
+        block=tags("iquest_tool_call"),
     ),
+    also(
+        ToolFormat(
+            name="xing4_0",
+            models=r"\bxing",
+            used_by="Xing 4.0",
+            block=tags("tool_call"),
+            head="{name}",
+            syntax=_pairs("param_{}"),
+        ),
+        _AS_JSON,
+    ),
+    also(
+        ToolFormat(
+            name="k2_horizon",
+            models="k2-horizon",
+            used_by="K2 Horizon",
+            section=tags("ifm|tool_calls", "\n"),
+            block=tags("ifm|tool_call"),
+            head="{name}\n",
+            syntax=_pairs("ifm|arg_{}", "\n"),
+            separator="\n",
+        ),
+        _AS_JSON,
+        {
+            "syntax": ParameterSyntax(
+                "<ifm|arg_key>{key}</ifm|arg_key><ifm|arg_type>{hint}</ifm|arg_type>"
+                "<ifm|arg_value>",
+                "</ifm|arg_value>",
+            )
+        },
+    ),
+    replace(_hunyuan("hy_v3", 3), aliases=("hunyuan",), variants=(_HY3,)),
+    replace(_hunyuan("hy_v4", 4), variants=(_HY4,)),
+    _HY3,
+    _HY4,
 )
 
 TAGGED = (*_FUNCTIONS, *_INVOKES, *_KEYED)

@@ -40,6 +40,11 @@ class ParameterSyntax:
     def templates(self) -> tuple[str, ...]:
         return (self.open, self.close + self.after)
 
+    @property
+    def _closes(self) -> tuple[str, str]:
+        """The closing tag with its framing newline, and without."""
+        return self.close.replace("\n", "{newline}", 1), self.close
+
     def write(self, arguments: Json) -> str:
         parts = []
         raw, other = self.types or ("", "")
@@ -98,52 +103,54 @@ class ParameterSyntax:
             end = exact("]]>" + self.close)
             yield from reader.until(end, sink, torn=True)
             return bool((yield from reader.take(end)))
-        closers = (self.close.replace("\n", "{newline}", 1), self.close)
         line = "{newline}" if self.after == "\n" else ""
-        endings = [lead + x for x in bounds.endings if x != "{end}" for lead in (line, "")]
-        stop = exact(*closers, line + self.open, self.open, *endings)
+        endings = [line + text for text in bounds.endings if text != "{end}"]
+        stop = exact(*self._closes, line + self.open, self.open, *endings, *bounds.markers)
         quoted = 0  # Opening tags inside the value that are not closed yet.
         while (yield from reader.until(stop, sink, torn=True)):
             start = reader.offset
-            if (yield from reader.take(exact(*closers))):
-                if (yield from self._closes(reader, quoted, bounds)):
+            if (yield from reader.take(exact(*self._closes))):
+                if not (yield from self._fits(reader, bounds)):
+                    quoted = max(quoted - 1, 0)
+                elif (yield from self._to_spare_closer(reader, quoted, bounds)):
+                    quoted = 0
+                else:
                     return True
-                quoted = max(quoted - 1, 0)
-            elif not (yield from reader.look(pattern(self.open))):
-                if not quoted:
-                    return True  # The call ends, and the model forgot the closing tag.
-                reader.step()
-            else:
+            elif (yield from reader.look(pattern(self.open))):
                 found = yield from reader.look(exact(line + self.open))
                 if found and found["key"] in missing and not quoted:
-                    return True  # Likewise, the next parameter begins.
+                    return True  # The model forgot the closing tag.
                 yield from reader.take(pattern(self.open))
                 quoted += 1
+            elif (yield from reader.look(pattern(*bounds.endings))) and not (quoted or reader.cut):
+                return True  # Likewise.
+            else:
+                missing = set()  # The value is about calls, so its tags are not this call's.
+                reader.step()
             sink(reader.since(start))
         return False
 
-    def _closes(self, reader: Reader, quoted: int, bounds: Bounds) -> Step[bool]:
-        """Whether the closing tag just taken ends the value."""
-        if not (yield from self._fits(reader, bounds)):
+    def _to_spare_closer(self, reader: Reader, quoted: int, bounds: Bounds) -> Step[bool]:
+        """Move to a later closing tag that would close nothing if the value ended here."""
+        start, depth = reader.offset, 0
+        usual = not quoted and (yield from reader.look(pattern(self.open, *bounds.endings)))
+        if usual or start < reader.explored:
             return False
-        if not quoted and (yield from reader.look(pattern(self.open, *bounds.endings))):
-            return True
-        start, depth, left_over = reader.offset, 0, False
-        if start < reader.explored:
-            return True
-        while not left_over and (yield from reader.until(exact(self.open, self.close), ignore)):
-            if (yield from reader.take(exact(self.open))):
+        while (yield from reader.until(exact(self.open, *self._closes), ignore)):
+            at = reader.offset
+            if not (yield from reader.take(exact(*self._closes))):
                 if not quoted:
                     break
                 depth += 1
-            elif (yield from reader.take(exact(self.close))) and depth:
+                reader.step()
+            elif depth:
                 depth -= 1
-            else:
-                left_over = yield from self._fits(reader, bounds)
-        if not left_over:
-            reader.explored = reader.offset
+            elif (yield from self._fits(reader, bounds)):
+                reader.seek(at)
+                return True
+        reader.explored = reader.offset
         reader.seek(start)
-        return not left_over
+        return False
 
     def _fits(self, reader: Reader, bounds: Bounds) -> Step[bool]:
         follower, start = pattern(self.open, *bounds.closers), reader.offset
