@@ -26,6 +26,10 @@ def main() -> None:
         parser.error("--port should be between 0 and 65535")
     if options.exit_with_stdin:
         threading.Thread(target=_exit_with_stdin, daemon=True).start()
+    # By default torch's threads spin while they wait, and starve each other on a busy machine.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         require_extra()
         from proxy.local.model import Model
