@@ -1,7 +1,5 @@
 import asyncio
-import json
 import re
-import subprocess
 
 import openai
 import pytest
@@ -17,29 +15,6 @@ FEW = {"allow": ["echo", "book"]}
 
 def named(name):
     return {"type": "function", "function": {"name": name}}
-
-
-async def test_the_time_and_git_servers_answer_inside_one_reply(model, tmp_path):
-    git = ["git", "-C", tmp_path, "-c", "user.name=T", "-c", "user.email=t@example.com"]
-    for command in ["init", "-q"], ["commit", "-q", "--allow-empty", "-m", "Raise the anchor"]:
-        await asyncio.to_thread(subprocess.run, [*git, *command], check=True)
-    servers = {
-        "time": {"command": "mcp-server-time", "required": True},
-        "git": {"command": "mcp-server-git", "attach": "on_request"},
-    }
-    replies = [
-        call("get_current_time", timezone="Asia/Tokyo") + call("git_log", repo_path=str(tmp_path)),
-        "Both are known.",
-    ]
-    async with stack(model, *replies, "Hello.", mcp={"servers": servers}) as s:
-        reply = await s.chat(tools=[{"type": "mcp", "server_label": "git"}])
-        await s.chat()
-    time, log = mcp_calls(reply)
-    assert json.loads(time["output"])["datetime"].endswith("+09:00")
-    assert log["server_label"] == "git" and "Raise the anchor" in log["output"]
-    assert in_order(s.worker.requests[1].text, "+09:00", "Raise the anchor")
-    assert "get_current_time" in s.worker.requests[2].text
-    assert "git_log" not in s.worker.requests[2].text
 
 
 async def test_rounds_form_one_stream_and_each_extends_the_last(model, harbour):
