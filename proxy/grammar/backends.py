@@ -43,6 +43,6 @@ GUIDANCE = Backend(
 )
 OUTLINES = Backend("outlines", _TIMES | {"email", "uri"}, frozenset())
 BASIC = replace(OUTLINES, name="this worker", formats=_TIMES, keywords=_INTEGERS)
-"""For a worker that takes no structural tag, and so does not run xgrammar: llama.cpp's converter."""
+"""For a worker that takes no structural tag, and so runs no xgrammar, such as llama.cpp."""
 
 BACKENDS = {backend.name: backend for backend in (XGRAMMAR, GUIDANCE, OUTLINES)}

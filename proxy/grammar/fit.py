@@ -26,7 +26,7 @@ from proxy.grammar.algebra import (
     type_of,
     without,
 )
-from proxy.grammar.backends import BOUNDS, XGRAMMAR, Backend
+from proxy.grammar.backends import BOUNDS, GUIDANCE, OUTLINES, XGRAMMAR, Backend
 from proxy.grammar.schema import MAX_DEPTH, TYPES, Node, SchemaError, export, read
 from proxy.grammar.validation import fitting
 
@@ -78,7 +78,7 @@ class Fitted:
             raise SchemaError(schema.faults[0])
         self._given = dict(schema.defs)
         self._backend = backend
-        self._budget = budget
+        self.budget = budget
         self._strict = strict
         self._defs: dict[str, Node] = {}
         self._loops: dict[bytes, str] = {}
@@ -88,16 +88,16 @@ class Fitted:
             raise SchemaError(f"allows no {kind or 'value'} at all")
         self.root = root or ({"type": kind} if kind else {})
 
-    def document(self, node: Node | None = None) -> Json:
+    def document(self, node: Node | None = None, prefix: str = "d") -> Json:
         """A fitted subschema, or the whole, with the definitions that it needs."""
-        return export(self.root if node is None else node, self.definition)
+        return export(self.root if node is None else node, self.definition, prefix)
 
     def definition(self, pointer: str) -> Node:
         if pointer not in self._defs:
             self._defs[pointer] = self._fit(self._given[pointer], pointer)
             if self._defs[pointer] is False:
                 self.cannot("a `$ref` to a schema that no value fits", pointer)
-        self._budget.spend()
+        self.budget.spend()
         return self._defs[pointer] or {}
 
     def cannot(self, what: str, path: str) -> None:
@@ -123,7 +123,7 @@ class Fitted:
         return fitted
 
     def _flatten(self, node: Node, path: str) -> Node:
-        self._budget.spend()
+        self.budget.spend()
         if isinstance(node, bool):
             return node
         if node.get("not") in (True, {}):
@@ -164,11 +164,11 @@ class Fitted:
         return any_of(self._typed(kind, node, path) for kind in kinds) if kinds else {}
 
     def _values(self, node: Json) -> Node:
-        self._budget.spend(len(node["enum"]) // 10)
+        self.budget.spend(len(node["enum"]) // 10)
         values = [value for value in node["enum"] if admits(node, type_of(value))]
         if rest := without(node, "enum", "type"):
             others = export(rest, self._given.__getitem__)
-            self._budget.spend(len(msgspec.json.encode(others)) // 10)
+            self.budget.spend(len(msgspec.json.encode(others)) // 10)
             values = fitting(others, values)
         # Some compilers want the type too.
         kinds = set(map(type_of, values))
@@ -326,11 +326,18 @@ class Fitted:
         if isinstance(node.get("additionalProperties"), dict):
             others = self._fit(node["additionalProperties"], f"{path}/additionalProperties")
             node["additionalProperties"] = others or others is not False
+        if not node["properties"]:
+            node.setdefault("additionalProperties", False)
         self._drop_unknown(node, _COUNTS, path)
         if len(members) > 100:  # The compiler's work grows with their product.
             for key in _COUNTS:
                 self._drop(node, key, path, " beside over 100 properties")
-        return node
+        if self._backend is GUIDANCE and len(members) > len(required):
+            for key in _COUNTS:
+                self._drop(node, key, path, " beside optional properties")
+        if self._backend is OUTLINES:  # It forgets to bracket the alternatives of an empty schema.
+            node["properties"] = {k: v or {"anyOf": [v]} for k, v in node["properties"].items()}
+        return node if node["properties"] else without(node, "properties")
 
     def _keys(self, node: Json, path: str) -> None:
         named = bool(node.get("properties") or node.get("required"))

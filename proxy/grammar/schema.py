@@ -62,8 +62,8 @@ def read(document: Node) -> Schema:
     return Schema(root, defs, tuple(reader.faults))
 
 
-def export(root: Node, definition: Callable[[str], Node]) -> Json:
-    """One document: `root` and the definitions that it reaches, under names that need no escapes."""
+def export(root: Node, definition: Callable[[str], Node], prefix: str = "d") -> Json:
+    """One document: `root` and the definitions that it reaches, numbered after `prefix`."""
     names: dict[str, str] = {}
     pending: list[str] = []
 
@@ -73,7 +73,7 @@ def export(root: Node, definition: Callable[[str], Node]) -> Json:
         node = map_children(node, "", rename)
         if pointer := node.get("$ref"):
             if pointer not in names:
-                names[pointer] = f"d{len(names)}"
+                names[pointer] = f"{prefix}{len(names)}"
                 pending.append(pointer)
             node["$ref"] = f"#/$defs/{names[pointer]}"
         return node
@@ -162,7 +162,7 @@ class _Reader:
         if not isinstance(given, dict):
             self.faults.append(f"has something other than a schema at {path}")
             return True
-        node = {}
+        node: Json = {}
         for key, value in _modern(given).items():
             if key in _SHAPES and _SHAPES[key](value):
                 node[key] = list(dict.fromkeys(value)) if key == "required" else value

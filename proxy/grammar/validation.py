@@ -46,7 +46,7 @@ class _Validator:
                 export(schema.root, metered),
                 validate_formats=formats,
                 pattern_options=_PATTERNS,
-                keywords={"toll": Toll},  # type: ignore[dict-item]
+                keywords={"toll": Toll},
                 offline=True,
             )
         except ValueError as error:

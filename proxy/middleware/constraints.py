@@ -1,10 +1,35 @@
-"""Attach the grammar that a request calls for, and hold the finished output to it."""
+"""Attach the grammar that a request calls for, and hold the finished output to it.
+
+What cannot be enforced is refused before a worker is asked. A request that asks for nothing passes
+without its schemas being read.
+"""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+
+import msgspec
 
 from proxy.config.constraints import ConstraintsSettings
 from proxy.config.models import ModelSettings
+from proxy.core.errors import ConfigError, InvalidRequest
+from proxy.core.items import Text
 from proxy.core.request import Grammar, Request
 from proxy.core.stream import Next, Stream
+from proxy.formats import Formats, ReasoningFormat, Scanner
+from proxy.formats.families import TOOL_FORMATS
+from proxy.grammar import precompile
+from proxy.grammar.build import Builder, refusal, screen
+from proxy.grammar.cache import Cache
+from proxy.grammar.check import Check, promises
+from proxy.grammar.wanted import Start, Wanted, callees, unbound
 from proxy.workers.adapter import WorkerInfo
+
+_MAX_BYTES = 4 * 1024 * 1024
+_UPSTREAM = Formats(
+    next(tool for tool in TOOL_FORMATS if tool.name == "qwen"), ReasoningFormat(name="upstream")
+)
+"""How a chat upstream's own thoughts and calls are written when they stay in the content."""
 
 
 class Constraints:
@@ -12,19 +37,137 @@ class Constraints:
         self,
         settings: ConstraintsSettings,
         model: ModelSettings,
-        formats: object,
+        formats: Formats | None,
         info: WorkerInfo,
         *,
         reasoning: bool = True,
         tool_calls: bool = True,
     ) -> None:
+        """`reasoning` and `tool_calls` say whether those middleware are on. It does no I/O."""
         self._settings = settings
+        self._name = model.name
+        self._chat = info.chat
+        self._formats = formats or (_UPSTREAM if info.chat else Formats())
+        self._reasoning = reasoning
+        self._tool_calls = tool_calls
+        start = info.grammar_start if model.grammar_start == "auto" else model.grammar_start
+        self._gated = start == "after_reasoning"
+        kinds = () if info.chat else info.grammars
+        self._builder = Builder(self._formats, model.grammar_backend, kinds, settings.max_calls)
+        self._built: Cache[tuple[Grammar | None]] = Cache("grammars")
+        self._compiler = None
+        if self._builder.tagged and settings.compile_seconds and precompile.installed():
+            self._compiler = precompile.Precompiler(settings.compile_seconds)
+        if settings.strict_level != "auto" and (obstacle := self._untagged(model)):
+            raise ConfigError(
+                f"middleware.constraints.strict_level = {settings.strict_level!r} needs structural "
+                f"tags, but the model {model.name!r} {obstacle}"
+            )
 
     async def __call__(self, request: Request, call_next: Next) -> Stream:
-        return await call_next(request)
+        if (wanted := self._wanted(request)) is None:
+            return await call_next(request)
+        grammar = await self._grammar(wanted)
+        request = replace(request, grammar=grammar)
+        warnings = self._warnings(wanted, grammar)
+        prompt, reasoning = request.prompt, self._formats.reasoning
+        if grammar and _bare(grammar) and wanted.start == "open" and prompt and reasoning:
+            # The worker writes the answer into the open thought, so it must not be read as one.
+            closed = replace(prompt, opening=prompt.opening + reasoning.close)
+            request = replace(request, prompt=closed)
+        stream = await call_next(request)
+        stream.warnings += warnings
+        if promises(wanted):
+            stream.pipe(Check(wanted, self._name, self._rescan(request)))
+        return stream
 
     async def grammar(self, request: Request) -> Grammar | None:
-        return None
+        wanted = self._wanted(request)
+        return await self._grammar(wanted) if wanted else None
 
     async def aclose(self) -> None:
-        pass
+        if self._compiler:
+            await self._compiler.aclose()
+
+    def _untagged(self, model: ModelSettings) -> str | None:
+        if model.grammar_backend != "xgrammar":
+            return f"has grammar_backend = {model.grammar_backend!r}"
+        if not self._builder.tagged:
+            return "has workers that take none"
+        if self._formats.tool and not self._builder.native:
+            return f"has the tool format {self._formats.tool.name!r}, which no tag can express"
+        return None
+
+    def _wanted(self, request: Request) -> Wanted | None:
+        choice, level = request.tool_choice, self._settings.strict_level
+        binding = level != "auto" or not choice.parallel or any(x.strict for x in request.tools)
+        chosen = choice.mode != "auto" or choice.names is not None
+        if not (request.constraint or chosen or (binding and request.tools)):
+            return None
+        allowed, forced = callees(request, level), choice.mode == "required"
+        if forced and not allowed:
+            raise InvalidRequest("A call is required, but no tool is allowed.", param="tool_choice")
+        state = self._formats.state(request.prompt.opening if request.prompt else "")
+        last = request.items[-1] if request.prefill and request.items else None
+        prefill = last.text if isinstance(last, Text) and state != "open" else ""
+        if prefill.strip() and self._formats.reasoning:
+            prefill = prefill.rpartition(self._formats.reasoning.closers[0])[2]
+        start: Start = "closed" if prefill.strip() else state
+        if request.raw is not None:
+            start = "raw"
+        elif self._gated and start != "closed":
+            start = "gated"
+        answer = None if forced else request.constraint
+        wanted = Wanted(allowed, forced, choice.parallel, answer, start, bool(prefill.strip()))
+        return self._continuable(wanted, prefill) if wanted.prefilled and not self._chat else wanted
+
+    def _continuable(self, wanted: Wanted, prefill: str) -> Wanted | None:
+        """A grammar begins at the first new token, so it cannot finish what a prefill began."""
+        if wanted.answer:
+            raise refusal("A prefilled answer cannot be constrained", wanted.param)
+        tool = self._builder.native
+        if (wanted.forced and not tool) or (tool and any(x in prefill for x in tool.openers)):
+            if promises(wanted):
+                raise refusal("A forced or strict call cannot follow this prefill", wanted.param)
+            return None
+        return wanted
+
+    async def _grammar(self, wanted: Wanted) -> Grammar | None:
+        key = msgspec.json.encode(wanted)
+        if len(key) > _MAX_BYTES:
+            raise refusal(f"The constraints are larger than {_MAX_BYTES} bytes", wanted.param)
+        return (self._built.get(key) or self._built.put(key, (await self._build(wanted),)))[0]
+
+    async def _build(self, wanted: Wanted) -> Grammar | None:
+        grammar = await asyncio.to_thread(screen if self._chat else self._builder.build, wanted)
+        if not (
+            grammar and self._compiler and (fault := await self._compiler.fault(grammar.value))
+        ):
+            return grammar
+        # A tool that is not strict must not get a request refused for a quirk of the compiler.
+        looser = replace(wanted, callees=tuple(map(unbound, wanted.callees)))
+        if looser == wanted:
+            raise refusal(f"xgrammar cannot compile this: {fault.rstrip('.')}", wanted.param)
+        return await self._build(looser)
+
+    def _warnings(self, wanted: Wanted, grammar: Grammar | None) -> list[str]:
+        warnings = []
+        if grammar is None and not self._chat and any(x.strict for x in wanted.callees):
+            warnings.append("strict tools are checked but not enforced on this model")
+        if grammar and _bare(grammar) and wanted.start == "open":
+            warnings.append("the grammar starts at the first token, so the model does not think")
+        if grammar and _bare(grammar) and wanted.callees and not grammar.tool_format:
+            warnings.append(f"no tool can be called under {wanted.param} on this model")
+        return warnings
+
+    def _rescan(self, request: Request) -> Callable[[], Scanner] | None:
+        thought_stays = not (self._reasoning and request.thinking.separate)
+        if request.raw is not None or (self._tool_calls and not thought_stays):
+            return None
+        opening = request.prompt.opening if request.prompt and thought_stays else ""
+        tool_format = request.grammar.tool_format if request.grammar else None
+        return lambda: self._formats.scanner(opening, request.tools, tool_format=tool_format)
+
+
+def _bare(grammar: Grammar) -> bool:
+    return grammar.kind != "structural_tag"

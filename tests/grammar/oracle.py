@@ -52,8 +52,8 @@ class Oracle:
         matcher = xgr.GrammarMatcher(self._compiled)
         return matcher.accept_string(text) and matcher.accept_token(END)
 
-    def draw(self, rng, start="", limit=4000):
-        """A random output. It leans to the characters that end things, and to those that trip."""
+    def draw(self, rng, start="", closers=(), limit=4000):
+        """A random output. Free text is mostly punctuation, and ends with one of `closers`."""
         matcher = xgr.GrammarMatcher(self._compiled)
         assert matcher.accept_string(start)
         output = bytearray(start.encode())
@@ -63,8 +63,14 @@ class Oracle:
             bits = np.unpackbits(mask.view(np.uint8), bitorder="little")
             allowed = np.flatnonzero(bits[: END + 1]).tolist()
             if len(allowed) > 60:
+                closer = rng.choice(closers) if closers and rng.random() < 0.1 else ""
+                if closer and matcher.accept_string(closer):
+                    output += closer.encode()
+                    continue
                 allowed = [token for token in allowed if token in _LIKELY] or allowed
             token = rng.choice(allowed)
+            if token == ord("u") and output.endswith(b"\\"):
+                continue  # xgrammar would go on to allow half a surrogate pair.
             if token == END:
                 return output.decode()
             assert matcher.accept_token(token)
@@ -72,4 +78,4 @@ class Oracle:
         raise AssertionError(f"the grammar did not end: {output[:300]!r}")
 
 
-_LIKELY = {*b'ab1 \n"\\<>{}[],:', END}
+_LIKELY = {*b"ab1 \n'\"\\<>{}[],:", END}

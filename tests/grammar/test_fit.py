@@ -115,7 +115,7 @@ def test_a_strict_schema_is_enforced(schema, good, bad):
     for _ in range(5):
         text = grammar.draw(rng)
         found = violation(schema, text)
-        assert found is None or "out of range" in found or "surrogate" in found, text
+        assert found is None or "out of range" in found, text
 
 
 def test_the_formats_of_pydantic_and_zod_are_enforced():

@@ -1,0 +1,65 @@
+"""Arguments as nested elements. xgrammar's own style for them refuses any object that is open."""
+
+from proxy.core.request import Json
+from proxy.formats.syntax import ElementSyntax
+from proxy.grammar import tags
+from proxy.grammar.arguments.parts import branches, constants, raw_string, undeclared
+from proxy.grammar.fit import Fitted
+from proxy.grammar.schema import Node
+from proxy.grammar.tags import Piece
+
+_DEPTH = 8
+_ANY_KEY = r"[^\s<>/]+"
+_BEYOND = ("minProperties", "maxProperties", "propertyNames", "patternProperties")
+
+
+class Elements:
+    def __init__(self, syntax: ElementSyntax, schema: Fitted) -> None:
+        self._syntax = syntax
+        self._open, self._close = syntax.prefix + "<", syntax.prefix + "</"
+        self._schema = schema
+
+    def members(self, node: Json, closer: str, path: str = "#", depth: int = 0) -> Piece:
+        """An object's elements, which run up to `closer`."""
+        declared, others = node.get("properties", {}), undeclared(node, _ANY_KEY)
+        if others and others[1] is True and not declared:
+            return tags.optional(self._open, others[0], ">", tags.text([closer]))
+        pieces: list[Piece] = []
+        for name, value in declared.items():
+            piece = self._element(name, value, f"{path}/properties/{name}", depth)
+            pieces.append(piece if name in node.get("required", ()) else tags.optional(piece))
+        if others:
+            further = self._element(*others, f"{path}/additionalProperties", depth)
+            pieces.append(tags.repeat(further))
+        return tags.sequence(*pieces)
+
+    def _element(self, key: Piece, node: Node, path: str, depth: int) -> Json:
+        closer = f"{self._close}{key}>" if isinstance(key, str) else self._close
+        forms = (self._value(one, closer, path, depth + 1) for one in branches(self._schema, node))
+        return tags.sequence(self._open, key, ">", tags.either(forms), self._close, key, ">")
+
+    def _value(self, node: Json, closer: str, path: str, depth: int) -> Piece:
+        kind = node.get("type")
+        if values := constants(node):
+            return tags.either(map(self._syntax.write, values))
+        if kind == "string":
+            return raw_string(self._schema, node, self._syntax.prefix, path)
+        if kind in ("integer", "number"):
+            return tags.json_value(node)
+        if beyond := next((key for key in _BEYOND if key in node), None):
+            self._schema.cannot(f"`{beyond}`, in this model's call syntax,", path)
+        elif node and depth > _DEPTH:
+            self._schema.cannot(f"recursion or over {_DEPTH} levels, in this model's calls,", path)
+        elif kind == "object":
+            return self.members(node, closer, path, depth)
+        elif kind == "array":
+            return self._items(node, f"{path}/items", depth)
+        return tags.text([closer])
+
+    def _items(self, node: Json, path: str, depth: int) -> Piece:
+        first = [self._element("item", x, path, depth) for x in node.get("prefixItems", ())]
+        if "items" not in node:
+            return tags.sequence(*first)
+        least, most = max(node.get("minItems", 0) - len(first), 0), node.get("maxItems")
+        item = self._element("item", node["items"], path, depth)
+        return tags.sequence(*first, tags.repeat(item, least, most and most - len(first)))

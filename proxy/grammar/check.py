@@ -1,0 +1,103 @@
+"""Holding finished output to what was promised, since a worker may not have.
+
+A reply that was cut off, by its length or by the client's stop string, breaks no promise.
+"""
+
+from collections.abc import Callable
+
+from proxy.core.errors import WorkerFailed
+from proxy.core.events import CallEnd, Event, Finish, Span, TextDelta
+from proxy.formats import Scanner
+from proxy.grammar.validation import violation
+from proxy.grammar.wanted import Wanted
+from proxy.telemetry import tracing
+from proxy.telemetry.metrics import VALIDATION_FAILURES
+
+_MAX_CHARS = 8 * 1024 * 1024
+
+
+class Violation(WorkerFailed):
+    code = "constraint_violated"
+
+
+def promises(wanted: Wanted) -> bool:
+    return _whole_reply(wanted) or any(callee.strict for callee in wanted.callees)
+
+
+def _whole_reply(wanted: Wanted) -> bool:
+    answer = wanted.answer
+    checked = answer and answer.strict and answer.kind in ("json_schema", "json_object", "choice")
+    return bool(wanted.forced or checked)
+
+
+class Check:
+    """A `Transform` that changes nothing, and raises `Violation`."""
+
+    def __init__(self, wanted: Wanted, model: str, rescan: Callable[[], Scanner] | None) -> None:
+        """`rescan` reads the markup that a disabled middleware leaves in the content."""
+        self._wanted = wanted
+        self._model = model
+        self._rescan = rescan
+        self._strict = {callee.name: callee.schema for callee in wanted.callees if callee.strict}
+        self._room = _MAX_CHARS if _whole_reply(wanted) else -1
+        self._text: list[str] = []
+        self._called = False
+        self._unfinished = ""
+
+    def feed(self, events: list[Event]) -> list[Event]:
+        for event in events:
+            if type(event) is TextDelta:
+                if self._room >= 0:
+                    self._room -= len(event.text)
+                    self._text.append(event.text)
+            elif type(event) is CallEnd:
+                self._call(event)
+            elif (
+                type(event) is Finish and event.reason in ("stop", "tool_calls") and not event.stop
+            ):
+                self._reply()
+        return events
+
+    def finish(self) -> list[Event]:
+        return []
+
+    def _call(self, end: CallEnd) -> None:
+        self._called = True
+        name = end.call.name
+        if name not in self._strict:
+            return
+        if not end.complete:
+            self._unfinished = name
+        elif why := violation(self._strict[name], end.call.arguments, formats=True):
+            self._fail("strict_call", f"The model's call to {name!r} breaks its schema", why)
+
+    def _reply(self) -> None:
+        if self._unfinished:
+            what = f"The model's call to {self._unfinished!r} breaks its schema"
+            self._fail("strict_call", what, "not valid JSON")
+        if self._called or self._room < 0:
+            return
+        text = "".join(self._text)
+        if self._rescan and (self._wanted.forced or self._fault(text)):
+            scanner = self._rescan()
+            events = scanner.feed(text) + scanner.finish(cut=False)
+            if any(type(event) is Span and event.owner == "call" for event in events):
+                return
+            text = "".join(event.text for event in events if type(event) is TextDelta)
+        if self._wanted.forced:
+            self._fail("forced_call", "The model made no call", "the tool choice requires one")
+        if why := self._fault(text):
+            self._fail("answer", "The model's answer breaks its constraint", why)
+
+    def _fault(self, text: str) -> str | None:
+        answer = self._wanted.answer
+        assert answer
+        if answer.kind != "choice":
+            return violation(answer.value, text, formats=True)
+        chosen = text.strip() in map(str.strip, answer.value)
+        return None if chosen else "it is none of the choices"
+
+    def _fail(self, kind: str, what: str, why: str) -> None:
+        VALIDATION_FAILURES.labels(self._model, kind).inc()
+        tracing.note("constraint violated", kind=kind)
+        raise Violation(f"{what}: {why}.")

@@ -1,0 +1,71 @@
+"""What a request asks of a grammar, and nothing else of it: equal wants share one grammar."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from proxy.core.request import Constraint, Json, Request, Tool
+
+Start: TypeAlias = Literal["open", "undecided", "gated", "closed", "raw"]
+"""Where the grammar begins: in a thought, before a possible one, after one that the worker waits
+out, in the reply proper, or in a completion, which has no markup."""
+Level: TypeAlias = Literal["auto", "function", "parameter"]
+
+_ANY_OBJECT = {"type": "object"}
+_NOTHING = {"type": "object", "additionalProperties": False}
+_MORE_KEYS = (
+    *("required", "additionalProperties", "patternProperties", "propertyNames", "minProperties"),
+    *("$ref", "allOf", "anyOf", "oneOf", "not", "if"),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Callee:
+    name: str
+    schema: Json
+    strict: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Wanted:
+    callees: tuple[Callee, ...]
+    """With none, no call may be written."""
+    forced: bool
+    parallel: bool
+    answer: Constraint | None
+    start: Start
+    prefilled: bool
+    """The prompt already holds the start of the answer."""
+
+    @property
+    def param(self) -> str:
+        """The field to blame when the whole is refused."""
+        return self.answer.param if self.answer else "tools"
+
+
+def callees(request: Request, level: Level) -> tuple[Callee, ...]:
+    """The tools that may be called, each with as much of its schema as binds."""
+    choice = request.tool_choice
+    forced = choice.mode == "required"
+    return tuple(
+        _callee(tool, level == "parameter" or (forced and tool.strict is None))
+        for tool in request.tools
+        if choice.allows(tool.name)
+    )
+
+
+def _callee(tool: Tool, bind: bool) -> Callee:
+    given = tool.parameters or {}
+    # `{"type": "object"}` says nothing, while empty `properties` is how clients write "none".
+    empty = not given or given.get("properties") == {}
+    if empty and all(given.get(key, False) in (False, []) for key in _MORE_KEYS):
+        return Callee(tool.name, _NOTHING, bool(tool.strict))
+    if tool.strict or bind:
+        return Callee(tool.name, given, bool(tool.strict))
+    return Callee(tool.name, _ANY_OBJECT)
+
+
+def unbound(callee: Callee) -> Callee:
+    """The same, with any arguments unless it is strict."""
+    return (
+        callee if callee.strict or callee.schema is _NOTHING else Callee(callee.name, _ANY_OBJECT)
+    )
