@@ -5,7 +5,7 @@ from tests.harness import call
 
 
 async def test_the_three_apis_ask_and_answer_alike(tmp_path):
-    script = think("Two cities.") + "Checking.\n" + call("weather", city="Oslo")
+    script = think("Two cities.") + "Checking." + call("weather", city="Oslo")
     script += "\n" + call("weather", city="Åre")
     calls = [("weather", {"city": "Oslo"}), ("weather", {"city": "Åre"})]
     expected = ("Two cities.", "Checking.", calls)

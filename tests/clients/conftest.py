@@ -31,7 +31,7 @@ async def rig(tmp_path):
     async with rigged(
         tmp_path,
         # The scripted model has a token for each byte, and these agents' prompts are long.
-        model={"context_length": 400_000, "aliases": ["gpt-5.5"]},
+        model={"context_length": 150_000, "aliases": ["gpt-5.5"]},
         server={"api_keys": ["alice"]},
         mcp={"servers": {"ledger": LEDGER | {"attach": "always"}}},
     ) as rig:

@@ -47,6 +47,7 @@ async def test_python_agents(rig, run, installed, agent):
 CODEX = """
 model = "{model}"
 model_provider = "proxy"
+model_context_window = 150000
 check_for_update_on_startup = false
 analytics.enabled = false
 feedback.enabled = false
@@ -83,18 +84,11 @@ async def test_codex(rig, run, installed, project, tmp_path, model, write):
     assert (project / "copy.txt").read_text() == "pelican\n"
 
 
-async def test_claude_code(rig, run, installed, project):
-    word, copy = project / "word.txt", project / "copy.txt"
-    word.write_text("PELICAN\n")
-    rig.worker.queue(
-        ADD,
-        think("First the word.") + call("Read", file_path=str(word)),
-        call("Write", file_path=str(copy), content="pelican\n"),
-        "Copied.",
-    )
-    answer = await run(
+@pytest.fixture
+def claude_code(rig, run, installed):
+    return lambda task: run(
         installed("lib/*/site-packages/claude_agent_sdk/_bundled/claude"),
-        *("--print", "Copy word.txt.", "--permission-mode", "acceptEdits"),
+        *("--print", task, "--permission-mode", "acceptEdits"),
         ANTHROPIC_BASE_URL=rig.url,
         ANTHROPIC_API_KEY="alice",
         ANTHROPIC_MODEL="m",
@@ -103,9 +97,35 @@ async def test_claude_code(rig, run, installed, project):
         DISABLE_TELEMETRY="1",
         DISABLE_AUTOUPDATER="1",
     )
-    assert answer == "Copied."
+
+
+async def test_claude_code(rig, claude_code, project):
+    word, copy = project / "word.txt", project / "copy.txt"
+    word.write_text("PELICAN\n")
+    rig.worker.queue(
+        ADD,
+        think("First the word.") + call("Read", file_path=str(word)),
+        call("Write", file_path=str(copy), content="pelican\n"),
+        "Copied.",
+    )
+    assert await claude_code("Copy word.txt.") == "Copied."
     assert_remembered(rig, "sum=42", "First the word.", "PELICAN")
     assert copy.read_text() == "pelican\n"
-    assert "billing" not in rig.prompt.split("<tools>")[0][:200]
+    assert "x-anthropic-billing-header" not in rig.prompt
     *_, before, last = rig.worker.requests
     assert last.cached_tokens > 0.9 * len(before.ids)
+
+
+async def test_claude_code_compacts_when_the_context_is_full(rig, claude_code, project):
+    def respond(request):
+        if "<summary>" in request.text[-10_000:]:
+            return "<summary>The pages are read.</summary>"
+        if "The pages are read." in request.text:
+            return "Finished."
+        page = project / f"{len(rig.worker.requests)}.txt"
+        page.write_text(f"{page.name} of the long book\n" * 1000)
+        return call("Read", file_path=str(page))
+
+    rig.worker.respond = respond
+    # The window that it assumes is larger than the model's, so only the refusal can tell it.
+    assert await claude_code("Read the book.") == "Finished."

@@ -55,11 +55,11 @@ class _SearchResult(Struct):
 
 
 def system_items(content: str | list[Json], path: str, warnings: list[str]) -> list[Item]:
-    text, media = joined(
+    parts = (
         part.partition("\n")[2] if isinstance(part, str) and part.startswith(_BILLING) else part
         for part in _parts(content, path, warnings)
     )
-    text = text.lstrip("\n")
+    text, media = joined(filter(None, parts))
     if media:
         raise invalid(path, "A system prompt holds only text.")
     return [Text("system", text)] if text else []

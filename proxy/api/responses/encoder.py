@@ -127,8 +127,14 @@ class ResponseEncoder:
 
     async def _store(self) -> None:
         save, self._save = self._save, None
-        if save is not None:
+        if save is None:
+            return
+        try:
             await save(self._response)
+        except ProxyError as error:
+            # The SDKs resend a request that failed, which would run its MCP calls again.
+            error.retry = all(item["type"] != "mcp_call" for item in self._output)
+            raise
 
     def _other(self, event: Event) -> None:
         match event:
@@ -153,8 +159,9 @@ class ResponseEncoder:
                 self._finish(event)
 
     def _parts_rounds(self, text: str) -> bool:
-        """The MCP loop's break between two rounds' texts, which an item of its own makes idle."""
-        return text == "\n\n" and bool(self._output) and self._output[-1]["type"] != "message"
+        """The MCP loop's break between two rounds' texts, which a new item does not need."""
+        in_message = self._open is not None and self._open.kind == "message"
+        return text == "\n\n" and bool(self._output) and not in_message
 
     def _current(self, kind: str) -> _Open:
         current = self._open

@@ -28,10 +28,10 @@ def text(words):
 
 
 async def test_thinking_text_and_calls_go_out_and_come_back(rig):
-    script = think("Hm.") + "100% sure.\n" + call("weather", city="Oslo") + "\n" + call("clock")
+    script = think("Hm.") + "100% sure." + call("weather", city="Oslo") + "\n" + call("clock")
     first = await rig.message(script, tools=[WEATHER, CLOCK])
     thought, said, weather, clock = first.content
-    assert (thought.thinking, said.text.strip()) == ("Hm.", "100% sure.")
+    assert (thought.thinking, said.text) == ("Hm.", "100% sure.")
     assert (weather.input, clock.input, first.stop_reason) == ({"city": "Oslo"}, {}, "tool_use")
     results = [
         text("Hurry."),
@@ -41,7 +41,7 @@ async def test_thinking_text_and_calls_go_out_and_come_back(rig):
     history = [user("Hi"), assistant(first.content), user(results)]
     second = await rig.message("Wet.", messages=history, tools=[WEATHER, CLOCK])
     assert second.stop_reason == "end_turn"
-    assert script in rig.prompt
+    assert script.replace("sure.", "sure.\n") in rig.prompt
     assert rig.prompt.index("rain") < rig.prompt.index("noon") < rig.prompt.index("Hurry.")
 
 

@@ -176,3 +176,13 @@ async def test_credentials_are_neither_echoed_nor_stored(tmp_path):
     stored = b"".join(path.read_bytes() for path in tmp_path.glob("store.db*"))
     assert response.id.encode() in stored
     assert b"hush" not in stored and "hush" not in str(rig.events)
+
+
+async def test_a_full_store_does_not_invite_a_second_run(tmp_path):
+    store = {"path": str(tmp_path / "store.db"), "max_mb": 0.0001}
+    async with rigged(tmp_path, store=store, mcp={"servers": {"ledger": LEDGER}}) as rig:
+        rig.worker.queue(call("record", entry="x"), "Done.")
+        with pytest.raises(openai.InternalServerError, match="store"):
+            patient = rig.openai.with_options(max_retries=2)
+            await patient.responses.create(model="m", input="Hi", tools=[FREE])
+        assert len(rig.worker.requests) == 2

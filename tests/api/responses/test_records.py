@@ -13,7 +13,7 @@ from tests.harness import call
 
 pytestmark = shared_loop
 
-ALICE = hashlib.sha256(b"alice").hexdigest()[:32]
+ALICE = hashlib.sha256(b"proxy caller\0alice").hexdigest()[:32]
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
