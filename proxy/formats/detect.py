@@ -43,6 +43,8 @@ Score: TypeAlias = tuple[float, ...]
 
 _SLOT = re.compile(r"\{\w+\}")
 _WORD = re.compile(r"<[^<>\s]+>?|\w+")
+_TAG = re.compile(r"<[^<>\s]+>")
+_SHIPPED = frozenset({"response_template", "hf"})
 _MOST = 0.75
 
 
@@ -74,20 +76,25 @@ class Choice(Generic[F]):
 def detect(
     evidence: Evidence, registry: Registry, tool_name: str, reasoning_name: str
 ) -> tuple[Choice[ToolFormat | OpaqueFormat], Choice[ReasoningFormat]]:
-    """Each name is a format's, "passthrough" or "auto"."""
+    """Each name is a format's, "passthrough", "response_template" or "auto"."""
     shipped, note = Formats(None, None), ""
-    if evidence.response_template and "auto" in (tool_name, reasoning_name):
+    demanded = not _SHIPPED.isdisjoint((tool_name, reasoning_name))
+    if demanded and not evidence.response_template:
+        raise ConfigError("the model's tokenizer_config.json has no response_template")
+    if evidence.response_template:
         try:
             shipped = from_response_template(evidence.response_template)
         except ConfigError as error:
+            if demanded:
+                raise
             note = f" (its response_template is not used: {error})"
 
     def choose(
         name: str, named: Callable[[str], T | None], own: T | None, find: Callable[[], Choice[T]]
     ) -> Choice[T]:
-        if name != "auto":
+        if name != "auto" and name not in _SHIPPED:
             return Choice(named(name), "set in the configuration")
-        if own is not None:
+        if own is not None or name in _SHIPPED:
             return Choice(own, "the model ships a response_template")
         found = find()
         return replace(found, reason=found.reason + note)
@@ -111,12 +118,14 @@ def _tool(evidence: Evidence, registry: Registry) -> Choice[ToolFormat | OpaqueF
         read = (output for output in called(call) if _reads(format, output))
         return max(map(format.likeness, read), default=())
 
+    def opens(format: ToolFormat) -> Score:
+        return (1,) * any(opener in text for opener in format.openers)
+
     def marked(format: ToolFormat) -> Score:
         # A template's instructions have placeholders where the exact literals have none.
         words = set(_WORD.findall(_SLOT.sub(" ", " ".join(format.templates))))
         share = sum(word in text for word in words) / max(len(words), 1)
-        present = share >= _MOST and any(opener in text for opener in format.openers)
-        return (share, *format.likeness(text)) if present else ()
+        return (share, *format.likeness(text)) if share >= _MOST and opens(format) else ()
 
     tests: dict[str, Callable[[ToolFormat], Score]] = {
         "it reads back a call that the chat template wrote": read_back
@@ -124,6 +133,7 @@ def _tool(evidence: Evidence, registry: Registry) -> Choice[ToolFormat | OpaqueF
     # If the template writes calls that no format reads, a look-alike would misread the model too.
     if not called(PROBE_CALL):
         tests["its markers are in the chat template"] = marked
+        tests["its opening marker is in the chat template"] = opens
         tests["the model's name suggests it"] = lambda format: (1,) * evidence.suggests(format)
     for reason, test in tests.items():
         scores = [test(format) for format in known]
@@ -138,7 +148,14 @@ def _tool(evidence: Evidence, registry: Registry) -> Choice[ToolFormat | OpaqueF
 
 def _reads(format: ToolFormat, output: str) -> bool:
     scanner = Formats(format, None).scanner("", [PROBE_TOOL])
-    spans = [e for e in (*scanner.feed(output), *scanner.finish(False)) if isinstance(e, Span)]
+    events = [*scanner.feed(output), *scanner.finish(False)]
+    # Readers forgive missing markup, and find bare JSON inside markup that they do not know.
+    first = _TAG.search(format.write([PROBE_CALL]))
+    if format.marked and first and first[0] not in output:
+        return False
+    if not format.marked and _TAG.sub("", output).lstrip()[:1] not in ("{", "["):
+        return False
+    spans = [event for event in events if isinstance(event, Span)]
     ends = [event for span in spans for event in span.events if isinstance(event, CallEnd)]
     read = [(end.call.name, json.loads(end.call.arguments)) for end in ends if end.complete]
     return read == [(PROBE_CALL.name, json.loads(PROBE_CALL.arguments))]
@@ -153,8 +170,9 @@ def _reasoning(evidence: Evidence, registry: Registry, tool: str) -> Choice[Reas
         "its markers are in the chat template": lambda format: (
             format.open.strip() in text and format.close.strip() in text
         ),
+        # A closer such as Harmony's `<|end|>` ends whole turns in other families.
         "one of its markers is in the chat template": lambda format: (
-            format.open.strip() in text or format.close.strip() in text
+            format.open.strip() in text or ("think" in format.close and format.close in text)
         ),
         "the model's name suggests it": evidence.suggests,
     }

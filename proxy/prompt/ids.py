@@ -6,6 +6,9 @@ from typing import Any, Self
 
 from google.protobuf.descriptor_pb2 import SourceCodeInfo
 
+_AT_ONCE = 8192
+"""Packing holds the GIL, so it goes in steps of well under a millisecond."""
+
 
 class TokenIds(Sequence[int]):
     """Immutable, and equal to any sequence of the same ids."""
@@ -21,7 +24,9 @@ class TokenIds(Sequence[int]):
     def of(cls, ids: Sequence[int]) -> Self:
         if isinstance(ids, cls):
             return ids
-        # Any message with one packed field will do; it packs ten times faster than Python.
+        if len(ids) > _AT_ONCE:
+            return cls.join(cls.of(ids[at : at + _AT_ONCE]) for at in range(0, len(ids), _AT_ONCE))
+        # Any message with one packed field will do; protobuf packs it faster than Python can.
         field = SourceCodeInfo.Location(path=ids).SerializeToString()
         start = 2  # past the tag and the length
         while field and field[start - 1] & 0x80:

@@ -29,11 +29,21 @@ class _Generation(Extension):
 
 
 class _Environment(ImmutableSandboxedEnvironment):
+    """The sandbox's own answers, reached faster. Its checks are most of a template's cost."""
+
+    _safe: dict[tuple[type, str], bool] = {}
+
     def getattr(self, obj: Any, attribute: str) -> Any:
-        # The same answer without an exception, for what templates do most: `message.role`.
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        # Asked only of attributes that exist, so there are few.
+        key = (type(obj), attr)
+        if key not in self._safe:
+            self._safe[key] = super().is_safe_attribute(obj, attr, value)
+        return self._safe[key]
 
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))

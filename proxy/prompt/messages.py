@@ -26,8 +26,6 @@ from proxy.prompt.quirks import THOUGHT_PART, Quirks, with_thought
 _RAW, _BEFORE = new_mark(), new_mark()
 _RAW_MARK = re.compile(rf'\{{\s*"arguments":\s*"{_RAW}(\d{{9}})"\s*\}}|{_RAW}(\d{{9}})')
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
-_LEAD = 200
-"""How far before a call's name its markup may start."""
 
 
 class Conversation:
@@ -74,12 +72,9 @@ class Conversation:
         parts = [first]
         for part in rest:
             index = int(part[:9])
-            before, start = parts[-1], self._quirks.call_start or ""
-            at = before.rfind(start, max(0, len(before) - _LEAD))
-            if at >= 0:
-                # Results may repeat a call's name, and with it the mark.
-                parts[-1] = before[:at] + self._held[index] + before[at:]
-                self._held[index] = ""
+            before, start, lead = parts[-1].rpartition(self._quirks.call_start or " ")
+            parts[-1] = before + self._held[index] + start + lead
+            self._held[index] = ""  # a result may repeat the call's name, and with it the mark
             parts.append(part[9:])
         return _RAW_MARK.sub(lambda mark: self._held[int(mark[1] or mark[2])], "".join(parts))
 
@@ -184,12 +179,12 @@ class Conversation:
             if speaks and role == last["role"] and not quirks.repeats and "tool_calls" not in last:
                 taken[-1] = last | message | {"content": _join(last["content"], message["content"])}
                 continue
-            if role == "assistant" and not quirks.assistant_first:
-                if all(earlier["role"] == "system" for earlier in taken):
-                    taken.append(say("user", ""))
-            elif role == "user" and not quirks.user_after_calls:
-                if last["role"] == "tool" or "tool_calls" in last:
-                    taken.append(say("assistant", quirks.silence))
+            first = role == "assistant" and all(m["role"] == "system" for m in taken)
+            after_calls = last["role"] == "tool" or "tool_calls" in last
+            if first and not quirks.assistant_first:
+                taken.append(say("user", ""))
+            elif role == "user" and not quirks.user_after_calls and after_calls:
+                taken.append(say("assistant", quirks.silence))
             taken.append(message)
         return taken
 

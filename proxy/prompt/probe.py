@@ -2,7 +2,7 @@
 
 import json
 import re
-from os.path import commonprefix
+from itertools import takewhile
 
 from proxy.core.items import Call
 from proxy.core.request import Json, Tool
@@ -80,9 +80,14 @@ class Probe:
         head = self.render([USER], True, **variables).partition(ASK)[2]
         tail = self.reply(say("assistant", ANSWER), **variables).partition(ANSWER)[2]
         atoms = _PIECE.findall(self.reply(message, **variables))
-        atoms = atoms[len(commonprefix([atoms, _PIECE.findall(head)])) :]
-        frame = commonprefix([atoms[::-1], _PIECE.findall(tail)[::-1]])
-        return "".join(atoms[: len(atoms) - len(frame)])
+        atoms = past_shared(atoms, _PIECE.findall(head))
+        return "".join(past_shared(atoms[::-1], _PIECE.findall(tail)[::-1])[::-1])
+
+
+def past_shared(atoms: list[str], others: list[str]) -> list[str]:
+    """What is left of `atoms` from where they first differ from `others`."""
+    shared = takewhile(lambda pair: pair[0] == pair[1], zip(atoms, others, strict=False))
+    return atoms[len(list(shared)) :]
 
 
 def _offer(tool: Tool) -> Json:

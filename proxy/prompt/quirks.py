@@ -4,7 +4,6 @@ Every field is true, or at its default, for a template that renders any conversa
 """
 
 from dataclasses import dataclass, replace
-from itertools import dropwhile, zip_longest
 from typing import Literal
 
 from proxy.core.request import Json
@@ -25,6 +24,7 @@ from proxy.prompt.probe import (
     VALUE,
     Probe,
     calling,
+    past_shared,
     result,
     say,
 )
@@ -93,12 +93,13 @@ def learn(probe: Probe, formats: Formats, thinking: Json) -> Quirks:
         and probe.shows([USER, answer, say("assistant", DONE), again], ANSWER, DONE),
         assistant_first=probe.shows([answer, USER], ANSWER)
         and probe.shows([*round, answer, USER] if quirks.results else [call, USER], said),
-        without_user=probe.shows([system], RULE),
+        without_user=probe.shows([system], RULE)
+        and (not probe.lists_tools or probe.shows([system], CALL.name)),
         user_after_calls=probe.shows([USER, *round, again], AGAIN),
         silence="" if probe.shows([USER, say("assistant", ""), again]) else " ",
         thought=thought,
         thought_with_text=probe.shows([USER, both, *round[1:]], **thinking),
-        stray_results=probe.shows([USER, answer, answered], RESULT),
+        stray_results=probe.shows([USER, answer, answered, answer], RESULT),
     )
 
 
@@ -150,9 +151,8 @@ def _call_start(probe: Probe, formats: Formats, call: Json) -> str | None:
     openers = formats.tool.openers if isinstance(formats.tool, ToolFormat) else ()
     if present := [opener for opener in openers if opener in lead]:
         return min(present, key=lead.index)
-    pairs = zip_longest(ATOM.findall(lead), ATOM.findall(probe.reply(say("assistant", ANSWER))))
-    start: str | None = next(dropwhile(lambda pair: pair[0] == pair[1], pairs), [None])[0]
-    return start
+    answer = probe.reply(say("assistant", ANSWER))
+    return next(iter(past_shared(ATOM.findall(lead), ATOM.findall(answer))), None)
 
 
 def _thought_key(probe: Probe, formats: Formats, round: list[Json], thinking: Json) -> str | None:

@@ -18,6 +18,8 @@ from proxy.prompt.probe import ATOM
 
 _MARK = new_mark()
 _ARGUMENTS = f'{{"mark": {_MARK}}}'
+_SLACK = 100
+"""How many characters a template may add to the end of a call."""
 
 
 def resume(
@@ -25,7 +27,7 @@ def resume(
 ) -> Prompt | None:
     """None if the earlier prompt cannot be extended."""
     earlier = previous.request
-    if earlier.prompt is None or (request.tools and request.tools != earlier.tools):
+    if earlier.prompt is None or any(tool not in earlier.tools for tool in request.tools):
         return None
     found = _after_calls(model, request, earlier)
     if found is None:
@@ -65,9 +67,6 @@ def _after_calls(model: Model, request: Request, earlier: Request) -> tuple[str,
     if len(parts) <= ending.count(closer) or len("".join(parts[:-1])) > len(ending) + _SLACK:
         return None
     return closer, parts[-1], opening
-
-
-_SLACK = 100
 
 
 def _meet(model: Model, output: Sequence[int], closer: str, rest: str) -> tuple[Sequence[int], str]:

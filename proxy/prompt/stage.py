@@ -95,5 +95,8 @@ def _is_short(request: Request) -> bool:
         if size > _INLINE_SIZE:
             return False
     if request.tools or request.template_args:
-        size += len(msgspec.json.encode((request.tools, request.template_args)))
+        try:
+            size += len(msgspec.json.encode((request.tools, request.template_args)))
+        except (RecursionError, UnicodeEncodeError):
+            return False  # rendering says what is wrong
     return size <= _INLINE_SIZE

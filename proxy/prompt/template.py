@@ -21,7 +21,7 @@ from proxy.prompt.messages import Conversation
 from proxy.prompt.probe import ASK, ATOM, CALL, RESULT, THOUGHT, USER, Probe, say
 from proxy.prompt.quirks import learn
 from proxy.prompt.thinking import Switches, settle
-from proxy.prompt.tools import SHAPES, describe
+from proxy.prompt.tools import SHAPES, as_sent, describe
 
 _PREFILL_END = new_mark() + " "
 """The space shows whether the template trims."""
@@ -41,7 +41,7 @@ class Template:
         self.quirks = learn(probe, formats, self.switches.on)
         self._thinking = settle(Thinking(), configured)
         self._variables = probe.no_tools | self.switches.variables(self._thinking) | configured
-        self._tools = Cache[list[Json]]("tools", _TOOL_CACHE_BYTES)
+        self._tools = Cache[tuple[Json, str]]("tools", _TOOL_CACHE_BYTES)
         self._own = re.compile(any_of(()))
         self._openings = dict(self._learn_openings(probe, items) for items in (_ROUND[:1], _ROUND))
         """By the last message's role, the generation prompts that thinking chooses among."""
@@ -99,29 +99,30 @@ class Template:
         cut = cut if rest.startswith(" ") else cut.rstrip()
         history = text[: len(text) - len(opening)]
         if cut.startswith(history):
-            return cut, cut[len(history) :]
-        # The template rewrote earlier turns, now that another follows them.
-        start = cut.rfind(self._header) if self._header else -1
-        return cut, cut[start:] if start >= 0 else self._conversation().own_text(reply.text)
+            start = len(history)
+        elif not self._header or (start := cut.rfind(self._header)) < 0:
+            start = len(cut) - len(self._conversation().own_text(reply.text))
+        if self._formats.state(cut[start:]) == "open" and request.thinking.enabled is not False:
+            # Nemotron Nano v2 would put the start of the answer inside a thought.
+            return self._prefilled(replace(request, thinking=Thinking(enabled=False)), reply)
+        return cut, cut[start:]
 
     def _render(self, request: Request, prompt: bool = True) -> tuple[str, str]:
         """The text, and the role of its last message."""
+        if reserved := self._jinja.reserved.intersection(request.template_args):
+            raise InvalidRequest(
+                f"template arguments cannot set {', '.join(sorted(reserved))}",
+                param="template_args",
+            )
         thinking = settle(request.thinking, request.template_args)
-        variables = self._variables
-        if thinking.enabled is not None or request.template_args:
-            if reserved := self._jinja.reserved.intersection(request.template_args):
-                raise InvalidRequest(
-                    f"template arguments cannot set {', '.join(sorted(reserved))}",
-                    param="template_args",
-                )
-            asked = self.switches.variables(thinking) | request.template_args
-            variables = variables | {key: self._escaper.data(arg) for key, arg in asked.items()}
         command = self.switches.command(self._thinking if thinking.enabled is None else thinking)
 
         def attempt(tools: Json, preamble: str) -> tuple[str, str]:
+            asked = self.switches.variables(thinking) | request.template_args
+            escaped = {name: self._escaper.data(value) for name, value in asked.items()}
             conversation = self._conversation()
-            messages = conversation.messages(request.items, (preamble + command).strip())
-            text = self._jinja.render(messages, variables | tools, prompt=prompt)
+            messages = conversation.messages(request.items, f"{preamble}\n{command}".strip())
+            text = self._jinja.render(messages, self._variables | escaped | tools, prompt=prompt)
             return conversation.restore(text), messages[-1]["role"]
 
         try:
@@ -139,23 +140,21 @@ class Template:
     def _with_tools(
         self, tools: Sequence[Tool], attempt: Callable[[Json, str], tuple[str, str]]
     ) -> tuple[str, str]:
-        """Offer the tools in the richest shape that the template gets through."""
+        """Offer the tools in the richest way that the template gets through."""
         key = msgspec.json.encode(tools)
-        if self.lists_tools:
-            if (shaped := self._tools.get(key)) is not None:
-                return attempt({"tools": shaped}, "")
-            for shape in SHAPES:
-                shaped = [self._escaper.data(shape(tool)) for tool in tools]
-                try:
-                    rendered = attempt({"tools": shaped}, "")
-                except (Refusal, InvalidRequest):
+        if known := self._tools.get(key):
+            return attempt(*known)
+        for shape in (*(SHAPES if self.lists_tools else ()), None):
+            shaped = [self._escaper.data((shape or as_sent)(tool)) for tool in tools]
+            offer = ({"tools": shaped}, "") if shape else ({}, describe(shaped, self._formats))
+            try:
+                rendered = attempt(*offer)
+                break
+            except Exception as error:
+                if shape is None or isinstance(error, Refusal | InvalidRequest):
                     raise
-                except Exception:
-                    continue
-                self._tools.put(key, shaped, len(key) * _OBJECT_BYTES)
-                return rendered
-        shaped = [self._escaper.data(SHAPES[0](tool)) for tool in tools]
-        return attempt({}, describe(shaped, self._formats) + "\n")
+        self._tools.put(key, offer, len(key) * _OBJECT_BYTES)
+        return rendered
 
     def _conversation(self) -> Conversation:
         return Conversation(self.quirks, self._formats, self._escaper, self._own)
@@ -177,7 +176,7 @@ class Template:
         return messages[-1]["role"], sorted(found, key=len, reverse=True)
 
     def _learn_own_markers(self, probe: Probe) -> re.Pattern[str]:
-        """The markers that an assistant's text may hold: the formats', but none that ends a turn."""
+        """What an assistant's text may hold: the formats' markers, but none that frames a turn."""
         end = ATOM.findall(probe.render([USER], False).partition(ASK)[2])[:1]
         frame = {*end, self._header, self._jinja.tokens.get("eos_token")} - {"", None}
         markers = [m for m in self._formats.markers if frame.isdisjoint(ATOM.findall(m))]

@@ -80,10 +80,16 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 class _HuggingFace:
     def __init__(self, path: Path, files: ModelFiles) -> None:
         library: Any = tokenizers
-        spec = library.Tokenizer.from_file(str(path))
+        document = path.read_bytes()
+        head = msgspec.json.decode(document, type=_Head)
+        self._decoder = json.dumps(head.decoder)
+        family = str(files.tokenizer.get("tokenizer_class"))
+        if family.startswith("LlamaTokenizer") and "ByteFallback" in self._decoder:
+            document, head.normalizer = _as_transformers_reads_llama(document, files), None
+        spec = library.Tokenizer.from_str(document.decode())
+        del document
         # Only 1.x has `compile`, and only its compiled form can be asked about tokens.
         modern = hasattr(spec, "compile")
-        head = msgspec.json.decode(path.read_bytes(), type=_Head)
         listed = {entry["id"]: entry for entry in head.added_tokens}
         # transformers also adds the tokens that only the configuration lists.
         configured = {id: entry for id, entry in files.added_tokens.items() if id not in listed}
@@ -139,7 +145,6 @@ class _HuggingFace:
             )
             for entry in entries.values()
         }
-        self._decoder = json.dumps(head.decoder)
 
     def encode(self, text: str, framed: bool) -> list[int]:
         ids: list[int] = self._encode(text, framed).ids
@@ -169,6 +174,19 @@ class _Head(msgspec.Struct):
     added_tokens: list[Json] = []
     normalizer: Any = None
     decoder: Any = None
+
+
+def _as_transformers_reads_llama(document: bytes, files: ModelFiles) -> bytes:
+    """It takes where spaces go from tokenizer_config.json, whatever tokenizer.json says."""
+    scheme = "always" if files.tokenizer.get("legacy") else "first"
+    spaces = {
+        "type": "Metaspace",
+        "replacement": "▁",
+        "prepend_scheme": "never" if files.tokenizer.get("add_prefix_space") is False else scheme,
+        "split": False,
+    }
+    parts = msgspec.json.decode(document, type=dict[str, msgspec.Raw])
+    return msgspec.json.encode({**parts, "normalizer": None, "pre_tokenizer": spaces})
 
 
 class _Tiktoken:
