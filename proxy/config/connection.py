@@ -4,7 +4,7 @@ A worker's URL is safe to log: one that holds credentials or a query is refused,
 """
 
 import re
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, SecretStr, field_validator, model_validator
@@ -62,6 +62,8 @@ class ConnectionSettings(Table):
     """The proxy's own certificate, for mutual TLS."""
     key_file: LocalFile | None = None
     """Left out: the key is in `cert_file`."""
+    reader: Literal["grpcio", "lean"] = "grpcio"
+    """What reads gRPC streams. `lean` costs less CPU for each token."""
 
     @field_validator("api_key")
     @classmethod

@@ -8,7 +8,7 @@ import msgspec
 from google.protobuf.message import DecodeError
 
 from proxy.config.models import ModelSettings
-from proxy.core.errors import WorkerFailed
+from proxy.core.errors import ProxyError, WorkerFailed
 from proxy.workers.adapter import Chunk
 from proxy.workers.engines.http import HttpTransport
 from proxy.workers.engines.rpc import GrpcTransport
@@ -16,9 +16,14 @@ from proxy.workers.engines.rpc import GrpcTransport
 Transport = TypeVar("Transport", GrpcTransport, HttpTransport)
 Decode: TypeAlias = Callable[[bytes], Chunk | None]
 """Reads one message of a generation. None means that it held nothing new."""
+_MAX_MERGED = 64
 
 
 class Messages(Protocol):
+    @property
+    def waiting(self) -> object:
+        """True if a message has already arrived."""
+
     async def read(self) -> bytes | None:
         """The next message, or None once the stream has ended well."""
 
@@ -41,28 +46,51 @@ class Engine(Generic[Transport]):
 
 
 class Decoded:
-    """One generation, as `Chunks`."""
+    """One generation, as `Chunks`. Messages that are already waiting become one chunk, so a proxy
+    that falls behind pays less for each token and catches up."""
 
-    __slots__ = ("_decode", "_messages")
+    __slots__ = ("_decode", "_failure", "_messages")
 
     def __init__(self, messages: Messages, decode: Decode) -> None:
         self._messages = messages
         self._decode = decode
+        self._failure: ProxyError | None = None
 
     async def read(self) -> Chunk:
-        while (message := await self._messages.read()) is not None:
+        if self._failure:
+            raise self._failure
+        messages, whole = self._messages, None
+        while whole is None or (messages.waiting and len(whole.ids) < _MAX_MERGED):
             try:
+                if (message := await messages.read()) is None:
+                    raise WorkerFailed("The worker's stream ended before its output did.")
                 chunk = self._decode(message)
-            except (DecodeError, ValueError):
-                raise WorkerFailed("The worker sent a message that is not valid.") from None
+            except (DecodeError, ValueError, ProxyError) as error:
+                invalid = WorkerFailed("The worker sent a message that is not valid.")
+                self._failure = error if isinstance(error, ProxyError) else invalid
+                if whole is None:
+                    raise self._failure from None
+                break  # What came before the failure is still delivered.
             if chunk is not None:
+                whole = chunk if whole is None else _joined(whole, chunk)
                 if chunk.finish:
-                    await self._messages.drain()
-                return chunk
-        raise WorkerFailed("The worker's stream ended before its output did.")
+                    await messages.drain()
+                # Text is matched to its token count chunk by chunk, so it is never merged.
+                if chunk.finish or chunk.text is not None:
+                    break
+        assert whole
+        return whole
 
     def cancel(self) -> None:
         self._messages.cancel()
+
+
+def _joined(first: Chunk, second: Chunk) -> Chunk:
+    second.ids = [*first.ids, *second.ids]
+    if first.logprobs:
+        second.logprobs = [*first.logprobs, *second.logprobs]
+    second.cached_tokens = second.cached_tokens or first.cached_tokens
+    return second
 
 
 class Card(msgspec.Struct):

@@ -61,22 +61,25 @@ class Endpoint:
         return "" if self.socket else urlsplit(self.url).path
 
     @property
+    def port(self) -> int:
+        return urlsplit(self.url).port or (443 if self.tls else 80)
+
+    @property
     def target(self) -> str:
         """The host and port to dial."""
         host = self.address or self.host
-        port = urlsplit(self.url).port or (443 if self.tls else 80)
-        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        return f"[{host}]:{self.port}" if ":" in host else f"{host}:{self.port}"
 
     @property
     def headers(self) -> dict[str, str]:
         key = self.settings.api_key
         return {"authorization": f"Bearer {key.get_secret_value()}"} if key else {}
 
-    def tls_context(self) -> ssl.SSLContext:
+    def tls_context(self, alpn: str = "http/1.1") -> ssl.SSLContext:
         """Raises `ConfigError` if the files cannot be used."""
         files = (self.settings.ca_file, self.settings.cert_file, self.settings.key_file)
         try:
-            return _context(*files, tuple(file.stat().st_mtime for file in files if file))
+            return _context(*files, alpn, tuple(file.stat().st_mtime for file in files if file))
         except OSError as error:
             raise ConfigError(
                 "connection: ca_file, cert_file and key_file must be PEM files, and the key "
@@ -109,10 +112,11 @@ class Endpoint:
 
 @lru_cache(maxsize=32)
 def _context(
-    ca: Path | None, cert: Path | None, key: Path | None, _versions: tuple[float, ...]
+    ca: Path | None, cert: Path | None, key: Path | None, alpn: str, _versions: tuple[float, ...]
 ) -> ssl.SSLContext:
     """Cached, since loading the system's authorities would hold up the event loop each time."""
     context = ssl.create_default_context(cafile=ca)
+    context.set_alpn_protocols([alpn])
     if cert:
         # Without a password, OpenSSL would ask for one on the terminal.
         context.load_cert_chain(cert, key, password="")

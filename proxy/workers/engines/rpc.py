@@ -1,19 +1,22 @@
 """gRPC towards one worker. Every failure is a `ProxyError`, and deadlines are the caller's.
 
-Streams carry plain bytes, so another HTTP/2 reader would replace only `GrpcTransport.stream`.
+Unary calls always go through grpcio. Streams carry plain bytes, and may use the lean reader.
 """
 
 import asyncio
 import re
 import ssl
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import grpc
 from google.protobuf.message import DecodeError
 
 from proxy.core.errors import ProxyError, Unavailable, WorkerFailed
+from proxy.workers.engines import http2
 from proxy.workers.engines.endpoint import MAX_MESSAGE, Endpoint, NoSuchRoute
 from proxy.workers.engines.wire import declare
 
@@ -42,6 +45,7 @@ _STATUS = {
     grpc.StatusCode.UNAVAILABLE: 503,
     grpc.StatusCode.DEADLINE_EXCEEDED: 504,
 }
+_CODES = {str(code.value[0]): code for code in grpc.StatusCode}
 _health = declare("Request { string service = 1; } Response { int32 status = 1; }")
 _SERVING = 1
 _CLOSED = "The connection to the worker was closed."
@@ -56,6 +60,9 @@ class GrpcTransport:
         options = [*_OPTIONS.items(), ("grpc.default_authority", endpoint.authority)]
         # Despite its name, this is how long an attempt to connect may take.
         options.append(("grpc.min_reconnect_backoff_ms", int(endpoint.connect_timeout * 1000)))
+        self._lean = None
+        if endpoint.settings.reader == "lean":
+            self._lean = http2.Channel(endpoint, partial(_verdict, endpoint))
         self._channel: Any
         if endpoint.tls:
             options.append(("grpc.ssl_target_name_override", endpoint.authority))
@@ -85,7 +92,11 @@ class GrpcTransport:
         if answer.status != _SERVING:
             raise Unavailable("The worker reports that it is not serving.")
 
-    def stream(self, method: str, request: bytes, headers: Mapping[str, str]) -> "Call":
+    def stream(
+        self, method: str, request: bytes, headers: Mapping[str, str]
+    ) -> "Call | http2.Call":
+        if self._lean:
+            return self._lean.stream(method, request, headers)
         metadata = (*self._metadata, *headers.items())
         try:
             call = self._channel.unary_stream(method)(request, metadata=metadata)
@@ -94,6 +105,8 @@ class GrpcTransport:
         return Call(self.endpoint, call)
 
     async def aclose(self) -> None:
+        if self._lean:
+            self._lean.close()
         await self._channel.close()
 
 
@@ -101,6 +114,7 @@ class Call:
     """The answers to one streaming call."""
 
     __slots__ = ("_call", "_endpoint")
+    waiting = False  # grpcio does not tell.
 
     def __init__(self, endpoint: Endpoint, call: Any) -> None:
         self._endpoint = endpoint
@@ -126,9 +140,28 @@ class Call:
 
 
 def _failure(endpoint: Endpoint, error: grpc.aio.AioRpcError) -> ProxyError:
-    detail = _PEER.sub("", error.details() or error.code().name)
-    status = _STATUS.get(error.code(), 500)
-    if "smg-constraint-failed" in (error.trailing_metadata() or ()):
+    detail = _PEER.sub("", error.details() or "")
+    return _error(endpoint, error.code(), detail, error.trailing_metadata() or ())
+
+
+def _verdict(endpoint: Endpoint, trailers: Mapping[str, str]) -> ProxyError | None:
+    if "grpc-status" not in trailers:
+        status = trailers.get(":status", "")
+        # A proxy in between answers in plain HTTP; its 400 is no fault of the request.
+        known = {"401": 401, "403": 403, "404": 404, "429": 429, "502": 503, "503": 503, "504": 504}
+        return endpoint.error(known.get(status, 500), f"HTTP {status[:3]} without a gRPC status")
+    code = _CODES.get(trailers["grpc-status"], grpc.StatusCode.UNKNOWN)
+    if code is grpc.StatusCode.OK:
+        return None
+    return _error(endpoint, code, unquote(trailers.get("grpc-message", "")), trailers)
+
+
+def _error(
+    endpoint: Endpoint, code: grpc.StatusCode, detail: str, trailers: Container[str]
+) -> ProxyError:
+    detail = detail or code.name
+    status = _STATUS.get(code, 500)
+    if "smg-constraint-failed" in trailers:
         status = 400
     elif status == 429 and "larger than max" in detail:
         status = 413  # gRPC's own size limit shares the status of a full queue.

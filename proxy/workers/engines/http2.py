@@ -1,0 +1,399 @@
+"""A lean reader for gRPC's server streams, on an asyncio protocol (RFC 9113, client side only).
+
+grpcio hands each message over from a thread of its own, which costs more than all else that the
+proxy does for a token, and so do the state machines of the HTTP/2 libraries. So frames are read
+here; only header compression is left to a library.
+
+A stream's window reopens only once its messages have been read, so a slow reader holds its worker
+back. A call that the server did not process is sent again once, on a new connection if need be.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import struct
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import TypeAlias, cast
+
+import hpack
+
+from proxy.core.errors import ProxyError, Unavailable, WorkerFailed
+from proxy.workers.engines.endpoint import MAX_MESSAGE, Endpoint
+
+Verdict: TypeAlias = Callable[[Mapping[str, str]], ProxyError | None]
+"""Reads a call's headers and trailers, and gives its error if it has one."""
+
+_DATA, _HEADERS, _, _RESET, _SETTINGS, _PUSH, _PING, _GOAWAY, _WINDOW, _CONTINUATION = range(10)
+_END_STREAM = _ACK = 0x1
+_END_HEADERS, _PADDED, _PRIORITY = 0x4, 0x8, 0x20
+_ENABLE_PUSH, _MAX_STREAMS, _INITIAL_WINDOW = 2, 3, 4
+_REFUSED, _CANCEL = 7, 8
+_FRAME_SIZE = 16_384
+_DEFAULT_WINDOW = 65_535
+_LARGEST = 2**31 - 1
+_MAX_HEADERS = 1 << 20
+_HEAD = struct.Struct(">IBI")  # The length and the type share the first word.
+_WORD = struct.Struct(">I")
+_PREFIX = struct.Struct(">BI")
+_CLOSED = "The connection to the worker was closed."
+
+
+def _frame(kind: int, flags: int, stream: int, payload: bytes | memoryview = b"") -> bytes:
+    return _HEAD.pack(len(payload) << 8 | kind, flags, stream) + payload
+
+
+def _literals(headers: Mapping[str, str]) -> bytes:
+    """HPACK without its table, which leaves a block valid on any connection."""
+    block = b""
+    for name, value in headers.items():
+        block += b"\0"
+        for text in name.encode(), value.encode():
+            block += hpack.hpack.encode_integer(len(text), 7) + text
+    return block
+
+
+class Channel:
+    def __init__(self, endpoint: Endpoint, verdict: Verdict) -> None:
+        self.endpoint = endpoint
+        self.verdict = verdict
+        self.connections: set[_Connection] = set()
+        self._current: _Connection | None = None
+        self._closed = False
+        self._headers = _literals(
+            {":method": "POST", ":scheme": "https" if endpoint.tls else "http"}
+        )
+        self._common = _literals(
+            {":authority": endpoint.authority, "content-type": "application/grpc", "te": "trailers"}
+            | endpoint.headers
+        )
+
+    def stream(self, method: str, request: bytes, headers: Mapping[str, str]) -> Call:
+        block = self._headers + _literals({":path": method}) + self._common + _literals(headers)
+        call = Call(block, _PREFIX.pack(0, len(request)) + request)
+        self.send(call)
+        return call
+
+    def send(self, call: Call) -> None:
+        if self._closed:
+            return call.end(Unavailable(_CLOSED))
+        if self._current is None or self._current.retired:
+            self._current = _Connection(self)
+        self._current.enqueue(call)
+
+    def close(self) -> None:
+        self._closed = True
+        for connection in list(self.connections):
+            connection.abort(Unavailable(_CLOSED))
+
+
+class Call:
+    """The answers to one streaming call."""
+
+    def __init__(self, block: bytes, body: bytes) -> None:
+        self.request: tuple[bytes, bytes] | None = block, body
+        """Kept until the server answers, in case it must be sent again."""
+        self.resent = False
+        self.connection: _Connection | None = None
+        self.id = 0
+        self.unsent = memoryview(b"")
+        self.window = 0
+        self.headers: dict[str, str] = {}
+        self.waiting: deque[bytes] = deque()
+        self._partial = bytearray()
+        self._owed = 0
+        self._reader: asyncio.Future[None] | None = None
+        self._ended = False
+        self._error: ProxyError | None = None
+
+    async def read(self) -> bytes | None:
+        while not self.waiting:
+            if self._error:
+                raise self._error
+            if self._ended:
+                return None
+            self._reopen()
+            self._reader = asyncio.get_running_loop().create_future()
+            await self._reader
+        return self.waiting.popleft()
+
+    async def drain(self) -> None:
+        """A stream is reset at no cost to its connection, so `cancel` is enough."""
+
+    def cancel(self) -> None:
+        self._fail(Unavailable("The call was cancelled."))
+
+    def receive(self, data: bytes, cost: int) -> None:
+        self._owed += cost
+        if self._owed > _DEFAULT_WINDOW:
+            return self._fail(WorkerFailed("The worker ignored HTTP/2's flow control."))
+        if not self._partial and len(data) >= 5 and _PREFIX.unpack_from(data) == (0, len(data) - 5):
+            self.waiting.append(data[5:])
+        else:
+            self._reassemble(data)
+        self._wake()
+
+    def _reassemble(self, data: bytes) -> None:
+        partial = self._partial
+        partial += data
+        while len(partial) >= 5:
+            compressed, size = _PREFIX.unpack_from(partial)
+            if compressed or size > MAX_MESSAGE:
+                return self._fail(WorkerFailed("The worker's message is compressed or too large."))
+            if len(partial) < 5 + size:
+                break
+            self.waiting.append(bytes(partial[5 : 5 + size]))
+            del partial[: 5 + size]
+
+    def _reopen(self) -> None:
+        if self._owed >= _DEFAULT_WINDOW // 2 and self.connection:
+            self.connection.write(_frame(_WINDOW, 0, self.id, _WORD.pack(self._owed)))
+            self._owed = 0
+
+    def _fail(self, error: ProxyError) -> None:
+        if self.connection:
+            self.connection.release(self, reset=True)
+            self.end(error)
+
+    def end(self, error: ProxyError | None) -> None:
+        if error is None and self._partial:
+            error = WorkerFailed("The worker's stream ended inside a message.")
+        self._ended, self._error = True, error
+        self.connection = self.request = None
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._reader is not None and not self._reader.done():
+            self._reader.set_result(None)
+
+
+class _Connection(asyncio.Protocol):
+    def __init__(self, channel: Channel) -> None:
+        self.retired = False
+        """It takes no more calls, and closes after the last."""
+        self._channel = channel
+        self._transport: asyncio.Transport | None = None
+        self._greeted = asyncio.Event()
+        self._queued: dict[Call, None] = {}
+        self._calls: dict[int, Call] = {}
+        self._sending: dict[int, Call] = {}
+        self._next_id = 1
+        self._max_streams = _LARGEST
+        self._window = self._initial_window = _DEFAULT_WINDOW
+        self._owed = 0
+        self._rest = self._block = b""
+        self._block_ends_stream = False
+        self._decoder = hpack.Decoder(_MAX_HEADERS)
+        self._dialling = asyncio.create_task(self._dial(channel.endpoint))
+        channel.connections.add(self)
+
+    async def _dial(self, endpoint: Endpoint) -> None:
+        loop = asyncio.get_running_loop()
+        try:
+            async with asyncio.timeout(endpoint.connect_timeout):
+                if endpoint.socket:
+                    await loop.create_unix_connection(lambda: self, endpoint.socket)
+                else:
+                    await loop.create_connection(
+                        lambda: self,
+                        endpoint.address or endpoint.host,
+                        endpoint.port,
+                        ssl=endpoint.tls_context("h2") if endpoint.tls else None,
+                        server_hostname=endpoint.host if endpoint.tls else None,
+                    )
+                await self._greeted.wait()
+        except OSError as error:
+            cause = error.strerror or type(error).__name__
+            self.abort(Unavailable(f"The worker cannot be reached: {cause}"))
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self.write(
+            b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+            + _frame(_SETTINGS, 0, 0, struct.pack(">HI", _ENABLE_PUSH, 0))
+            + _frame(_WINDOW, 0, 0, _WORD.pack(_LARGEST - _DEFAULT_WINDOW))
+        )
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.abort(Unavailable(_CLOSED))
+
+    def abort(self, error: ProxyError) -> None:
+        self.retired = True
+        self._dialling.cancel()
+        self._channel.connections.discard(self)
+        for call in *self._calls.values(), *self._queued:
+            call.end(type(error)(error.message))
+        self._calls, self._queued, self._sending = {}, {}, {}
+        if self._transport:
+            self._transport.abort()
+            self._transport = None
+
+    def write(self, data: bytes) -> None:
+        if data and self._transport and not self._transport.is_closing():
+            self._transport.write(data)
+
+    def enqueue(self, call: Call) -> None:
+        call.connection, call.id = self, 0
+        self._queued[call] = None
+        self._advance()
+
+    def release(self, call: Call, *, reset: bool) -> None:
+        self._queued.pop(call, None)
+        unfinished = self._sending.pop(call.id, None)
+        if self._calls.pop(call.id, None) and (reset or unfinished):
+            self.write(_frame(_RESET, 0, call.id, _WORD.pack(_CANCEL)))
+        self._advance()
+
+    def _advance(self) -> None:
+        """Send what the server's limits now allow, in one write."""
+        out = []
+        while self._queued and self._greeted.is_set():
+            call = next(iter(self._queued))
+            if not self.retired and len(self._calls) >= self._max_streams:
+                break
+            del self._queued[call]
+            if self.retired:
+                self._channel.send(call)
+            else:
+                out += self._open(call)
+        for call in list(self._sending.values()):
+            while (size := min(len(call.unsent), call.window, self._window, _FRAME_SIZE)) > 0:
+                piece, call.unsent = call.unsent[:size], call.unsent[size:]
+                out.append(_frame(_DATA, 0 if call.unsent else _END_STREAM, call.id, piece))
+                call.window -= size
+                self._window -= size
+            if not call.unsent:
+                call.unsent = memoryview(b"")
+                del self._sending[call.id]
+        self.write(b"".join(out))
+        if self.retired and not self._calls:
+            self.abort(Unavailable(_CLOSED))
+
+    def _open(self, call: Call) -> list[bytes]:
+        assert call.request
+        block, body = call.request
+        call.id, call.unsent, call.window = self._next_id, memoryview(body), self._initial_window
+        self._calls[call.id] = self._sending[call.id] = call
+        self._next_id += 2
+        self.retired = self._next_id > _LARGEST
+        return [
+            _frame(
+                _CONTINUATION if at else _HEADERS,
+                _END_HEADERS if at + _FRAME_SIZE >= len(block) else 0,
+                call.id,
+                block[at : at + _FRAME_SIZE],
+            )
+            for at in range(0, len(block), _FRAME_SIZE)
+        ]
+
+    def data_received(self, data: bytes) -> None:
+        if self._rest:
+            data = self._rest + data
+        at, size = 0, len(data)
+        try:
+            while size - at >= 9:
+                word, flags, stream = _HEAD.unpack_from(data, at)
+                length = word >> 8
+                if length > _FRAME_SIZE:
+                    raise ValueError
+                if at + 9 + length > size:
+                    break
+                payload = data[at + 9 : at + 9 + length]
+                at += 9 + length
+                if word & 0xFF == _DATA:
+                    self._on_data(flags, stream & _LARGEST, payload)
+                else:
+                    self._on_control(word & 0xFF, flags, stream & _LARGEST, payload)
+        except (ValueError, IndexError, struct.error, hpack.HPACKError):
+            return self.abort(Unavailable("The worker does not speak valid HTTP/2."))
+        self._rest = data[at:]
+
+    def _on_data(self, flags: int, stream: int, payload: bytes) -> None:
+        self._owed += len(payload)
+        if self._owed > _LARGEST // 2:
+            self.write(_frame(_WINDOW, 0, 0, _WORD.pack(self._owed)))
+            self._owed = 0
+        if call := self._calls.get(stream):
+            call.receive(_unpadded(payload) if flags & _PADDED else payload, len(payload))
+            if flags & _END_STREAM and stream in self._calls:
+                self._finish(call)
+
+    def _on_control(self, kind: int, flags: int, stream: int, payload: bytes) -> None:
+        call = self._calls.get(stream)
+        if kind in (_HEADERS, _CONTINUATION):
+            self._on_headers(kind, flags, call, payload)
+        elif kind == _RESET and call:
+            self._sending.pop(stream, None)
+            self.release(call, reset=False)
+            code = _WORD.unpack(payload)[0]
+            if code == _REFUSED:
+                self._resend(call)
+            else:
+                call.end(Unavailable(f"The worker reset the stream (HTTP/2 error {code})."))
+        elif kind == _SETTINGS and not flags & _ACK:
+            self._on_settings(dict(struct.iter_unpack(">HI", payload)))
+        elif kind == _PING and not flags & _ACK:
+            self.write(_frame(_PING, _ACK, 0, payload))
+        elif kind == _GOAWAY:
+            self.retired = True
+            last = _WORD.unpack_from(payload)[0] & _LARGEST
+            for unprocessed in [each for each in self._calls.values() if each.id > last]:
+                self.release(unprocessed, reset=False)
+                self._resend(unprocessed)
+            self._advance()
+        elif kind == _WINDOW:
+            increment = _WORD.unpack(payload)[0] & _LARGEST
+            if stream == 0:
+                self._window += increment
+            elif call:
+                call.window += increment
+            self._advance()
+        elif kind == _PUSH:
+            raise ValueError
+
+    def _on_settings(self, settings: dict[int, int]) -> None:
+        self._max_streams = settings.get(_MAX_STREAMS, self._max_streams)
+        change = settings.get(_INITIAL_WINDOW, self._initial_window) - self._initial_window
+        self._initial_window += change
+        for call in self._sending.values():
+            call.window += change
+        self.write(_frame(_SETTINGS, _ACK, 0))
+        self._greeted.set()
+        self._advance()
+
+    def _on_headers(self, kind: int, flags: int, call: Call | None, payload: bytes) -> None:
+        if kind == _HEADERS:
+            self._block_ends_stream = bool(flags & _END_STREAM)
+            payload = _unpadded(payload) if flags & _PADDED else payload
+            payload = payload[5:] if flags & _PRIORITY else payload
+        self._block += payload
+        if len(self._block) > _MAX_HEADERS:
+            raise ValueError
+        if not flags & _END_HEADERS:
+            return
+        # Even a forgotten call's block is decoded, since it may change the shared table.
+        pairs = cast(list[tuple[bytes, bytes]], self._decoder.decode(self._block, raw=True))
+        self._block = b""
+        if call:
+            call.request = None
+            call.headers |= {
+                name.decode("latin-1"): value.decode("latin-1") for name, value in pairs
+            }
+            if self._block_ends_stream or call.headers.get(":status") != "200":
+                self._finish(call)
+
+    def _finish(self, call: Call) -> None:
+        self.release(call, reset=not self._block_ends_stream)
+        call.end(self._channel.verdict(call.headers))
+
+    def _resend(self, call: Call) -> None:
+        if call.resent or call.request is None:
+            return call.end(Unavailable("The worker turned the call away."))
+        call.resent = True
+        self._channel.send(call)
+
+
+def _unpadded(payload: bytes) -> bytes:
+    if payload[0] >= len(payload):
+        raise ValueError
+    return payload[1 : len(payload) - payload[0]]
