@@ -49,7 +49,7 @@ def convert(value: object, shape: type[T], path: str = "") -> T:
     except msgspec.ValidationError as error:
         fault = _FAULT.fullmatch(str(error))
         assert fault
-        message, param = fault[1], path + (fault[2] or "")
+        message, param = fault[1], path + (fault[2] or "").replace("[...]", "")
         if missing := _MISSING.fullmatch(message):
             message, param = "This field is required", f"{param}.{missing[1]}"
         raise invalid(param.lstrip("."), f"{message[:200]}.") from None

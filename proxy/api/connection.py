@@ -172,6 +172,8 @@ class Connection:
     async def reply(self, status: int, body: bytes, *, retry: bool = True) -> None:
         """Send a whole JSON reply."""
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+        if self._unread:
+            headers.append((b"connection", b"close"))
         if not retry:
             headers.append((b"x-should-retry", b"false"))
         elif status in (429, 503):

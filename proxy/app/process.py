@@ -19,6 +19,8 @@ log = structlog.get_logger(__name__)
 async def serve(settings: Settings, sock: socket.socket, *, supervised: bool = False) -> None:
     """Serve until SIGTERM or SIGINT. A supervised process also stops when its input closes."""
     _raise_file_limit()
+    # Large prompts render in a thread, and the loop waits this long for it after each socket call.
+    sys.setswitchinterval(0.001)
     loop = asyncio.get_running_loop()
     task = asyncio.current_task()
     assert task

@@ -97,7 +97,7 @@ class ServedModel:
                 return await self._load(folder)
         advice = f"model {self.settings.name!r}: set tokenizer to a hub id or a folder"
         if info.tokenizer is None:
-            raise ConfigError(f"{advice}, since its workers neither send nor name one")
+            raise ConfigError(f'{advice}, since its workers offer none, or protocol to "chat"')
         try:
             await self._load(info.tokenizer)
         except ConfigError as error:

@@ -60,8 +60,9 @@ async def _model(served: ServedModel) -> AsyncIterator[_Finding]:
         yield subject, str(error), "Mend its [[models]] table."
     else:
         if served.formats:
-            reason = f" ({served.model.reason})" if served.model else ""
-            yield subject, describe_formats(served.formats) + reason, None
+            found, model = describe_formats(served.formats), served.model
+            reasons = [model.tool_reason, model.reasoning_reason] if model else []
+            yield subject, "\n        ".join([found, *reasons]), None
         elif served.ready:
             yield subject, "the upstream renders and parses", None
 

@@ -113,7 +113,8 @@ async def _read(
         return replay([*scanner.feed(output), *scanner.finish(False), Finish("stop", Usage())])
 
     if request.raw is not None:
-        return _section("content", output)
+        _section("content", output)
+        return
     offered = replace(request, tools=sent.tools, tool_choice=sent.tool_choice)
     async with await chain(links, scan)(offered) as stream:
         events: list[Event] = [event async for events in stream for event in events]

@@ -27,6 +27,9 @@ def read_file(path: Path) -> dict[str, Any]:
 
 def validate(values: dict[str, Any], folder: Path) -> Settings:
     """Check `values`, with the environment on top. Relative paths start at `folder`."""
+    for key in values:
+        if key.startswith("_"):  # pydantic-settings would take it as an option of its own.
+            raise ConfigError(f"{key}: unknown key")
     token = BASE_DIR.set(folder.absolute())
     try:
         return Settings(**expand(values))

@@ -1,0 +1,105 @@
+"""Clients that hang up, stall or wait, on both HTTP servers."""
+
+import asyncio
+import json
+import socket
+from contextlib import asynccontextmanager
+from urllib.parse import urlsplit
+
+import openai
+import pytest
+
+from proxy.testing import Reply
+from tests.harness import ASK, stack
+
+pytestmark = pytest.mark.parametrize("http", ["hypercorn", "uvicorn"])
+
+
+@asynccontextmanager
+async def raw_post(proxy, fields, withheld=0):
+    body = json.dumps({"model": "m", "messages": ASK} | fields).encode()
+    sock = socket.socket()
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    sock.connect(("127.0.0.1", urlsplit(proxy.url).port))
+    reader, writer = await asyncio.open_connection(sock=sock)
+    writer.write(
+        b"POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\n"
+        b"content-type: application/json\r\ncontent-length: %d\r\n\r\n%b"
+        % (len(body) + withheld, body)
+    )
+    try:
+        yield reader
+    finally:
+        writer.close()
+
+
+@pytest.mark.parametrize("fields", [{}, {"stream": True}, {"stream": True, "n": 3}], ids=str)
+@pytest.mark.parametrize("tokens", [0, 3])
+async def test_a_hang_up_frees_the_worker(model, http, fields, tokens):
+    replies = [Reply("High water", hold_at=tokens) for _ in range(fields.get("n", 1))]
+    async with stack(model, *replies, server={"http": http}) as proxy:
+        async with raw_post(proxy, fields):
+            for reply in replies:
+                await reply.held.wait()
+        for request in proxy.worker.requests:
+            await request.ended.wait()
+            assert request.cancelled
+
+
+async def test_a_long_silence_commits_to_the_stream(model, http):
+    reply = Reply("Noon.", hold_at=0)
+    async with stack(model, reply, server={"http": http, "keep_alive_interval": 0.05}) as proxy:
+        body = {"model": "m", "messages": ASK, "stream": True, "odd": 1}
+        async with proxy.http.post("/v1/chat/completions", json=body) as response:
+            for _ in range(2):
+                assert await response.content.readuntil(b"\n\n") == b": keep-alive\n\n"
+            reply.release()
+            rest = (await response.content.read()).decode()
+    assert ": x-proxy-warning: " in rest
+    assert rest.endswith("data: [DONE]\n\n")
+
+
+async def test_a_worker_that_breaks_is_an_error_never_a_finish(model, http):
+    broken = [Reply("High water", break_at=4) for _ in range(2)]
+    async with stack(model, *broken, Reply(refuse=400), server={"http": http}) as proxy:
+        finishes = []
+        with pytest.raises(openai.APIError) as failure:
+            async for chunk in await proxy.chat(stream=True):
+                finishes.append(chunk.choices[0].finish_reason)
+        assert failure.value.type == "server_error"
+        assert finishes and not any(finishes)
+        with pytest.raises(openai.InternalServerError):
+            await proxy.chat()
+        with pytest.raises(openai.BadRequestError):
+            await proxy.chat(stream=True)
+
+
+async def test_a_reader_that_stalls_is_dropped(model, http):
+    # Twenty alternatives make each token a kilobyte, so the sockets' buffers fill.
+    reply = Reply("x" * 30_000, per_chunk=100, hold_at=29_900)
+    async with (
+        stack(model, reply, server={"http": http}, limits={"send_timeout": 0.3}) as proxy,
+        raw_post(proxy, {"stream": True, "logprobs": True, "top_logprobs": 20}),
+    ):
+        await proxy.worker.received(1)
+        await proxy.worker.requests[0].ended.wait()
+        assert proxy.worker.requests[0].cancelled
+
+
+async def test_a_slow_sender_times_out(model, http):
+    async with (
+        stack(model, server={"http": http}, limits={"receive_timeout": 0.1}) as proxy,
+        raw_post(proxy, {}, withheld=1) as reader,
+    ):
+        assert (await reader.readline()).startswith(b"HTTP/1.1 408")
+
+
+async def test_text_that_waits_for_the_flush_interval_still_arrives(model, http):
+    reply = Reply("High water", hold_at=4)
+    async with stack(model, reply, server={"http": http, "flush_interval": 0.05}) as proxy:
+        text = ""
+        async for chunk in await proxy.chat(stream=True):
+            text += chunk.choices[0].delta.content or ""
+            if text == "High":
+                reply.release()
+    assert text == "High water"

@@ -1,0 +1,100 @@
+import asyncio
+import json
+import socket
+import sys
+from importlib.metadata import version
+
+from proxy.testing import ScriptedWorker
+from tests.harness import ASK, ROOT, TIDE, call, clients, command, free_port, model_table, server
+
+TIME = f'[mcp.servers.time]\ncommand = "{sys.executable}"\nargs = ["-m", "mcp_server_time"]\n'
+
+
+async def test_version_help_and_formats():
+    assert await command("--version") == (0, f"proxy {version('llm-edge-proxy')}\n", "")
+    code, out, _ = await command("--help")
+    assert code == 0 and all(word in out for word in ("--worker", "check", "explain", "demo"))
+    code, out, _ = await command("formats")
+    assert code == 0 and "qwen3_coder" in out and "deepseek_r1" in out
+
+
+async def test_a_bad_start_is_one_message(model, tmp_path):
+    table = '[[models]]\nname = "m"\nworkers = ["grpc://127.0.0.1:1"]\n'
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for text, message in [
+            (None, "cannot read"),
+            (f"[server]\nport = {taken.getsockname()[1]}\n" + table, "Address already in use"),
+            (f'[server]\nport = 0\nworkers = 2\n{table}tool_format = "qwem"', "qwem"),
+            (f'[server]\nport = 0\n{table}tokenizer = "{tmp_path}"', "tokenizer"),
+        ]:
+            if text:
+                (tmp_path / "proxy.toml").write_text(text)
+            code, out, errors = await command("--config", tmp_path / "proxy.toml")
+            assert (code, out) == (2, "")
+            assert errors.startswith("proxy: ") and errors.count("\n") == 1 and message in errors
+
+
+async def test_a_worker_alone_is_enough(model, tmp_path):
+    async with (
+        ScriptedWorker(model, call("get_tide", port="Cork")) as worker,
+        server(tmp_path, "--worker", worker.url) as served,
+        clients(served.url, worker) as proxy,
+    ):
+        assert [card.id async for card in proxy.client.models.list()] == ["scripted", "default"]
+        create = proxy.client.chat.completions.create
+        reply = await create(model="scripted", messages=ASK, tools=[TIDE])
+    assert reply.choices[0].message.tool_calls[0].function.name == "get_tide"
+
+
+async def test_check_reports_what_works_and_how_to_mend_the_rest(model, tmp_path):
+    async with ScriptedWorker(model) as worker:
+        good = model_table(worker, model) + TIME
+        (tmp_path / "proxy.toml").write_text(good)
+        code, out, _ = await command("check", cwd=tmp_path)
+        assert code == 0 and "FAIL" not in out
+        assert "tool_format qwen, reasoning_format qwen3" in out and "get_current_time" in out
+
+        dead = f'[[models]]\nname = "down"\nworkers = ["grpc://127.0.0.1:{free_port()}"]\n'
+        broken = '[mcp.servers.gone]\ncommand = "no-such-command"\n'
+        (tmp_path / "proxy.toml").write_text(model_table(worker, model) + dead + broken)
+        code, out, _ = await command("check", cwd=tmp_path)
+    failed = [line.split()[1] for line in out.splitlines() if line.startswith("FAIL")]
+    assert (code, failed) == (1, ["worker", "MCP"])
+    assert "Start it" in out and "no-such-command" in out
+
+
+async def test_explain_shows_what_a_worker_would_get(model, tmp_path):
+    request = {"model": "m", "messages": ASK, "tools": [TIDE], "tool_choice": "auto"}
+    request["response_format"] = {"type": "json_object"}
+    (tmp_path / "request.json").write_text("\ufeff" + json.dumps(request))
+    (tmp_path / "output.txt").write_text("<think>Hm.</think>" + call("get_tide", port=4))
+    async with ScriptedWorker(model, "{}") as worker:
+        config = model_table(worker, model)
+        async with server(tmp_path, config=config) as served, clients(served.url, worker) as proxy:
+            await proxy.chat(**{k: v for k, v in request.items() if k != "model"})
+    code, out, _ = await command("explain", "request.json", "--output", "output.txt", cwd=tmp_path)
+    [sent] = worker.requests
+    assert code == 0
+    assert f"--- prompt: {len(sent.ids)} tokens ---\n{sent.text}\n" in out
+    assert json.dumps(json.loads(sent.grammar.value), indent=2) in out
+    assert "--- reasoning ---\nHm.\n" in out
+    assert "--- call: get_tide (invalid: " in out and '{"port": 4}' in out
+
+
+async def test_the_example_agent_on_the_example_configuration(model, tmp_path):
+    calls = call("get_current_time", timezone="Asia/Tokyo"), call("to_fahrenheit", celsius=21)
+    async with ScriptedWorker(model, *calls, "It is 69.8 F.") as worker:
+        arguments = "--config", ROOT / "examples/proxy.toml"
+        async with server(tmp_path, *arguments, env={"WORKER": worker.url}) as served:
+            agent = await asyncio.create_subprocess_exec(
+                *(sys.executable, ROOT / "examples/agent.py"),
+                env={"OPENAI_BASE_URL": f"{served.url}/v1"},
+                stdout=asyncio.subprocess.PIPE,
+            )
+            out, _ = await agent.communicate()
+    assert out.decode().splitlines() == [
+        'the proxy ran get_current_time({"timezone": "Asia/Tokyo"})',
+        'we run to_fahrenheit({"celsius": 21})',
+        "It is 69.8 F.",
+    ]
+    assert "+09:00" in worker.requests[2].text and "69.8" in worker.requests[2].text

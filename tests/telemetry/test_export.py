@@ -1,0 +1,116 @@
+import json
+import socket
+import sys
+
+import pytest
+from openai import BadRequestError
+
+from proxy.testing import ScriptedWorker
+from tests.harness import call, clients, model_table, server
+from tests.telemetry.receiver import attributes, receiving
+
+TRACE, CALLER = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
+TRACED = {"traceparent": f"00-{TRACE}-{CALLER}-01"}
+TIME = f"""
+[mcp.servers.time]
+command = "{sys.executable}"
+args = ["-m", "mcp_server_time"]
+required = true
+"""
+QUESTION = [{"role": "user", "content": "What time is it in Tokyo?"}]
+REPLIES = call("get_current_time", timezone="Asia/Tokyo"), "It is late in Tokyo."
+
+
+async def ask_the_time(model, folder, config, env=None):
+    async with ScriptedWorker(model, *REPLIES) as worker:
+        config = model_table(worker, model) + TIME + config
+        async with server(folder, config=config, env=env) as served:
+            async with clients(served.url, worker) as proxy:
+                await proxy.streamed(QUESTION, extra_headers=TRACED, temperature=0.5)
+                with pytest.raises(BadRequestError):
+                    await proxy.chat(QUESTION, tool_choice={"function": {"name": "Tokyo"}})
+            return worker, await served.stop()
+
+
+async def test_an_mcp_request_is_one_tree_under_the_caller(model, tmp_path):
+    async with receiving("grpc") as receiver:
+        env = {"OTEL_EXPORTER_OTLP_ENDPOINT": receiver.url, "OTEL_EXPORTER_OTLP_PROTOCOL": "grpc"}
+        worker, log = await ask_the_time(model, tmp_path, "", env)
+    spans = [span for span in receiver.spans() if span.trace_id.hex() == TRACE]
+    spans.sort(key=lambda span: span.start_time_unix_nano)
+
+    def tree(parent):
+        children = [span for span in spans if span.parent_span_id.hex() == parent]
+        return [(span.name, tree(span.span_id.hex())) for span in children]
+
+    stages = "tool_choice", "prompt", "constraints", "tool_calls", "reasoning", "workers"
+    one_round = "chat m", [(f"stage {name}", []) for name in stages]
+    tool = "execute_tool get_current_time", [("MCP send tools/call get_current_time", [])]
+    request = "POST /v1/chat/completions", [("stage mcp", []), one_round, tool, one_round]
+    assert tree(CALLER) == [request]
+
+    rounds = [span for span in spans if span.name == "chat m"]
+    for span, sent in zip(rounds, worker.requests, strict=True):
+        assert sent.headers["traceparent"].startswith(f"00-{TRACE}-{span.span_id.hex()}-")
+        found = attributes(span)
+        assert found["gen_ai.usage.input_tokens"] == len(sent.ids)
+        assert found["gen_ai.usage.cache_read.input_tokens"] == sent.cached_tokens
+        assert (found["gen_ai.provider.name"], found["gen_ai.request.temperature"]) == ("vllm", 0.5)
+
+    metrics = receiver.last_metrics()
+    [first_token] = metrics["gen_ai.server.time_to_first_token"].histogram.data_points
+    assert (first_token.count, sum(first_token.bucket_counts)) == (1, 1)
+    assert attributes(first_token) == {"gen_ai.request.model": "m"}
+    assert metrics["proxy_mcp_tool_calls"].sum.data_points[0].as_double == 1
+
+    lines = [line for line in log if line["event"] == "request"]
+    assert [line["status"] for line in lines] == [200, 400]
+    assert (lines[0]["trace_id"], lines[0]["component"]) == (TRACE, "api")
+    assert lines[0]["request_id"] == attributes(spans[0])["proxy.request.id"]
+    assert "Tokyo" not in str(receiver.traces.exports) + str(receiver.metrics.exports) + str(log)
+
+
+async def test_content_is_captured_on_request(model, tmp_path):
+    async with receiving("http") as receiver:
+        config = f"""
+            [telemetry]
+            endpoint = "{receiver.url}/"
+            headers = {{ Authorization = "Bearer s3cret" }}
+            capture_content = true
+            [logging]
+            levels = {{ api = "warning" }}
+        """
+        _, log = await ask_the_time(model, tmp_path, config)
+    spans = {
+        span.name: attributes(span) for span in receiver.spans() if span.trace_id.hex() == TRACE
+    }
+    assert "+09:00" in spans["execute_tool get_current_time"]["gen_ai.tool.call.result"]
+    messages = json.loads(spans["chat m"]["gen_ai.input.messages"])
+    assert [message["parts"][0]["type"] for message in messages] == [
+        "text",
+        "tool_call",
+        "tool_call_response",
+    ]
+    [answer] = json.loads(spans["chat m"]["gen_ai.output.messages"])
+    assert answer["parts"] == [{"type": "text", "content": "It is late in Tokyo."}]
+    assert receiver.traces.headers["authorization"] == "Bearer s3cret"
+    assert "proxy_stage_duration_seconds" in receiver.last_metrics()
+    assert "s3cret" not in str(log)
+    components = {line["component"] for line in log}
+    assert "app" in components and "api" not in components
+
+
+async def test_a_collector_that_never_answers_holds_up_nothing(model, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as deaf:
+        env = {
+            "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{deaf.getsockname()[1]}",
+            "OTEL_EXPORTER_OTLP_TIMEOUT": "1000",
+            "OTEL_BSP_SCHEDULE_DELAY": "1",
+            "OTEL_METRICS_EXPORTER": "none",
+        }
+        async with ScriptedWorker(model, respond=lambda _: "Noon.") as worker:
+            async with server(tmp_path, config=model_table(worker, model), env=env) as served:
+                async with clients(served.url, worker) as proxy:
+                    for _ in range(20):
+                        assert (await proxy.chat()).choices[0].message.content == "Noon."
+                await served.stop()
