@@ -4,12 +4,8 @@ Each id is decoded and scanned by itself, so neither the events' meaning nor the
 how the worker batches ids. The id that ends a round is counted, but never shown.
 """
 
-from __future__ import annotations
-
 import math
-from bisect import bisect_left
 from collections.abc import Sequence, Set
-from typing import TYPE_CHECKING
 
 from proxy.core.events import (
     CallDelta,
@@ -25,12 +21,10 @@ from proxy.core.events import (
     Usage,
 )
 from proxy.core.request import Generation, Request
+from proxy.formats import Scanner
+from proxy.prompt import Tokenizer
 from proxy.workers.adapter import Chunk, Job, TokenLogprob
 from proxy.workers.stops import Stops
-
-if TYPE_CHECKING:
-    from proxy.formats import Scanner
-    from proxy.prompt import Tokenizer
 
 
 class Decoder:
@@ -57,12 +51,7 @@ class Decoder:
         self._end: FinishReason | None = None
 
         stops = [stop for stop in job.sampling.stop if stop]
-        self._stops = Stops(stops) if stops else None
-        # The scanner may hold text back, so a match is traced to its token through these.
-        self._lengths = [0]
-        self._counts = [0]
-        if self._stops is not None and job.sampling.min_tokens:
-            self._stops.armed_from = math.inf
+        self._stops = Stops(stops, job.sampling.min_tokens or 0) if stops else None
 
     def decode(self, chunk: Chunk) -> list[Event]:
         events: list[Event] = []
@@ -72,18 +61,17 @@ class Decoder:
         if chunk.cached_tokens:
             self._cached = chunk.cached_tokens
         before = self._count
-        over = (
-            self._take_ids(chunk, events) if chunk.text is None else self._take_text(chunk, events)
-        )
+        if chunk.text is None:
+            over = self._take_ids(chunk, events)
+        else:
+            over = self._take_text(chunk, events)
         if len(events) > 1:
             events = _merged(events)
-        if over or chunk.finish:
-            self._drain(chunk, events)
-        if chunk.logprobs and (logprobs := self._logprobs(chunk.logprobs, self._count - before)):
-            events.append(Logprobs(logprobs))
-        if over or chunk.finish:
-            events.append(self._finish(chunk))
-        return events
+        if not (over or chunk.finish):
+            return events + self._logprobs(chunk.logprobs) if chunk.logprobs else events
+        self._drain(chunk, events)
+        logprobs = chunk.logprobs[: max(self._count - before, 0)] if over else chunk.logprobs
+        return [*events, *self._logprobs(logprobs), self._finish(chunk)]
 
     def _take_ids(self, chunk: Chunk, events: list[Event]) -> bool:
         """True if the proxy must end the round, because the worker would go on."""
@@ -125,34 +113,28 @@ class Decoder:
         if (stops := self._stops) is None:
             events += new
             return False
-        if stops.armed_from == math.inf and self._count > (self._job.sampling.min_tokens or 0):
-            stops.armed_from = self._lengths[-1]
-        self._lengths.append(self._lengths[-1] + len(text))
-        self._counts.append(self._count)
+        stops.track(text, self._count)
         events += stops.feed(new)
         return stops.matched is not None
 
     def _drain(self, chunk: Chunk, events: list[Event]) -> None:
         """Add what the detokenizer, the scanner and the stop strings still hold."""
         stops = self._stops
-        if (stops is None or stops.matched is None) and not self._scan(
-            self._text.flush(), 0, events
-        ):
+        if not (stops and stops.matched) and not self._scan(self._text.flush(), 0, events):
             cut = (self._end or chunk.finish) == "length"
             rest = [] if self._scanner is None else self._scanner.finish(cut)
             events += rest if stops is None else stops.feed(rest) + stops.flush()
-        if stops is not None and stops.matched is not None:
-            self._count = self._counts[
-                bisect_left(self._lengths, stops.position, hi=len(self._counts) - 1)
-            ]
+        if stops and stops.matched:
+            self._count = stops.tokens()
 
-    def _logprobs(self, entries: Sequence[TokenLogprob], kept: int) -> list[Logprob]:
+    def _logprobs(self, entries: Sequence[TokenLogprob]) -> list[Event]:
         spell = self._tokenizer.token_bytes
-        return [
+        tokens = [
             Logprob(spell(one.id), one.logprob, tuple(Logprob(spell(i), p) for i, p in one.top))
-            for one in entries[: max(kept, 0)]
+            for one in entries
             if one.id not in self._ends
         ]
+        return [Logprobs(tokens)] if tokens else []
 
     def _finish(self, chunk: Chunk) -> Finish:
         prompt, count = len(self._job.prompt.ids), self._count

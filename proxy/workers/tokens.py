@@ -1,16 +1,14 @@
 """The last stage for token-level workers: a prompt's ids go out, and events come back."""
 
-from __future__ import annotations
-
 import secrets
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from proxy.config.models import ModelSettings
 from proxy.core.errors import InvalidRequest
 from proxy.core.items import Call
 from proxy.core.request import Prompt, Request
 from proxy.core.stream import Stream
+from proxy.prompt import Model
 from proxy.telemetry.tracing import trace_headers
 from proxy.workers import sampling
 from proxy.workers.adapter import Chunk, Job, WorkerInfo
@@ -18,9 +16,6 @@ from proxy.workers.decoding import Decoder
 from proxy.workers.lease import Attempt
 from proxy.workers.pool import Pool
 from proxy.workers.worker import Worker
-
-if TYPE_CHECKING:
-    from proxy.prompt import Model
 
 
 class TokenStage:
@@ -31,8 +26,8 @@ class TokenStage:
         self._eos = frozenset((*model.eos_ids, *info.eos_ids))
         special = model.tokenizer.special_ids
         self._special = frozenset(special)
-        markers = "\0".join(model.formats.markers)
-        shown = {token: text for token, text in special.items() if text in markers}
+        markers, every = "\0".join(model.formats.markers), model.formats.special_tokens
+        shown = {token: text for token, text in special.items() if every or text in markers}
         self._hidden = self._special - shown.keys()
         self._markers = tuple(sorted({*shown.values(), *model.formats.markers}))
 

@@ -4,11 +4,8 @@ Its own thoughts and calls become spans, like those of our scanner, so the same 
 them and the toggles keep their meaning. A stream that ends with no finish reason is a failure.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from proxy.core.errors import WorkerFailed
 from proxy.core.events import (
@@ -22,12 +19,10 @@ from proxy.core.events import (
     ThoughtDelta,
     Usage,
 )
+from proxy.formats import Scanner
 from proxy.workers.chat import wire
 from proxy.workers.chat.calls import Calls
 from proxy.workers.engines.http import Events, HttpTransport
-
-if TYPE_CHECKING:
-    from proxy.formats import Scanner
 
 _FAILED = ("abort", "error", "insufficient_system_resource")
 _REASONS: dict[str, FinishReason] = {

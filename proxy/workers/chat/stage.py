@@ -1,15 +1,14 @@
 """The last stage for chat upstreams: messages go out, and events come back."""
 
-from __future__ import annotations
-
 from dataclasses import replace
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from proxy.config.models import ModelSettings
 from proxy.core.events import Event
 from proxy.core.items import Call, Text
 from proxy.core.request import Request
 from proxy.core.stream import Stream
+from proxy.formats import Formats
 from proxy.telemetry.tracing import trace_headers
 from proxy.workers import sampling
 from proxy.workers.adapter import WorkerInfo
@@ -19,9 +18,6 @@ from proxy.workers.chat.reply import Reply
 from proxy.workers.lease import Attempt
 from proxy.workers.pool import Pool
 from proxy.workers.worker import Worker
-
-if TYPE_CHECKING:
-    from proxy.formats import Formats
 
 
 class ChatStage:

@@ -366,6 +366,7 @@ async def test_a_length_that_the_client_did_not_choose_gives_way(upstream):
     assert [body.get("max_tokens") for body in upstream.bodies] == [9000, None]
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 async def test_a_completion_goes_to_the_upstreams_own_route_or_is_refused(upstream, client):
     odds = {"tokens": [" b"], "token_logprobs": [-1], "top_logprobs": [{" b": -1}]}
     choice = {"text": " b", "logprobs": odds, "finish_reason": "length"}

@@ -224,3 +224,33 @@ async def test_waiting_in_the_queue_has_a_deadline(folder, one):
     async with rig(folder, one, pool=pool) as stage, await stage.open():
         with pytest.raises(Overloaded, match="queue_timeout"):
             await stage.run()
+
+
+class SlowToCheck(ScriptedWorker):
+    stalled = False
+    missed = 0
+
+    def handlers(self):
+        handlers, name = super().handlers(), "vllm.grpc.engine.VllmEngine/HealthCheck"
+
+        async def check(*arguments):
+            if self.stalled:
+                self.missed += 1
+                await asyncio.Event().wait()
+            return await handlers[name](*arguments)
+
+        return handlers | {name: check}
+
+
+async def test_output_makes_up_for_a_check_that_times_out(folder):
+    async with (
+        SlowToCheck(folder, Reply("x" * 4000, pace=0.01)) as worker,
+        rig(folder, worker, pool={"health_timeout": 0.3}) as stage,
+    ):
+        async with await stage.open() as stream:
+            worker.stalled = True
+            while worker.missed < 3:
+                await anext(stream)
+            assert await stage.up() == [True]
+        await stage.until_up(False)
+        assert "health_timeout" in (await stage.pool.status())[0].error

@@ -8,6 +8,7 @@ from proxy.core.errors import InvalidRequest
 from proxy.core.events import Finish, Logprobs, Span, Started, TextDelta, ThoughtDelta, Usage
 from proxy.core.request import Prompt, Tool
 from proxy.testing import Reply, ScriptedWorker, write_model
+from tests.workers.engines.grpc_servers import SglangGrpc
 from tests.workers.pool.rig import content, drain, rig, spelled
 
 CALL = '<tool_call>\n{"name": "f", "arguments": {"a": "END"}}\n</tool_call>'
@@ -185,7 +186,7 @@ async def test_stop_strings_agree_with_a_plain_search(stage, one):
         one.queue(Reply(text, per_chunk=rng.randint(1, 6)))
         found = [(text.index(s) + len(s), text.index(s)) for s in stops if s in text]
         end, at = min(found, default=(len(text) + 1, len(text)))
-        events = await stage.run(stop=stops, logprobs=0)
+        events = await stage.run(stop=stops)
         assert (content(events), events[-1].usage.completion) == (text[:at], end)
 
 
@@ -210,7 +211,22 @@ async def test_logprobs_spell_the_output(stage, one):
     assert [(top.token, top.logprob) for top in tokens[0].top] == [(b"h", -0.5), (b"a", -1.5)]
 
 
+async def test_logprobs_end_at_a_stop_string(stage, one):
+    one.queue(Reply("ab.cd", per_chunk=100))
+    *_, logprobs, _ = await stage.run(logprobs=0, stop=(".",))
+    assert [token.token for token in logprobs.tokens] == [b"a", b"b", b"."]
+
+
 async def test_unknown_fields_are_named_in_a_warning(stage):
     stream = await stage.open(request={"extra": {"mirostat": 2}})
     await drain(stream)
     assert ["mirostat" in warning for warning in stream.warnings] == [True]
+
+
+async def test_a_parameter_that_the_protocol_cannot_carry_is_named_when_asked_for(folder):
+    async with SglangGrpc(folder, "a", "b") as worker, rig(folder, worker) as stage:
+        plain, seeded = await stage.open(), await stage.open(seed=0)
+        await drain(plain)
+        await drain(seeded)
+    assert plain.warnings == []
+    assert seeded.warnings == ["seed was ignored: the sglang protocol cannot carry it"]

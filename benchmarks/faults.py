@@ -1,0 +1,245 @@
+"""Kill and restart one of two workers under load, and check that the proxy only loses what it must.
+
+    python benchmarks/faults.py [--streams 500] [--cycles 3] [--worker MODULE:CLASS]
+
+The proxy and both workers are real processes on loopback. Linux only, since it reads /proc. Exits
+with 1 after a hang, a leak, a wrong answer, or a failure that the kill does not explain.
+"""
+
+import argparse
+import asyncio
+import itertools
+import json
+import os
+import pkgutil
+import re
+import resource
+import socket
+import sys
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import aiohttp
+
+from proxy import testing
+
+TOKENS = 10
+PACE = 1
+"""Slow, or a busy machine lets workers finish into buffers, and the kill breaks nothing."""
+HANG = 120
+"""Seconds after which a stream, or any wait, counts as hung."""
+GROWTH = 1.1
+"""The most that memory may grow after the first cycle."""
+
+
+@dataclass
+class Child:
+    command: list[str]
+    log: Path
+
+    async def start(self) -> None:
+        with self.log.open("ab") as log:
+            self.process = await asyncio.create_subprocess_exec(
+                sys.executable, *self.command, stdout=log, stderr=log
+            )
+
+    async def kill(self) -> None:
+        with suppress(ProcessLookupError):
+            self.process.kill()
+        await self.process.wait()
+
+    def usage(self) -> tuple[float, int]:
+        """Resident MiB and open descriptors."""
+        folder = Path(f"/proc/{self.process.pid}")
+        pages = int((folder / "statm").read_text().split()[1])
+        return pages * resource.getpagesize() / 2**20, len(os.listdir(folder / "fd"))
+
+
+class Load:
+    """Clients that each stream one reply after another. A worker writes only its own letter."""
+
+    def __init__(self, session: aiohttp.ClientSession) -> None:
+        self.session = session
+        self.outcomes: Counter[str] = Counter()
+        self.running = True
+        self.killed = self.restarted = False
+        self._numbers = itertools.count()
+
+    async def client(self, delay: float) -> None:
+        await asyncio.sleep(delay)
+        while self.running:
+            try:
+                async with asyncio.timeout(HANG):
+                    outcome = await self._stream()
+            except (TimeoutError, aiohttp.ClientError) as error:
+                outcome = f"FAULT {type(error).__name__}"
+            self.outcomes[outcome] += 1
+
+    async def _stream(self) -> str:
+        messages = [{"role": "user", "content": f"Question {next(self._numbers)}"}]
+        body = {"model": "m", "messages": messages, "stream": True}
+        text, finish, late = "", None, self.restarted
+        async with self.session.post("/v1/chat/completions", json=body) as response:
+            if response.status != 200:
+                return f"FAULT status {response.status}"
+            async for line in response.content:
+                if line.startswith(b"data: {"):
+                    chunk = json.loads(line[6:])
+                    if "error" in chunk:
+                        explained = self.killed and not late and set(text) == {"a"}
+                        return "broken" if explained else f"FAULT {chunk['error']['code']}"
+                    text += chunk["choices"][0]["delta"].get("content") or ""
+                    finish = chunk["choices"][0]["finish_reason"]
+        whole = finish == "stop" and text in ("a" * TOKENS, "b" * TOKENS)
+        if not whole:
+            return "FAULT wrong answer"
+        return "returned" if late and text[0] == "a" else "completed"
+
+
+async def gauge(session: aiohttp.ClientSession, name: str) -> float:
+    """The sum over a metric's labels, or -1 while the proxy is not listening."""
+    try:
+        async with session.get("/metrics") as response:
+            return sum(
+                map(float, re.findall(rf"^{name}{{.*}} (\S+)$", await response.text(), re.M))
+            )
+    except aiohttp.ClientConnectionError:
+        return -1
+
+
+async def wait_for(read: Callable[[], Awaitable[float]], value: float) -> float:
+    """The seconds until `read` gives `value`."""
+    began = time.monotonic()
+    async with asyncio.timeout(HANG):
+        while await read() != value:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+    return time.monotonic() - began
+
+
+async def cycle(session: aiohttp.ClientSession, victim: Child, streams: int) -> dict[str, float]:
+    def healthy() -> Awaitable[float]:
+        return gauge(session, "proxy_worker_healthy")
+
+    load, length = Load(session), TOKENS * PACE
+    retries = await gauge(session, "proxy_worker_retries_total")
+    async with asyncio.TaskGroup() as clients:
+        for number in range(streams):
+            clients.create_task(load.client(length * number / streams))
+        await asyncio.sleep(1.2 * length)
+        active = await gauge(session, "proxy_worker_active_requests")
+        load.killed = True
+        await victim.kill()
+        ejection = await wait_for(healthy, 1)
+        await asyncio.sleep(length / 2)
+        load.restarted = True
+        await victim.start()
+        await wait_for(healthy, 2)
+        await asyncio.sleep(length / 2)
+        load.running = False
+    outcomes = load.outcomes
+    faults = {name: count for name, count in outcomes.items() if name.startswith("FAULT")}
+    if faults:
+        print(faults, file=sys.stderr)
+    return {
+        "open at kill": active,
+        "completed": outcomes["completed"] + outcomes["returned"],
+        "on the restarted worker": outcomes["returned"],
+        "broken by kill": outcomes["broken"],
+        "retried": await gauge(session, "proxy_worker_retries_total") - retries,
+        "other failures": sum(faults.values()),
+        "ejected in s": ejection,
+    }
+
+
+@asynccontextmanager
+async def deployment(folder: Path, kind: str) -> AsyncIterator[tuple[str, Child, Child]]:
+    """The proxy's URL, its process, and that of the worker to kill."""
+    model, (port, *ports) = testing.write_model(folder / "model"), free_ports(3)
+    workers = [f"{pkgutil.resolve_name(kind).scheme}://127.0.0.1:{each}" for each in ports]
+    (folder / "proxy.toml").write_text(
+        f'[server]\nport = {port}\n[store]\npath = "store.db"\n'
+        f'[[models]]\nname = "m"\ntokenizer = "model"\nworkers = {json.dumps(workers)}\n'
+    )
+    commands = [["-c", "from proxy.cli import main; main()", "--config", f"{folder}/proxy.toml"]]
+    for letter, each in zip("ab", ports, strict=True):
+        commands.append([__file__, "--worker", kind, "--serve", str(model), letter, str(each)])
+    children = [Child(command, folder / "log") for command in commands]
+    async with AsyncExitStack() as stack:
+        for child in children:
+            await child.start()
+            stack.push_async_callback(child.kill)
+        try:
+            yield f"http://127.0.0.1:{port}", children[0], children[1]
+        except Exception:
+            print(children[0].log.read_text()[-4000:], file=sys.stderr)
+            raise
+
+
+def free_ports(count: int) -> list[int]:
+    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [each.getsockname()[1] for each in sockets]
+    for each in sockets:
+        each.close()
+    return ports
+
+
+async def measure(folder: Path, options: argparse.Namespace) -> bool:
+    rows: list[dict[str, float]] = []
+    connector = aiohttp.TCPConnector(limit=0, force_close=True)
+    async with (
+        deployment(folder, options.worker) as (url, proxy, victim),
+        aiohttp.ClientSession(url, connector=connector) as session,
+    ):
+        await wait_for(lambda: gauge(session, "proxy_worker_healthy"), 2)
+        for _ in range(options.cycles):
+            row = await cycle(session, victim, options.streams)
+            # Idle connections to HTTP workers are kept for a few seconds.
+            await asyncio.sleep(6)
+            row["active after"] = await gauge(session, "proxy_worker_active_requests")
+            row["MiB"], row["descriptors"] = proxy.usage()
+            if not rows:
+                print("|", " | ".join(row), "|\n" + "|---" * len(row) + "|")
+            print(
+                "|", " | ".join(f"{round(value, 2):g}" for value in row.values()), "|", flush=True
+            )
+            rows.append(row)
+    first, last = rows[0], rows[-1]
+    return (
+        not any(row["other failures"] or row["active after"] for row in rows)
+        and all(row["broken by kill"] and row["on the restarted worker"] for row in rows)
+        and last["MiB"] <= first["MiB"] * GROWTH
+        # A health check may have its connection open.
+        and last["descriptors"] <= first["descriptors"] + 3
+    )
+
+
+async def serve(kind: str, model: str, letter: str, port: str) -> None:
+    reply = testing.Reply(letter * TOKENS, pace=PACE)
+    async with pkgutil.resolve_name(kind)(model, respond=lambda _: reply, port=int(port)):
+        await asyncio.Event().wait()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Kill and restart a worker under load.")
+    parser.add_argument("--streams", type=int, default=500)
+    parser.add_argument("--cycles", type=int, default=3)
+    parser.add_argument("--worker", default="proxy.testing:ScriptedWorker")
+    parser.add_argument("--serve", nargs=3, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    if options.serve:
+        return asyncio.run(serve(options.worker, *options.serve))
+    with TemporaryDirectory() as folder:
+        passed = asyncio.run(measure(Path(folder), options))
+    print("passed" if passed else "FAILED")
+    sys.exit(not passed)
+
+
+if __name__ == "__main__":
+    main()
