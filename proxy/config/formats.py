@@ -35,6 +35,8 @@ class ToolFormatSettings(Table):
             raise ValueError('parameter and syntax = "parameters" go together')
         if self.parameter and "{key}" not in self.parameter[0]:
             raise ValueError("the first tag of parameter needs {key}")
+        if self.parameter and not (self.tail + self.block[1]).strip():
+            raise ValueError("parameters need a tail or a block to close each call")
         if (self.syntax in ("gemma", "elements")) != (self.token is not None):
             raise ValueError('token goes together with syntax = "gemma" or "elements"')
         opener = (self.section[0] + self.block[0] + self.head).strip()

@@ -25,7 +25,7 @@ _MEMBER = '"{word}" :'
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
 _IDLE_KEYS = ("id", "call_id", "tool_call_id", "type", "index")
 _MOST_MEMBERS = 8
-_MERGED = 256
+MERGED = 256
 """Deltas from one chunk are joined up to this length."""
 
 
@@ -113,7 +113,7 @@ class Calls:
         if form.envelope:
             return (yield from self._envelope(form, form.envelope, sure))
         slots = found.groupdict() if found else {}
-        if not (name := slots.get("name")):
+        if not (name := slots.get("name", "").strip()):
             return (yield from self._nameless(form))
         declared = name in self._tools
         if not (sure or declared):
@@ -252,13 +252,13 @@ class Calls:
         if not text:
             return
         self._arguments.append(text)
-        last = self._events[-1] if self._events else None
-        if type(last) is Span and type(delta := last.events[0]) is CallDelta:
-            if len(last.raw) + len(delta.text) < _MERGED:
-                self._source.append(raw := self._reader.claim())
-                last.raw += raw
-                delta.text += text
-                return
+        if self._events:
+            match self._events[-1]:
+                case Span(events=[CallDelta() as delta]) as last if len(delta.text) < MERGED:
+                    self._source.append(raw := self._reader.claim())
+                    last.raw += raw
+                    delta.text += text
+                    return
         self._emit(CallDelta(text))
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, TypeAlias
 
@@ -64,7 +64,7 @@ class Envelope:
 class ToolFormat(Format):
     """Calls are written `section( block(head ARGUMENTS tail) separator block(...) ... )`."""
 
-    syntax: Syntax = JsonSyntax()
+    syntax: Syntax = field(default_factory=JsonSyntax)
     section: Pair = ("", "")
     block: Pair = ("", "")
     head: str = ""

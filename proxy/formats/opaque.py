@@ -5,7 +5,7 @@ what it had not yet accounted for becomes content, and so does all that follows.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Protocol
 
 import structlog
@@ -41,27 +41,23 @@ class OpaqueFormat(Format):
 
     parser: Callable[[Sequence[Tool]], Parser]
     markers: tuple[str, ...] = ()
-    """Its markup. Special tokens that are part of these are decoded, and the others hidden."""
+    """Its markup, with what opens a call first. Only special tokens within these are decoded."""
     special_tokens: bool = False
     """Decode every special token, for a parser that cannot list its markers."""
 
 
-@dataclass(slots=True)
-class _Open:
-    start: CallStart
-    arguments: list[str] = field(default_factory=list)
-    source: list[str] = field(default_factory=list)
-
-
 class OpaqueScanner:
+    """A parser does not say where in the text a call lies, so the text is held until the call
+    ends, and then cut where the next piece is found in it."""
+
     def __init__(self, form: OpaqueFormat, thoughts: Scanner, tools: Sequence[Tool]) -> None:
-        self._name = form.name
+        self._form = form
         self._thoughts = thoughts
         self._events: list[Event] = []
         self._held: list[str] = []
-        """Text that the parser was fed and has not accounted for."""
-        self._call: _Open | None = None
-        self._failed = False
+        self._call: CallStart | None = None
+        self._arguments: list[str] = []
+        self._failed = self._cut = False
         self._parser: Parser | None = None
         try:
             self._parser = form.parser(tools)
@@ -79,10 +75,9 @@ class OpaqueScanner:
 
     def finish(self, cut: bool) -> list[Event]:
         self._route(self._thoughts.finish(cut))
+        self._cut = cut
         self._run(None)
-        self._end_call(self._claim() if self._call else "")
-        if rest := self._claim():
-            self._events.append(Span("call", rest))
+        self._settle(self._claim())
         return self._events
 
     def _route(self, events: list[Event]) -> None:
@@ -90,6 +85,8 @@ class OpaqueScanner:
             if isinstance(event, TextDelta) and not self._failed:
                 self._held.append(event.text)
                 self._run(event.text)
+            elif isinstance(event, Span) and self._held and not event.events:
+                self._held.append(event.raw)  # A wrapper's markup keeps its place in the text.
             else:
                 self._events.append(event)
 
@@ -98,62 +95,68 @@ class OpaqueScanner:
             return
         try:
             pieces = list(self._parser.finish() if text is None else self._parser.feed(text))
-            if not self._failed:
-                self._accept(pieces)
+            for piece in [] if self._failed else pieces:
+                self._accept(piece)
         except Exception as error:
             self._fail(error)
 
-    def _accept(self, pieces: list[Piece]) -> None:
-        """Emit the pieces, sharing out the held text among them."""
-        if not pieces:
-            return
-        held, pos = self._claim(), 0
-        try:
-            for piece in pieces:
-                if isinstance(piece, TextDelta):
-                    if piece.text:
-                        at = held.index(piece.text, pos)
-                        self._end_call(held[pos:at])
-                        self._events.append(piece)
-                        pos = at + len(piece.text)
-                elif isinstance(piece, CallStart):
-                    self._end_call("")
-                    start = CallStart(new_id("openai", piece.name, 0, piece.id), piece.name)
-                    self._call = _Open(start)
-                    self._events.append(Span("call", "", (start,)))
-                elif isinstance(piece, CallDelta) and self._call:
-                    # Arguments that are not in the text as such leave it to the call's end.
-                    end = pos + len(piece.text) if held.startswith(piece.text, pos) else pos
-                    self._call.arguments.append(piece.text)
-                    self._call.source.append(held[pos:end])
-                    self._events.append(Span("call", held[pos:end], (piece,)))
-                    pos = end
+    def _accept(self, piece: Piece) -> None:
+        match piece:
+            case TextDelta(""):
+                pass
+            case TextDelta(str(text)):
+                if self._settle_before(text):
+                    self._hold(self._claim()[len(text) :])
+                    self._events.append(piece)
                 else:
-                    raise TypeError("neither text nor part of a call")
-        finally:
-            self._held.append(held[pos:])
+                    self._events.append(Span("call", "", (piece,)))
+            case CallStart(str(id), str(name)) if name:
+                if self._call:
+                    self._settle_before(self._form.markers[0] if self._form.markers else "")
+                self._call = CallStart(new_id("openai", name, 0, id), name)
+                self._events.append(Span("call", "", (self._call,)))
+            case CallDelta(str(text)) if self._call:
+                self._arguments.append(text)
+                self._events.append(Span("call", "", (piece,)))
+            case _:
+                raise TypeError("neither text nor part of a call")
 
-    def _claim(self) -> str:
-        text = "".join(self._held)
-        self._held.clear()
-        return text
+    def _settle_before(self, following: str) -> bool:
+        """Account for the held text up to `following`, and say whether that is in it."""
+        held, arguments = self._claim(), "".join(self._arguments)
+        start = held.index(arguments) + len(arguments) if arguments in held else 0
+        found = held.find(following, max(start, bool(self._call)))
+        end = found if found >= 0 else start
+        self._settle(held[:end])
+        self._hold(held[end:])
+        return found >= 0
 
-    def _end_call(self, raw: str) -> None:
+    def _settle(self, raw: str) -> None:
+        """End the open call, which was written as `raw`. With none open, that is just markup."""
         if call := self._call:
-            arguments = "".join(call.arguments)
-            whole = Call(call.start.id, call.start.name, arguments)
-            end = CallEnd(whole, load_object(arguments) is not None, "".join(call.source) + raw)
+            if not (any(self._arguments) or self._cut):
+                self._accept(CallDelta("{}"))
+            arguments = "".join(self._arguments)
+            complete = not self._failed and load_object(arguments) is not None
+            end = CallEnd(Call(call.id, call.name, arguments), complete, raw)
             self._events.append(Span("call", raw, (end,)))
         elif raw:
             self._events.append(Span("call", raw))
-        self._call = None
+        self._call, self._arguments = None, []
+
+    def _claim(self) -> str:
+        text, self._held = "".join(self._held), []
+        return text
+
+    def _hold(self, text: str) -> None:
+        self._held = [text] if text else []
 
     def _fail(self, error: Exception) -> None:
         if not self._failed:
             # The exception's message may quote the output, which stays out of logs.
-            log.warning("tool parser failed", format=self._name, error=type(error).__name__)
-            PARSE_FAILURES.labels(self._name).inc()
-        self._failed = True
-        self._end_call("")
+            log.warning("tool parser failed", format=self._form.name, error=type(error).__name__)
+            PARSE_FAILURES.labels(self._form.name).inc()
+        self._failed = self._cut = True
+        self._settle("")
         if rest := self._claim():
             self._events.append(TextDelta(rest))

@@ -10,20 +10,23 @@ from collections.abc import Iterator
 from functools import cache
 
 _SPACE = r"\s{0,256}+"
+_NAME = r"[\w$@][^\s<>\[\]{}()\"'`=,;|%s]{0,255}"
 _SLOTS = {
-    "name": r"[\w$@][^\s<>\[\]{}()\"'`=,;|]{0,255}",
+    "name": _NAME % "",
     "key": r"[^\n<>]{1,256}?",
     "type": r"\w{1,32}",
     "id": r"[\w.:-]{1,64}",
     "index": r"[0-9]{1,9}",
-    "hint": r"[^\n<>]{1,64}",
-    "word": r"\w{1,32}",
+    # The rest are for reading only.
+    "word": r"[\w-]{1,32}",
     "text": r"[^\n\"']{0,256}",
+    "hint": r"[^\n<>]{1,64}",
     "any": r"[^\n{]{0,96}?",
     "newline": r"\n",
     "end": _SPACE + r"\Z",
 }
-_ENCLOSED_NAME = r"[\w$@][^\n<>\"']{0,255}(?<! )"
+_LOOSE = ("{name}", "{id}", "{index}")
+"""Slots that may have whitespace between them and a tag."""
 _SLOT = re.compile(r"\{(" + "|".join(_SLOTS) + r")\}")
 _PART = re.compile(_SLOT.pattern + r"|\s+|.", re.DOTALL)
 
@@ -86,12 +89,19 @@ def _parts(template: str) -> Iterator[tuple[str | None, str]]:
         if text.isspace():
             yield None, _SPACE
             continue
-        touching = before.endswith((">", "]")) and (text in "<[" or slot in ("name", "index"))
-        if touching or (before.endswith(("{name}", "{index}")) and text in "<[") or before == "{":
+        follows_tag = before.endswith((">", "]")) and text in ("<", "[", *_LOOSE)
+        if follows_tag or (before.endswith(_LOOSE) and text in "<[") or before == "{":
             yield None, _SPACE
-        if slot == "name" and after.startswith(('"', ">")):
-            yield slot, _ENCLOSED_NAME
+        if slot == "name":
+            yield slot, _name(after[:1])
         elif slot:
             yield slot, _SLOTS[slot]
         else:
             yield None, "[\"']" if text == '"' else re.escape(text)
+
+
+def _name(closer: str) -> str:
+    """A name ends at its closer, unless that could be part of it. Enclosed, it may have spaces."""
+    if closer in ('"', ">"):
+        return r"[\w$@][^\n<>\"']{0,255}"
+    return _NAME % re.escape(closer * (not re.match(r"[\w:.-]", closer)))

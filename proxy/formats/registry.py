@@ -14,7 +14,7 @@ from typing import Generic, TypeVar
 from proxy.config.formats import FormatsSettings, ReasoningFormatSettings, ToolFormatSettings
 from proxy.core.errors import ConfigError
 from proxy.formats.definition import Envelope, Format, ReasoningFormat, ToolFormat, Wrapper
-from proxy.formats.families import REASONING_FORMATS, TOOL_FORMATS, UNREAD
+from proxy.formats.families import REASONING_FORMATS, TOOL_FORMATS
 from proxy.formats.opaque import OpaqueFormat
 from proxy.formats.syntax import (
     ElementSyntax,
@@ -78,7 +78,7 @@ class _Names(Generic[F]):
                 f'{self.kind}_format = "{name}" names no format. Leave it at "auto", '
                 "which uses the model's response_template if it has one"
             )
-        nearest = "" if key in UNREAD else "".join(get_close_matches(key, self._names, 1))
+        nearest = "".join(get_close_matches(key, self._names, 1, cutoff=0.75))
         raise ConfigError(
             f"{self.kind}_format {name!r} is not a format that the proxy reads"
             + (f"; did you mean {nearest!r}? " if nearest else ". ")

@@ -64,6 +64,12 @@ def _tool(field: Json, wrapper: Wrapper | None) -> ToolFormat:
     for known in TOOL_FORMATS:
         if _reads(field, known) and (known.wrapper or not wrapper):
             return known
+    openers = field["open"] if isinstance(field.get("open"), list) else []
+    first, *others = [field | {"open": opener} for opener in openers] or [field]
+    return replace(_new_tool(first, wrapper), variants=tuple(_new_tool(x, None) for x in others))
+
+
+def _new_tool(field: Json, wrapper: Wrapper | None) -> ToolFormat:
     opener, closer = _markers(field)
     syntax = _syntax(field)
     if not opener.strip() or opener.lstrip().startswith("{name}"):
@@ -152,7 +158,7 @@ def _markers(field: Json) -> Pair:
         if isinstance(given, list):
             # Further closers are end-of-turn tokens, which never reach the scanner.
             if side == "open" and len(given) > 1:
-                raise ConfigError("a field cannot have several openers")
+                raise ConfigError("only tool_calls can have several openers")
             given = given[0]
         regex = field.get(side + "_pattern")
         markers.append(_literal(regex) if regex else given)

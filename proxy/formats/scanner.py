@@ -10,7 +10,7 @@ from typing import Literal, Protocol
 
 from proxy.core.events import Event, Span, TextDelta, ThoughtDelta
 from proxy.core.request import Tool
-from proxy.formats.calls import Calls
+from proxy.formats.calls import MERGED, Calls
 from proxy.formats.definition import ReasoningFormat, ToolFormat, Wrapper
 from proxy.formats.pattern import exact, pattern
 from proxy.formats.reader import SPACE, Reader, Step, ignore
@@ -182,8 +182,11 @@ class FormatScanner:
         return False
 
     def _text(self, _: str = "") -> None:
-        if text := self._reader.claim():
-            self._events.append(TextDelta(text))
+        text, events = self._reader.claim(), self._events
+        if events and type(last := events[-1]) is TextDelta and len(last.text) < MERGED:
+            last.text += text
+        elif text:
+            events.append(TextDelta(text))
 
     def _think(self, text: str) -> None:
         self._events.append(Span("thought", self._reader.claim(), (ThoughtDelta(text),)))

@@ -36,7 +36,7 @@ class Shape:
     def __init__(self, root: Json | None, nodes: Iterable[object] | None = None) -> None:
         self._root = root
         found: dict[int, Json] = {}
-        waiting = [root] if nodes is None else list(nodes)
+        waiting: list[object] = [root] if nodes is None else list(nodes)
         while waiting:
             node = waiting.pop()
             if isinstance(node, dict) and id(node) not in found:

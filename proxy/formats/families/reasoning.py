@@ -38,7 +38,8 @@ _THINK_TAGS = (
         aliases=(
             *("base", "basic", "mimo", "olmo3", "holo2", "minicpmv", "ling3", "poolside_v1"),
             *("granite_thinking_parser", "interns1", "dots", "qwen4", "nanbeige", "flint"),
-            *("iquest_q1", "xing4_0", "gigachat35", "gigachat4"),
+            *("iquest_q1", "xing4_0", "gigachat35", "gigachat4", "dots3", "iquest", "ling"),
+            *("lfm2.5", "llama_nemotron", "minicpm5", "qwen3_coder"),
         ),
         models="qwen3(?!.*thinking)|smollm3",
         used_by="Qwen3, SmolLM3, and any model with plain think tags",
@@ -79,7 +80,7 @@ _THINK_TAGS = (
     ),
     ReasoningFormat(
         name="glm45",
-        aliases=("glm47",),
+        aliases=("glm47", "glm"),
         models="glm",
         used_by="GLM-4.5 and later",
         tools=("glm45_moe", "glm47_moe"),
@@ -233,7 +234,7 @@ _OWN_MARKERS = (
     ),
     ReasoningFormat(
         name="hy_v3",
-        aliases=("hy_v4", "hunyuan"),
+        aliases=("hy_v4", "hy4", "hunyuan"),
         models="hy-?v?[34]",
         used_by="Hy3, Hy4",
         variants=(tags("think:opensource"),),

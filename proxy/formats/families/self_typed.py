@@ -259,8 +259,8 @@ _LITERALS = (
     also(_PYTHONIC, {"section": ("<|python_start|>", "<|python_end|>"), "marked": True}),
     replace(
         _PYTHONIC,
-        name="lfm2",
-        aliases=("lfm2.5",),
+        name="lfm2.5",
+        aliases=("lfm2",),
         models="lfm2",
         used_by="LFM2, LFM2.5",
         section=("<|tool_call_start|>", "<|tool_call_end|>"),
@@ -286,6 +286,7 @@ _LITERALS = (
     ),
     ToolFormat(
         name="functiongemma",
+        aliases=("function_gemma",),
         models="functiongemma",
         used_by="FunctionGemma",
         block=("<start_function_call>", "<end_function_call>"),

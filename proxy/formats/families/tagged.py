@@ -98,7 +98,7 @@ def _dsml(form: ToolFormat, token: str, style: str | None) -> ToolFormat:
 _M3 = "]<]minimax[>["
 _INVOKES = (
     _invoke("minimax_m2", "minimax:tool_call", "MiniMax M2", "minimax-m2", "minimax-m2", "minimax"),
-    _invoke("dots", "dots_function_call", "dots", "dots"),
+    _invoke("dots", "dots_function_call", "dots", r"\bdots", "dots3"),
     _invoke("ernie55", "ernie:tool_call", "ERNIE 5.5", "ernie-?5"),
     _dsml(
         _invoke(
@@ -174,7 +174,7 @@ _INVOKES = (
     ),
     ToolFormat(
         name="minimax_m3",
-        aliases=("minimax-m3", "minimax_m3_nom", "minimax-m3-nom"),
+        aliases=("minimax-m3", "minimax_m3_nom"),
         models="minimax-m3",
         used_by="MiniMax M3",
         section=(f"{_M3}<tool_call>\n", f"\n{_M3}</tool_call>"),
@@ -223,8 +223,8 @@ _KEYED = (
     replace(
         _GLM47,
         name="glm45_moe",
-        aliases=("glm45", "glm", "ling3", "poolside_v1"),
-        models=r"glm-4\.[56]|ling-?3|laguna",
+        aliases=("glm45", "glm", "ling", "ling3", "poolside_v1"),
+        models=r"glm-4\.[56]|\bling-?3|laguna",
         used_by="GLM-4.5, GLM-4.6, Ling 3, Laguna",
         head="{name}\n",
         syntax=_pairs(line="\n", style="glm_xml"),
@@ -233,7 +233,7 @@ _KEYED = (
     replace(
         _GLM47,
         name="iquest_q1",
-        aliases=(),
+        aliases=("iquest",),
         models="iquest",
         used_by="IQuest Q1",
         block=tags("iquest_tool_call"),
@@ -270,7 +270,7 @@ _KEYED = (
         },
     ),
     replace(_hunyuan("hy_v3", 3), aliases=("hunyuan",), variants=(_HY3,)),
-    replace(_hunyuan("hy_v4", 4), variants=(_HY4,)),
+    replace(_hunyuan("hy_v4", 4), aliases=("hy4",), variants=(_HY4,)),
     _HY3,
     _HY4,
 )

@@ -1,0 +1,140 @@
+"""What single families do."""
+
+import re
+
+import pytest
+from prometheus_client import REGISTRY as METRICS
+
+from proxy.core.items import Call
+from proxy.core.request import Tool
+from tests.formats.reading import call, formats, read, read_any_way, tools_for, values
+
+TIDE = call("get_tide", port="Cork", days=2)
+TOOLS = tools_for(TIDE, call("wind", speed=1))
+ARGS = TIDE.arguments
+OBJECT = f'{{"name": "get_tide", "arguments": {ARGS}}}'
+KIMI = "<|tool_calls_section_begin|> <|tool_call_begin|> {} <|tool_call_argument_begin|> {}"
+
+
+@pytest.mark.parametrize(
+    ("name", "output"),
+    [
+        ("qwen", f"<tool_call>{{{OBJECT}}}</tool_call>"),
+        ("qwen", f"<tool_call>[{OBJECT},]</tool_call>"),
+        ("qwen_xml", f"<tool_call>\n{OBJECT}\n</tool_call>"),
+        ("qwen_xml", "<function=get_tide><parameter=port>Cork</parameter><parameter=days> 2 "
+         "</parameter></function>"),
+        ("xlam", f"```json\n[{OBJECT}]\n```"),
+        ("mistral", f"[TOOL_CALLS]get_tide[ARGS]{ARGS}"),
+        ("mistral", f'[TOOL_CALLS][{OBJECT[:-1]}, "id": "a1B2c3D4e"}}]'),
+        ("mistral_v13", f"[TOOL_CALLS]get_tide{ARGS}"),
+        ("kimik2", KIMI.format("functions.get_tide:0", ARGS)),
+        ("kimik2", KIMI.format("get_tide:0", ARGS)),
+        ("kimik2", KIMI.format("3", ARGS)),
+        ("harmony", f" to=functions.get_tide<|channel|>commentary json<|message|>{ARGS}"),
+        ("harmony", f"<|channel|>commentary to=get_tide<|message|>{ARGS}<|end|>"),
+        ("cohere", f'<|START_ACTION|>{{"tool_name": "get_tide", "parameters": {ARGS}}}'),
+        ("sarashina", "[{'name': 'get_tide', 'arguments': {'port': 'Cork', 'days': 2}}]"),
+        ("pythonic", "<|python_start|>[ get_tide( port = 'Cork', days = 0x2, ) ]<|python_end|>"),
+        ("gemma4", '<|tool_call>call:get_tide{port:Cork,"days": 2}<tool_call|>'),
+        ("deepseek32", f'<｜DSML｜invoke name="get_tide">\n{ARGS}\n</｜DSML｜invoke>'),
+        ("deepseek_v41", f'<｜DSML｜ tool_calls><｜DSML｜ invoke name="get_tide">{ARGS}'),
+        ("minimax_m2", f"<minimax:tool_call><invoke name='get_tide'>{ARGS}</invoke>"),
+        ("inkling", f'<|content_invoke_tool_json|>{{"name":"get_tide","args":{ARGS}}}'
+         "<|end_message|><|content_model_end_sampling|>"),
+        ("k2_horizon", "<ifm|tool_call>get_tide<ifm|arg_key>port</ifm|arg_key><ifm|arg_type>str"
+         "</ifm|arg_type><ifm|arg_value>Cork</ifm|arg_value><ifm|arg_key>days</ifm|arg_key>"
+         "<ifm|arg_type>int</ifm|arg_type><ifm|arg_value>2</ifm|arg_value></ifm|tool_call>"),
+    ],
+)  # fmt: skip
+def test_other_spellings(name, output):
+    reading = read_any_way(formats(name), output, TOOLS)
+    assert (reading.values, reading.text) == (values(TIDE), "")
+
+
+@pytest.mark.parametrize(
+    ("literal", "value"),
+    [
+        (r"'\x41\101\u6e2f\U0001f30a\N{ANCHOR}\d\''", "AA港🌊⚓\\d'"),
+        (r"r'\d\n'", r"\d\n"),
+        ('"""a "b"\nc"""', 'a "b"\nc'),
+        ("'it's'", "it's"),
+        ("''", ""),
+        ("(1_000, -.5, 5., 1e3, +2)", [1000, -0.5, 5.0, 1000.0, 2]),
+        ("{1: None, 'a': (true,)}", {"1": None, "a": [True]}),
+    ],
+)
+def test_python_literals(literal, value):
+    reading = read_any_way(formats("pythonic"), f"[get_tide(port={literal})]", TOOLS)
+    assert reading.values == values(call("get_tide", port=value))
+
+
+@pytest.mark.parametrize("expression", ["city", "1 + 2", "1 2", "open('x')", "007", "nan", ""])
+def test_a_python_expression_is_not_taken_for_a_value(expression):
+    reading = read_any_way(formats("pythonic"), f"[get_tide(port={expression})]", TOOLS)
+    assert [complete for _, _, complete in reading.calls] == [False]
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "value"),
+    [
+        ("array", "['a', True]", ["a", True]),
+        ("object", '{"a": "\\ud83d\\udea2 \\/ </parameter>"}', {"a": "🚢 / </parameter>"}),
+        ("boolean", "TRUE", True),
+        ("integer", "two", "two"),
+        ("number", "NaN", "NaN"),
+        (["string", "null"], "none", "none"),
+        (["string", "integer"], "2.10", "2.10"),
+        (None, "{'a': 1}", {"a": 1}),
+        (None, "[not a list]", "[not a list]"),
+        (None, '"quoted"', '"quoted"'),
+    ],
+)
+def test_raw_text_gets_its_type(kind, text, value):
+    tools = [Tool("f", parameters={"properties": {"k": {"type": kind}}})]
+    output = f"<tool_call>\n<function=f>\n<parameter=k>\n{text}\n</parameter>\n</function>"
+    assert read_any_way(formats("qwen_xml"), output, tools).values == values(call("f", k=value))
+
+
+def test_a_real_newline_in_a_json_string_is_escaped():
+    output = '<tool_call>{"name": "get_tide", "arguments": {"port": "a\nb"}}</tool_call>'
+    reading = read_any_way(formats("qwen"), output, TOOLS)
+    assert reading.values == values(call("get_tide", port="a\nb"))
+
+
+def test_kimi_k3_escapes_keys():
+    pair, sent = formats("kimi_k3"), call("f", **{'a&"b': "&amp;"})
+    output = pair.tool.write([sent])
+    assert 'key="a&amp;&quot;b"' in output
+    assert read_any_way(pair, output, TOOLS).values == values(sent)
+
+
+def test_kimi_ids_count_over_the_conversation():
+    pair = formats("kimik2")
+    reading = read(pair, [pair.tool.write([TIDE, TIDE])], TOOLS, calls_before=3)
+    assert [end.call.id for end in reading.ends] == [f"functions.get_tide:{n}" for n in (3, 4)]
+    assert pair.history_id(Call("call_x", "wind", "{}"), 7) == "functions.wind:7"
+
+
+def test_mistral_ids_are_nine_letters_or_digits():
+    pair = formats("mistral_v13")
+    output = f"[TOOL_CALLS]get_tide[CALL_ID]a1B2c3D4e[ARGS]{ARGS}" * 2
+    own, repeated = (end.call.id for end in read(pair, [output], TOOLS).ends)
+    foreign = [pair.history_id(Call(f"call_{n}", "f", "{}"), 0) for n in (1, 1, 2)]
+    assert own == pair.history_id(TIDE, 5) == "a1B2c3D4e" != repeated
+    assert foreign[0] == foreign[1] != foreign[2]
+    assert all(re.fullmatch("[A-Za-z0-9]{9}", id) for id in (repeated, *foreign))
+
+
+def test_markup_that_is_no_call_is_content_and_is_counted():
+    def count():
+        return METRICS.get_sample_value("proxy_parse_failures_total", {"format": "qwen"}) or 0
+
+    before = count()
+    output = '<tool_call>\n{"name": "get_tide", "port": "Cork"}\n</tool_call>'
+    assert read(formats("qwen"), [output], TOOLS).text == output
+    assert count() == before + 1
+
+
+def test_cohere_wrappers_go_with_the_tool_format_too():
+    assert read_any_way(formats("cohere"), "<|START_TEXT|>Yes.<|END_TEXT|>").text == "Yes."
