@@ -72,7 +72,8 @@ def mcp_source(tool: Json, path: str) -> McpSource:
     allowed = wire.allowed_tools
     if not isinstance(allowed, _ToolFilter):
         allowed = _ToolFilter(allowed)
-    approval, overrides = wire.require_approval, {}
+    approval = wire.require_approval
+    overrides: dict[str, bool] = {}
     ask = approval == "always"
     if isinstance(approval, _ApprovalFilter):
         # Naming the tools that need no approval leaves the others needing it.

@@ -29,7 +29,7 @@ class Gateway:
         self.settings = settings
         self.store = open_store(settings.store)
         self.hub = Hub(settings.mcp) if settings.middleware.mcp.enabled else None
-        loop = self.hub and McpLoop(self.hub, self.store, settings.middleware.mcp)
+        loop = McpLoop(self.hub, self.store, settings.middleware.mcp) if self.hub else None
         if self.hub and self.hub.configured:
             _check_mcp(settings)
         shared = Shared(settings, load_plugins(settings), loop)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from importlib.metadata import entry_points
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from pydantic import ValidationError
 
@@ -66,7 +66,7 @@ def _find(use: str, folder: Path) -> Any:
 
 def _build(target: Any, values: dict[str, Any], key: str) -> Middleware:
     table = getattr(target, "Settings", None)
-    middleware: Middleware
+    middleware: Any
     if table is not None:
         try:
             middleware = target(table.model_validate(values, extra="forbid"))
@@ -77,4 +77,4 @@ def _build(target: Any, values: dict[str, Any], key: str) -> Middleware:
     else:
         middleware = target() if inspect.isclass(target) else target
     inspect.signature(middleware).bind("request", "call_next")
-    return middleware
+    return cast(Middleware, middleware)

@@ -94,7 +94,8 @@ class ServedModel:
     async def _load_from_worker(self, info: WorkerInfo) -> None:
         with TemporaryDirectory(prefix="proxy-tokenizer-") as folder:
             if await self.pool.fetch_tokenizer(Path(folder)):
-                return await self._load(folder)
+                await self._load(folder)
+                return
         advice = f"model {self.settings.name!r}: set tokenizer to a hub id or a folder"
         if info.tokenizer is None:
             raise ConfigError(f'{advice}, since its workers offer none, or protocol to "chat"')

@@ -78,7 +78,7 @@ def _settings(options: Namespace) -> Settings:
         raise ConfigError(f"--{min(stray)} goes with --worker; otherwise set it under [[models]]")
     settings = validate(values, path.parent if path else Path())
     # Flags win over the environment, which `validate` puts on top of the file.
-    flags = {key: given[key] for key in ("host", "port") if key in given}
+    flags: dict[str, Any] = {key: given[key] for key in ("host", "port") if key in given}
     if not 0 <= flags.get("port", 0) <= 65535:
         raise ConfigError("--port must be from 0 to 65535")
     return settings.model_copy(update={"server": settings.server.model_copy(update=flags)})

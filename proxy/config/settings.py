@@ -38,7 +38,7 @@ class Settings(BaseSettings):
     store: StoreSettings = Field(default_factory=StoreSettings)
     telemetry: TelemetrySettings = TelemetrySettings()
     logging: LoggingSettings = LoggingSettings()
-    _folder: Path = PrivateAttr(default_factory=BASE_DIR.get)
+    _folder: Path = PrivateAttr(default_factory=lambda: BASE_DIR.get())
 
     @property
     def folder(self) -> Path:

@@ -87,5 +87,5 @@ def _histogram_points(family: Metric, start: int, now: int) -> list[otel.Histogr
         counts = [above - below for below, above in pairwise((0, *totals))]
         # Prometheus keeps no minimum or maximum, and OTLP lets them be absent.
         point = totals[-1], sums[series], counts, bounds[:-1], None, None
-        points.append(otel.HistogramDataPoint(dict(series), start, now, *point))  # type: ignore[arg-type]
+        points.append(otel.HistogramDataPoint(dict(series), start, now, *point))
     return points

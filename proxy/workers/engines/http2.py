@@ -76,7 +76,8 @@ class Channel:
 
     def send(self, call: Call) -> None:
         if self._closed:
-            return call.end(Unavailable(_CLOSED))
+            call.end(Unavailable(_CLOSED))
+            return
         if self._current is None or self._current.retired:
             self._current = _Connection(self)
         self._current.enqueue(call)
@@ -126,7 +127,8 @@ class Call:
     def receive(self, data: bytes, cost: int) -> None:
         self._owed += cost
         if self._owed > _DEFAULT_WINDOW:
-            return self._fail(WorkerFailed("The worker ignored HTTP/2's flow control."))
+            self._fail(WorkerFailed("The worker ignored HTTP/2's flow control."))
+            return
         if not self._partial and len(data) >= 5 and _PREFIX.unpack_from(data) == (0, len(data) - 5):
             self.waiting.append(data[5:])
         else:
@@ -139,7 +141,8 @@ class Call:
         while len(partial) >= 5:
             compressed, size = _PREFIX.unpack_from(partial)
             if compressed or size > MAX_MESSAGE:
-                return self._fail(WorkerFailed("The worker's message is compressed or too large."))
+                self._fail(WorkerFailed("The worker's message is compressed or too large."))
+                return
             if len(partial) < 5 + size:
                 break
             self.waiting.append(bytes(partial[5 : 5 + size]))
@@ -305,7 +308,8 @@ class _Connection(asyncio.Protocol):
                 else:
                     self._on_control(word & 0xFF, flags, stream & _LARGEST, payload)
         except (ValueError, IndexError, struct.error, hpack.HPACKError):
-            return self.abort(Unavailable("The worker does not speak valid HTTP/2."))
+            self.abort(Unavailable("The worker does not speak valid HTTP/2."))
+            return
         self._rest = data[at:]
 
     def _on_data(self, flags: int, stream: int, payload: bytes) -> None:
@@ -388,7 +392,8 @@ class _Connection(asyncio.Protocol):
 
     def _resend(self, call: Call) -> None:
         if call.resent or call.request is None:
-            return call.end(Unavailable("The worker turned the call away."))
+            call.end(Unavailable("The worker turned the call away."))
+            return
         call.resent = True
         self._channel.send(call)
 

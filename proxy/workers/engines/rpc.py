@@ -141,7 +141,7 @@ class Call:
 
 def _failure(endpoint: Endpoint, error: grpc.aio.AioRpcError) -> ProxyError:
     detail = _PEER.sub("", error.details() or "")
-    return _error(endpoint, error.code(), detail, error.trailing_metadata() or ())
+    return _error(endpoint, error.code(), detail, dict(error.trailing_metadata() or ()))
 
 
 def _verdict(endpoint: Endpoint, trailers: Mapping[str, str]) -> ProxyError | None:
