@@ -14,7 +14,7 @@ from proxy.core.request import Tool
 from proxy.formats.definition import Envelope, ToolFormat
 from proxy.formats.ids import new_id
 from proxy.formats.pattern import exact, pattern
-from proxy.formats.reader import SPACE, Reader, Step, ignore
+from proxy.formats.reader import Reader, Step
 from proxy.formats.shape import Shape
 from proxy.formats.syntax import PythonSyntax, Syntax
 from proxy.formats.syntax.base import load, load_object
@@ -184,7 +184,7 @@ class Calls:
         reader = self._reader
         if (yield from reader.take(pattern("null", "None", "[ ]"))):
             return "{}"
-        char = yield from reader.flow(SPACE, ignore)
+        char = yield from reader.skip_space()
         if char not in ("{", '"') or reader.offset < reader.explored:
             return None
         parts: list[str] = []
@@ -206,7 +206,7 @@ class Calls:
             self._emit(CallStart(id, head.name))
             self._write(head.rest)
         else:
-            yield from reader.flow(SPACE, ignore)
+            yield from reader.skip_space()
             self._emit(CallStart(id, head.name))
             yield from head.rest.read(reader, self._write, self._shape(head.name), form.bounds)
         if form.envelope:

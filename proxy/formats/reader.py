@@ -16,7 +16,7 @@ T = TypeVar("T")
 Step: TypeAlias = Generator[None, None, T]
 Sink: TypeAlias = Callable[[str], object]
 
-SPACE = re.compile(r"\s+")
+_VISIBLE = re.compile(r"\S")
 
 
 def ignore(text: str) -> None:
@@ -24,7 +24,10 @@ def ignore(text: str) -> None:
 
 
 class Reader:
-    __slots__ = ("_base", "_claimed", "_held", "_pos", "_text", "cut", "ended", "explored")
+    __slots__ = (
+        *("_base", "_claimed", "_held", "_pos", "_sink", "_special", "_text"),
+        *("cut", "ended", "explored"),
+    )
 
     def __init__(self) -> None:
         self._text = ""
@@ -34,6 +37,9 @@ class Reader:
         """The offset of `_text` in the whole output."""
         self._held: list[str] = []
         """Unclaimed text from before `_text`."""
+        self._special: Callable[[str], object] | None = None
+        """While a parser only waits to pass text to `_sink`: finds what would make it do more."""
+        self._sink: Sink = ignore
         self.ended = False
         self.cut = False
         """The output was stopped from outside; the model had not finished."""
@@ -41,13 +47,20 @@ class Reader:
         """How far an unbounded look ahead went in vain. None may start short of this offset,
         which keeps reading linear."""
 
-    def add(self, text: str) -> None:
+    def add(self, text: str) -> bool:
+        """Append text. True if it was plain and is dealt with, so no parser need be resumed."""
         pos = self._pos
         if self._claimed < pos:
             self._held.append(self._text[self._claimed : pos])
         self._text = self._text[pos:] + text
         self._base += pos
         self._pos = self._claimed = 0
+        if self._special and text and not self._special(text):
+            self._pos = len(text)
+            self._sink(text)
+            return True
+        self._special = None
+        return False
 
     def claim(self) -> str:
         """Hand over all that was consumed since the last claim."""
@@ -107,15 +120,21 @@ class Reader:
             return True
         return False
 
-    def flow(self, run: re.Pattern[str], sink: Sink) -> Step[str]:
-        """Pass on a run of characters as it arrives, and peek at the one that ends it."""
+    def flow(self, stop: re.Pattern[str], sink: Sink) -> Step[str]:
+        """Pass on text as it arrives, up to a character that `stop` finds, and peek at that."""
         while True:
-            if found := run.match(self._text, self._pos):
-                self._pos = found.end()
-                sink(found[0])
-            if self._pos < len(self._text) or self.ended:
-                return self._text[self._pos : self._pos + 1]
+            text, pos = self._text, self._pos
+            found = stop.search(text, pos)
+            self._pos = end = found.start() if found else len(text)
+            if end > pos:
+                sink(text[pos:end])
+            if found or self.ended:
+                return found[0] if found else ""
+            self._special, self._sink = stop.search, sink
             yield
+
+    def skip_space(self) -> Step[str]:
+        return self.flow(_VISIBLE, ignore)
 
     def until(self, stop: Pattern, sink: Sink, *, torn: bool = False) -> Step[bool]:
         """Pass on text as it arrives, up to `stop` (true) or the end (false).
@@ -136,4 +155,5 @@ class Reader:
             elif self.ended:
                 return False
             else:
+                self._special, self._sink = stop.search, sink
                 yield

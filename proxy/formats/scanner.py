@@ -13,7 +13,7 @@ from proxy.core.request import Tool
 from proxy.formats.calls import MERGED, Calls
 from proxy.formats.definition import ReasoningFormat, ToolFormat, Wrapper
 from proxy.formats.pattern import exact, pattern
-from proxy.formats.reader import SPACE, Reader, Step, ignore
+from proxy.formats.reader import Reader, Step, ignore
 from proxy.formats.syntax.json import copy_json
 
 
@@ -56,8 +56,8 @@ class FormatScanner:
         self._steps = self._scan(opening.rstrip())
 
     def feed(self, text: str) -> list[Event]:
-        self._reader.add(text)
-        next(self._steps, None)
+        if not self._reader.add(text):
+            next(self._steps, None)
         events = self._events.copy()
         self._events.clear()
         return events
@@ -81,7 +81,7 @@ class FormatScanner:
         stop = exact(*self._openers, *framing, *_framed(framing))
         while True:
             start = reader.offset
-            more = yield from reader.flow(SPACE, ignore)
+            more = yield from reader.skip_space()
             if more and (owner := (yield from self._markup(after is not None or not start))):
                 after = owner
                 continue
@@ -126,7 +126,7 @@ class FormatScanner:
     def _false_start(self) -> Step[None]:
         """Pass on the first character of something that turned out to be text."""
         reader, calls = self._reader, self._calls
-        yield from reader.flow(SPACE, ignore)
+        yield from reader.skip_space()
         if calls and (yield from reader.look(exact(*self._marked))):
             if not reader.cut:
                 calls.count_failure()
@@ -140,7 +140,7 @@ class FormatScanner:
         reader = self._reader
         self.thinking = True
         if fresh:
-            yield from reader.flow(SPACE, ignore)
+            yield from reader.skip_space()
         self._span("thought")
         closers = (*reasoning.closers, *("{newline}" + x for x in reasoning.closers))
         ends = (*closers, self._wrapper.open, self._wrapper.between) if self._wrapper else closers

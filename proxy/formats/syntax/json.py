@@ -12,8 +12,8 @@ from proxy.formats.reader import Reader, Sink, Step
 from proxy.formats.shape import Shape
 from proxy.formats.syntax.base import Bounds, dump, escape
 
-_BETWEEN_STRINGS = re.compile(r"[\w\s,:.+-]+")
-_IN_STRING = re.compile(r'(?:[^"\\\x00-\x1f]++|\\.)++', re.DOTALL)
+_STRUCTURE = re.compile(r"[^\w\s,:.+-]")
+_STRING_STOP = re.compile(r'["\\\x00-\x1f]')
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +32,7 @@ class JsonSyntax:
 def copy_json(reader: Reader, write: Sink, stop: Pattern) -> Step[None]:
     """Copy an object, array or string to its end, or up to a `stop` that is not in a string."""
     depth = 0
-    while char := (yield from reader.flow(_BETWEEN_STRINGS, write)):
+    while char := (yield from reader.flow(_STRUCTURE, write)):
         if char == '"':
             write(reader.step())
             yield from _copy_string(reader, write)
@@ -46,7 +46,7 @@ def copy_json(reader: Reader, write: Sink, stop: Pattern) -> Step[None]:
 
 
 def _copy_string(reader: Reader, write: Sink) -> Step[None]:
-    while char := (yield from reader.flow(_IN_STRING, write)):
+    while char := (yield from reader.flow(_STRING_STOP, write)):
         write(escape(reader.step()) if char < " " else reader.step())
         if char == '"':
             return

@@ -13,16 +13,16 @@ from typing import Any
 
 from proxy.core.request import Json
 from proxy.formats.pattern import Pattern, exact, pattern
-from proxy.formats.reader import SPACE, Reader, Sink, Step, ignore
+from proxy.formats.reader import Reader, Sink, Step, ignore
 from proxy.formats.shape import Shape
 from proxy.formats.syntax.base import Bounds, dump, escape
 
 CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null"}
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
-_KEY = re.compile(r"[^:=,(){}\[\]<\"']+")
-_WORD = re.compile(r"[^\s:=,(){}\[\]<\"']+")
-_BARE_TEXT = re.compile(r"[^,{}\[\]<]+")
-_IN_STRING = re.compile(r"[^\\\"']+")
+_KEY_STOP = re.compile(r"[:=,(){}\[\]<\"']")
+_WORD_STOP = re.compile(r"[\s:=,(){}\[\]<\"']")
+_TEXT_STOP = re.compile(r"[,{}\[\]<]")
+_STRING_STOP = re.compile(r"[\\\"']")
 _ESCAPES = {"\n": "", "'": "'", "a": r"\u0007", "v": r"\u000b"} | {x: "\\" + x for x in '"\\/bfnrt'}
 _CODE_LENGTHS = {"x": 2, "u": 4, "U": 8}
 _AFTER_STRING = (",", ":", "]", "}", "{end}", *(")" + x for x in (*",)]}<", "{newline}", "{end}")))
@@ -80,7 +80,7 @@ def translate(
     closers: list[str] = []
     gap = ""  # Written only once a value follows, so that a trailing comma is dropped.
     at_key = False
-    while char := (yield from reader.flow(SPACE, ignore)):
+    while char := (yield from reader.skip_space()):
         if (yield from reader.look(stop)):
             return
         if char in ",:=":
@@ -109,10 +109,10 @@ def _scalar(reader: Reader, write: Sink, at_key: bool, quote: str) -> Step[None]
     if (yield from reader.take(exact(quote))):
         return (yield from _token_string(reader, write, quote))
     start = reader.offset
-    run = _KEY if at_key else _BARE_TEXT if quote else _WORD
+    stop = _KEY_STOP if at_key else _TEXT_STOP if quote else _WORD_STOP
     char = yield from reader.peek()
     if char not in "\"'":
-        char = yield from reader.flow(run, ignore)
+        char = yield from reader.flow(stop, ignore)
     word = reader.since(start).strip()
     if char in ('"', "'") and word.lower() in ("", "r", "u"):
         yield from _quoted_string(reader, write, raw=word.lower() == "r")
@@ -150,7 +150,7 @@ def _quoted_string(reader: Reader, write: Sink, raw: bool) -> Step[None]:
     mark = reader.step()
     triple = yield from _repeats(reader, mark)
     write('"')
-    while char := (yield from reader.flow(_IN_STRING, lambda text: write(escape(text)))):
+    while char := (yield from reader.flow(_STRING_STOP, lambda text: write(escape(text)))):
         reader.step()
         if char == "\\":
             write((yield from _escaped(reader, raw)))
