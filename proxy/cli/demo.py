@@ -153,12 +153,18 @@ async def _worker(model: str) -> AsyncIterator[str]:
 
 async def _log_progress(model: str) -> None:
     """On a terminal the worker draws progress bars; a log gets plain lines."""
-    cache = Path(HF_HUB_CACHE, "models--" + model.replace("/", "--"), "blobs")
     while not sys.stderr.isatty():
         await asyncio.sleep(5)
-        with suppress(OSError):  # A finished download is renamed meanwhile.
-            size = sum(file.stat().st_size for file in cache.glob("*"))
-            _say(f"  loading; {size / 1e6:.0f} MB downloaded\n" if size else "  loading\n")
+        size = await asyncio.to_thread(_downloaded, model)
+        _say(f"  loading; {size / 1e6:.0f} MB downloaded\n" if size else "  loading\n")
+
+
+def _downloaded(model: str) -> int:
+    cache = Path(HF_HUB_CACHE, "models--" + model.replace("/", "--"), "blobs")
+    try:
+        return sum(file.stat().st_size for file in cache.iterdir())
+    except OSError:  # Not a hub model, not begun, or a finished file was renamed meanwhile.
+        return 0
 
 
 async def _ask(endpoint: str, model: str) -> str | None:

@@ -187,7 +187,7 @@ class Basics:
     @pytest.mark.parametrize("stream", [True, False])
     async def test_a_bad_grammar_is_a_400_and_the_engine_stays_in_use(self, engine, stream):
         # Unchecked, so that the refusal is the engine's own.
-        async with engine.client(middleware={"constraints": {"precompile": False}}) as client:
+        async with engine.client(middleware={"constraints": {"compile_seconds": 0}}) as client:
             bad = {"structured_outputs": {"grammar": "root ::= nowhere"}}
             with pytest.raises(openai.BadRequestError):
                 await chat(client, "Hello", stream=stream, extra_body=bad)
