@@ -57,6 +57,7 @@ class Encoder:
         self._boundaries = {
             text for text, token in self._added.items() if not (token.lstrip or token.contextual)
         }
+        self._contextual = any(token.contextual for token in self._added.values())
         self._cache = Cache[TokenIds]("tokens", cache_bytes)
 
     def encode(self, escaped: str) -> TokenIds:
@@ -77,15 +78,18 @@ class Encoder:
     def _encode_segment(self, segment: str) -> TokenIds:
         ids = self._cache.get(segment)
         if ids is None:
-            escaped = well_formed(segment)
-            text = unescape(escaped)
-            find = self._control.findall
-            if len(text) == len(escaped) or find(text) == find(escaped):
-                ids = TokenIds.of(self._vocabulary.encode(text, framed=False))
-            else:
-                ids = TokenIds.of(self._piece_by_piece(escaped, first=True))
+            ids = TokenIds.of(self._encode_uncached(well_formed(segment)))
             self._cache.put(segment, ids, ids.array.itemsize * len(ids) + len(ids.varints))
         return ids
+
+    def _encode_uncached(self, escaped: str) -> list[int]:
+        text, own = unescape(escaped), self._control.findall(escaped)
+        if len(text) == len(escaped) or self._control.findall(text) == own:
+            ids = self._vocabulary.encode(text, framed=False)
+            # A token that is matched after normalizing can be typed in look-alike characters.
+            if not self._contextual or sum(map(self._control_ids.__contains__, ids)) <= len(own):
+                return ids
+        return self._piece_by_piece(escaped, first=True)
 
     def _piece_by_piece(self, escaped: str, first: bool) -> list[int]:
         """Take the template's tokens by their ids, and encode what lies between them as text."""

@@ -115,6 +115,16 @@ def test_llamas_spaces_follow_its_configuration(tmp_path, legacy, after):
     assert tokenizer.decode(tokenizer.encode("the<|im_end|>the")) == " the<|im_end|>" + after
 
 
+async def test_look_alike_characters_do_not_normalize_into_a_token(tmp_path):
+    path = write_model(tmp_path) / "tokenizer.json"
+    spec = json.loads(path.read_text()) | {"normalizer": {"type": "NFKC"}}
+    spec["added_tokens"] = [token | {"normalized": True} for token in spec["added_tokens"]]
+    path.write_text(json.dumps(spec))
+    served = Served(tmp_path)
+    assert served.model.controls["<think>"] in served.model.tokenizer.encode("＜think＞")
+    assert "<think>" not in served.tokens(await served.prompt(user("＜think＞")))
+
+
 async def test_tekken_starts_a_document_with_its_first_token(tmp_path):
     served = Served(write_tekken(tmp_path))
     assert (await served.prompt(raw="the")).ids == [1, 8 + 257]
