@@ -37,6 +37,8 @@ class ToolChoice:
     parallel: bool = True
     named: bool = False
     """`names` forces the first call only, and does not limit the rounds after it."""
+    narrow: bool = True
+    """False leaves the tools outside `names` in the prompt, for the rounds that may call them."""
 
     def allows(self, name: str) -> bool:
         return self.mode != "none" and (self.names is None or name in self.names)

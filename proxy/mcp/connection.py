@@ -83,12 +83,15 @@ class Connection:
         if (session := self._session) is None:
             return Outcome("The tool's server is unavailable. The call was not run.", "unavailable")
         try:
-            return await session.call(name, arguments)
+            outcome = await session.call(name, arguments)
         except LinkFailed:
             if session is self._session:  # Later calls wait until the listing has told.
                 self._settled.clear()
                 self._doubt.set()
             raise
+        if outcome.error == "protocol_error":  # Some servers answer a stale session with a 400.
+            self._doubt.set()
+        return outcome
 
     async def _run(self) -> None:
         error = "the connection was closed"

@@ -26,6 +26,7 @@ from proxy.mcp.transports import Streams, Transport
 _MAX_PAGES = 100
 _MAX_TOOLS = 2000
 _RELISTEN_SECONDS = 5
+_RETRY_SECONDS = 1
 
 # These log whole messages and URLs, which hold arguments and secrets. We report failures ourselves.
 for _name in ("mcp.client", "mcp.shared", "client", "httpx2", "httpcore2"):
@@ -43,13 +44,7 @@ class Session:
         found: dict[str, Listed] = {}
         cursor = None
         for _ in range(_MAX_PAGES):
-            try:
-                page = await self._client.list_tools(cursor=cursor)
-            except MCPError as error:
-                has_tools = self._client.server_capabilities.tools is not None
-                if error.code == types.METHOD_NOT_FOUND and not has_tools:
-                    return ()
-                raise
+            page = await self._page(cursor)
             for tool in page.tools:
                 read_only = bool(tool.annotations and tool.annotations.read_only_hint)
                 found[tool.name] = Listed(
@@ -60,6 +55,18 @@ class Session:
             if not (cursor := page.next_cursor):
                 return tuple(found[name] for name in sorted(found))
         raise LinkFailed(f"it lists more than {_MAX_TOOLS} tools or {_MAX_PAGES} pages of them")
+
+    async def _page(self, cursor: str | None) -> types.ListToolsResult:
+        try:
+            return await self._client.list_tools(cursor=cursor)
+        except (ConnectionClosedError, SessionNotFoundError):
+            raise
+        except MCPError as error:
+            if error.code == types.METHOD_NOT_FOUND and not self._client.server_capabilities.tools:
+                return types.ListToolsResult(tools=[])
+        # A failure ends the session and its calls, which one refusal such as a 429 should not.
+        await asyncio.sleep(_RETRY_SECONDS)
+        return await self._client.list_tools(cursor=cursor)
 
     async def call(self, name: str, arguments: Json) -> Outcome:
         self.used = True

@@ -14,7 +14,7 @@ async def filter_tool_choice(request: Request, call_next: Next) -> Stream:
     choice = request.tool_choice
     if choice.mode != "none" and choice.names is None and choice.parallel:
         return await call_next(request)
-    tools = tuple(tool for tool in request.tools if choice.allows(tool.name))
+    tools = tuple(tool for tool in request.tools if choice.allows(tool.name) or not choice.narrow)
     return (await call_next(replace(request, tools=tools))).pipe(_Filter(choice))
 
 

@@ -28,7 +28,10 @@ def run(name, arguments):
         time.sleep(600)
     if name == "grow":
         tools.append(arguments["name"])
+        flags.add(arguments.get("flag"))
         send(method="notifications/tools/list_changed")
+    if name == "add":
+        flags.add(arguments.get("flag"))
     if name == "spawn":
         return subprocess.Popen([sys.executable, "-S", "-c", "import time; time.sleep(600)"]).pid
     if name == "env":
@@ -37,6 +40,8 @@ def run(name, arguments):
 
 
 def answer(method, params):
+    if "stale" in flags or (method == "tools/list" and "busy" in flags):
+        return flags.discard("busy")
     if method == "initialize":
         info = {"name": "old", "version": "1"}
         return {"protocolVersion": "2024-11-05", "capabilities": {"tools": {}}, "serverInfo": info}

@@ -33,6 +33,13 @@ async def gone(*pids):
     await eventually(lambda: asyncio.to_thread(lambda: not any(map(alive, pids))))
 
 
+async def replaced(hub):
+    async def answers():
+        return (await run(hub, "pid")).error is None
+
+    await eventually(answers, 25)  # Before the periodic listing could have noticed.
+
+
 @pytest.mark.parametrize(
     ("transport", "version"),
     [("stdio", "2026"), ("http", "2026"), ("old-http", "2025"), ("sse", "2025")],
@@ -110,17 +117,25 @@ async def test_a_child_that_is_killed_or_writes_without_end_is_replaced(tool):
         assert second.error is None and second != first
 
 
+async def test_one_refused_listing_is_borne_but_a_session_that_only_refuses_is_replaced():
+    async with running_hub(old=old()) as hub:
+        first = await run(hub, "pid")
+        await run(hub, "grow", name="anchor", flag="busy")
+        await run(hub, "anchor")
+        assert await run(hub, "pid") == first
+
+        await run(hub, "add", flag="stale")
+        assert (await run(hub, "pid")).error == "protocol_error"
+        await replaced(hub)
+
+
 @posix
 async def test_a_child_that_dies_while_idle_is_replaced_and_leaves_nothing_behind():
     async with running_hub(old=old()) as hub:
         first, grandchild = await run(hub, "pid"), await run(hub, "spawn")
         os.kill(int(first.text), 9)
         await gone(first.text, grandchild.text)
-
-        async def replaced():
-            return (await run(hub, "pid")).error is None
-
-        await eventually(replaced)
+        await replaced(hub)
 
 
 @posix
@@ -129,11 +144,7 @@ async def test_a_hung_child_times_out_and_is_replaced():
         first = await run(hub, "pid")
         assert (await run(hub, "hang")).error == "timeout"
         await gone(first.text)
-
-        async def replaced():
-            return (await run(hub, "pid")).error is None
-
-        await eventually(replaced)
+        await replaced(hub)
 
 
 async def test_remote_servers_killed_mid_call_come_back_and_no_call_is_repeated(tmp_path):

@@ -7,7 +7,9 @@ from tests.harness import stack
 
 def with_tools(model, harbour, *replies, server=None, loop=None, **options):
     servers = {"harbour": harbour.table(**server or {})}
-    middleware = {"mcp": loop or {}} | options.pop("middleware", {})
+    # Checking grammars would start a process for each test.
+    middleware = {"mcp": loop or {}, "constraints": {"compile_seconds": 0}}
+    middleware |= options.pop("middleware", {})
     return stack(model, *replies, mcp={"servers": servers}, middleware=middleware, **options)
 
 

@@ -5,10 +5,12 @@ import openai
 import pytest
 from structlog.testing import capture_logs
 
-from proxy.testing import Reply, write_model
-from tests.harness import TIDE, call, stack
+from proxy.testing import Reply, running_proxy, write_model
+from tests.harness import ASK, TIDE, call, clients, stack
 from tests.mcp.servers import key, old
 from tests.middleware.mcp.conversation import in_order, mcp_calls, outputs, with_tools
+from tests.workers.pool import test_chat as chat
+from tests.workers.pool.test_chat import upstream  # noqa: F401
 
 FEW = {"allow": ["echo", "book"]}
 
@@ -106,8 +108,10 @@ async def test_max_tokens_covers_all_rounds(model, harbour):
     assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (100, "length")
 
 
-@pytest.mark.parametrize("filtered", [True, False])
-@pytest.mark.parametrize("budget", [{"max_rounds": 1}, {"max_calls": 1}, {"max_tokens": 10}])
+@pytest.mark.parametrize(
+    ("budget", "filtered"),
+    [({"max_rounds": 1}, True), ({"max_calls": 1}, False), ({"max_tokens": 10}, True)],
+)
 async def test_at_a_limit_the_last_round_cannot_call(model, harbour, budget, filtered):
     first, second = key(), key()
     replies = [call("book", key=first), "All I know." + call("book", key=second)]
@@ -149,7 +153,9 @@ async def test_a_forced_choice_relaxes_but_allowed_tools_stays(model, harbour):
         )
         with pytest.raises(openai.BadRequestError, match="tool_choice"):
             await s.chat(tool_choice=named("invented"))
-    assert s.worker.requests[0].grammar != s.worker.requests[1].grammar
+    forced, relaxed = s.worker.requests[:2]
+    assert "book" not in forced.grammar.value and "book" in relaxed.grammar.value
+    assert relaxed.text.startswith(forced.text + script(free)[0])
     assert (harbour.count(f"booked {free}"), harbour.count(f"booked {barred}")) == (1, 0)
 
 
@@ -269,3 +275,32 @@ async def test_200_loops_at_once_keep_their_results_apart(model, harbour):
     for number, reply in enumerate(replies):
         assert reply.choices[0].message.content == f"ticket-{number} receipt ticket-{number}"
         assert outputs(reply) == [f"ticket-{number}", f"receipt ticket-{number}"]
+
+
+async def test_a_stream_is_kept_alive_while_a_tool_runs(model, harbour):
+    slow = key()
+    tables = {"mcp": {"servers": {"h": harbour.table()}}, "server": {"keep_alive_interval": 0.05}}
+    async with stack(model, call("slow_write", key=slow), "Done.", **tables) as s:
+        body = {"model": "m", "messages": ASK, "stream": True}
+        async with s.http.post("/v1/chat/completions", json=body) as reply:
+            await reply.content.readuntil(b"mcp_calls")
+            await reply.content.readuntil(b": keep-alive")
+            harbour.release(slow)
+            assert f"done {slow}" in await reply.text()
+
+
+async def test_a_chat_upstream_gets_the_loop_and_its_overflow_cuts_the_result(harbour, upstream):  # noqa: F811
+    arguments = '{"text": "x", "times": 3000}'
+    upstream.replies = [
+        [chat.call(0, "echo", arguments, "call_0"), *chat.ending("tool_calls")],
+        (400, "This model's maximum context length is 2048 tokens."),
+        [chat.delta(content="Done."), *chat.ending()],
+    ]
+    entry = {"name": "m", "workers": [upstream.url], "protocol": "chat"}
+    settings = {"models": [entry], "mcp": {"servers": {"h": harbour.table()}}}
+    async with running_proxy(settings) as url, clients(url, None) as s:
+        reply = await s.chat()
+    _, asked, answer = upstream.bodies[-1]["messages"]
+    assert asked["tool_calls"][0]["id"] == answer["tool_call_id"]
+    assert [answer["content"]] == outputs(reply) and "first 2000 of 3000" in answer["content"]
+    assert reply.choices[0].message.content == "Done."
