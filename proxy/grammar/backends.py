@@ -9,7 +9,7 @@ class Backend:
     """As error messages call it."""
     formats: frozenset[str]
     keywords: frozenset[str]
-    """Each as `type.keyword`."""
+    """Each as `type.keyword`. `array.rest` is `items` after `prefixItems`."""
     full_patterns: bool = False
     """A pattern means what JSON Schema says, may use Unicode classes, and holds beside a length."""
 
@@ -33,12 +33,12 @@ XGRAMMAR = Backend(
     _INTEGERS
     | _NUMBERS
     | _COUNTS
-    | {"integer.multipleOf", "object.propertyNames", "object.patternProperties"},
+    | {"array.rest", "integer.multipleOf", "object.propertyNames", "object.patternProperties"},
 )
 GUIDANCE = Backend(
     "guidance",
     _TIMES | _ADDRESSES,
-    _INTEGERS | _NUMBERS | _COUNTS | {"integer.multipleOf", "number.multipleOf"},
+    _INTEGERS | _NUMBERS | _COUNTS | {"array.rest", "integer.multipleOf", "number.multipleOf"},
     full_patterns=True,
 )
 OUTLINES = Backend("outlines", _TIMES | {"email", "uri"}, frozenset())

@@ -19,13 +19,14 @@ from proxy.grammar.arguments import arguments, expressible
 from proxy.grammar.backends import BACKENDS, BASIC, GUIDANCE, OUTLINES, XGRAMMAR
 from proxy.grammar.fit import Budget, Fitted
 from proxy.grammar.reply import Reply, call_starts
-from proxy.grammar.schema import MAX_BYTES, MAX_VALUES, SchemaError, deeper_than, read
+from proxy.grammar.schema import MAX_BYTES, MAX_VALUES, SchemaError, deeper_than, levels, read
 from proxy.grammar.tags import Piece
 from proxy.grammar.validation import unusable
 from proxy.grammar.wanted import Callee, Wanted
 
 MAX_TEXT = 100_000
 """Characters of a regex or a grammar."""
+_MAX_SIZE = 500_000
 _MAX_TAG_DEPTH = 80
 _MAX_SCHEMA_DEPTH = 64
 _JSON_KINDS = ("json_schema", "json_object")
@@ -52,8 +53,12 @@ class Builder:
 
     def build(self, wanted: Wanted) -> Grammar | None:
         screen(wanted)
-        budget = Budget()
-        return self._tag(wanted, budget) if self.tagged else self._plain(wanted, budget)
+        try:
+            return (self._tag if self.tagged else self._plain)(wanted, Budget())
+        except InvalidRequest:
+            if looser := wanted.looser():
+                return self.build(looser)
+            raise
 
     def _tag(self, wanted: Wanted, budget: Budget) -> Grammar | None:
         answer, native = wanted.answer, self.native
@@ -63,6 +68,7 @@ class Builder:
         whole = wanted.start == "raw" or any(own and closer in own for closer in closers)
         reply = Reply(Formats() if whole else self._formats, wanted.start, wanted.prefilled)
         options: list[Piece] = []
+        names = [*(tool.name for tool in wanted.callees), *wanted.barred]
         as_json = False
         if wanted.forced or answer:
             if wanted.callees and native:
@@ -71,7 +77,7 @@ class Builder:
                 options.append(tags.json_value(self._json_calls(wanted, budget)))
             if answer:
                 options.append(reply.answer(self._answer(answer, budget)))
-        elif native and (starts := call_starts(native, [tool.name for tool in wanted.callees])):
+        elif native and (starts := call_starts(native, names)):
             calls = self._calls(reply, native, wanted, budget) if wanted.callees else ""
             options.append(reply.free(starts, calls, wanted.parallel))
         else:
@@ -100,7 +106,7 @@ class Builder:
                 return {"type": "grammar", "grammar": answer.value, **syntax}
         tag = self._client_tag(answer, budget)
         if "structures" not in tag:
-            return tag["format"]  # type: ignore[no-any-return]
+            return {"type": "or", "elements": [tag["format"]]}  # So that nothing here looks inside.
         listed = [
             {"type": "tag", "begin": x["begin"], "content": tags.json_value(x["schema"])}
             | {"end": x["end"]}
@@ -205,13 +211,8 @@ class Builder:
         return fitted
 
 
-class _Piece(msgspec.Struct):
-    type: str
-    elements: list[Json] = []
-
-
 class _Tag(msgspec.Struct):
-    format: _Piece
+    format: Json
 
 
 class _Structure(msgspec.Struct):
@@ -253,8 +254,13 @@ def _screen_schema(schema: Json, strict: bool) -> None:
 
 def _grammar(kind: GrammarKind, value: Json, wanted: Wanted, as_json: bool) -> Grammar:
     limit = _MAX_TAG_DEPTH if kind == "structural_tag" else _MAX_SCHEMA_DEPTH
-    if deeper_than(value, limit):
-        raise refusal(f"The grammar would nest more than {limit} levels deep", wanted.param)
+    size = 0
+    for depth, level in enumerate(levels(value), 1):
+        size += sum(map(len, level))
+        if depth > limit:
+            raise refusal(f"The grammar would nest more than {limit} levels deep", wanted.param)
+        if size > _MAX_SIZE:
+            raise refusal(f"The grammar would hold more than {_MAX_SIZE} values", wanted.param)
     return Grammar(kind, _encode(value), "json" if as_json else None)
 
 

@@ -10,10 +10,10 @@ T = TypeVar("T")
 
 
 class Cache(Generic[T]):
-    """Keyed by the JSON that a value was made from, whose length stands for the value's size."""
+    """Keyed by the JSON that a value was made from, whose length counts as the value's size."""
 
-    def __init__(self, name: str, entries: int = 512, size: int = 8 * 1024 * 1024) -> None:
-        self._values: OrderedDict[bytes, T] = OrderedDict()
+    def __init__(self, name: str, entries: int = 512, size: int = 16 * 1024 * 1024) -> None:
+        self._values: OrderedDict[bytes, tuple[T, int]] = OrderedDict()
         self._entries = entries
         self._room = size
         self._lock = Lock()
@@ -22,17 +22,17 @@ class Cache(Generic[T]):
 
     def get(self, key: bytes) -> T | None:
         with self._lock:
-            value = self._values.get(key)
-            if value is not None:
+            if found := self._values.get(key):
                 self._values.move_to_end(key)
-        (self._misses if value is None else self._hits).inc()
-        return value
+        (self._hits if found else self._misses).inc()
+        return found[0] if found else None
 
-    def put(self, key: bytes, value: T) -> T:
+    def put(self, key: bytes, value: T, extra_size: int = 0) -> T:
         with self._lock:
             if key not in self._values:
-                self._room -= len(key)
-            self._values[key] = value
+                self._values[key] = value, len(key) + extra_size
+                self._room -= len(key) + extra_size
             while self._room < 0 or len(self._values) > self._entries:
-                self._room += len(self._values.popitem(last=False)[0])
+                _, (_, size) = self._values.popitem(last=False)
+                self._room += size
         return value

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from proxy.core.errors import WorkerFailed
 from proxy.core.events import CallEnd, Event, Finish, Span, TextDelta
 from proxy.formats import Scanner
-from proxy.grammar.validation import violation
+from proxy.grammar.validation import TRUNCATED, violation
 from proxy.grammar.wanted import Wanted
 from proxy.telemetry import tracing
 from proxy.telemetry.metrics import VALIDATION_FAILURES
@@ -66,15 +66,16 @@ class Check:
         name = end.call.name
         if name not in self._strict:
             return
-        if not end.complete:
-            self._unfinished = name
-        elif why := violation(self._strict[name], end.call.arguments, formats=True):
+        why = violation(self._strict[name], arguments := end.call.arguments, formats=True)
+        if not end.complete and not (arguments.endswith("}") and why != TRUNCATED):
+            self._unfinished = name  # Only the finish tells whether it was cut off.
+        elif why:
             self._fail("strict_call", f"The model's call to {name!r} breaks its schema", why)
 
     def _reply(self) -> None:
         if self._unfinished:
             what = f"The model's call to {self._unfinished!r} breaks its schema"
-            self._fail("strict_call", what, "not valid JSON")
+            self._fail("strict_call", what, TRUNCATED)
         if self._called or self._room < 0:
             return
         text = "".join(self._text)

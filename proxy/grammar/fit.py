@@ -27,7 +27,7 @@ from proxy.grammar.algebra import (
     without,
 )
 from proxy.grammar.backends import BOUNDS, GUIDANCE, OUTLINES, XGRAMMAR, Backend
-from proxy.grammar.schema import MAX_DEPTH, TYPES, Node, SchemaError, export, read
+from proxy.grammar.schema import MAX_DEPTH, TYPES, Node, SchemaError, export, levels, read
 from proxy.grammar.validation import fitting
 
 MAX_STEPS = 50_000
@@ -51,6 +51,8 @@ _KEYWORDS = {
 _LABELS = frozenset(["path", "file-path", "directory-path", "binary", "password"])
 """pydantic's formats for strings that may be anything."""
 _UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-V[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
+_URL_LENGTH = 2083
+"""pydantic bounds every URL by this, which no real value of any format comes near."""
 _INT64 = 2**63 - 1024
 
 
@@ -90,7 +92,9 @@ class Fitted:
 
     def document(self, node: Node | None = None, prefix: str = "d") -> Json:
         """A fitted subschema, or the whole, with the definitions that it needs."""
-        return export(self.root if node is None else node, self.definition, prefix)
+        document = export(self.root if node is None else node, self.definition, prefix)
+        self.budget.spend(sum(map(len, levels(document.get("$defs")))))
+        return document
 
     def definition(self, pointer: str) -> Node:
         if pointer not in self._defs:
@@ -268,18 +272,15 @@ class Fitted:
                 node["format"] = name
             else:
                 self.cannot(f"`format` {name!r}", path)
-        # pydantic bounds a URL by 1 and 2083, which the format and any real value keep to.
-        idle = "format" in node and node.get("minLength", 0) < 2 < 2000 < node.get(
-            "maxLength", 2083
-        )
-        # In xgrammar, a string with a length can hold no escape, so no quote and no line break.
-        if idle or not (full or self._strict):
-            return without(node, *_LENGTHS)
-        if not full and node.keys() & {"pattern", "format"}:
-            for key in _LENGTHS:
-                if node.get(key) != 0 or key == "maxLength":
-                    self._drop(node, key, path, " beside `pattern` or `format`")
+        least, most = node.get("minLength", 0), node.get("maxLength", _URL_LENGTH)
+        if not least:
             node.pop("minLength", None)
+        if "format" in node and least <= 1 and most >= _URL_LENGTH:
+            return without(node, *_LENGTHS)
+        # In xgrammar a string with a length can hold no escape, so no quote and no line break.
+        if not full and (not self._strict or node.keys() & {"pattern", "format"}):
+            for key in _LENGTHS:
+                self._drop(node, key, path, " beside `pattern` or `format`")
         return node
 
     def _array(self, node: Json, path: str) -> Node:
@@ -303,6 +304,11 @@ class Fitted:
             node["prefixItems"] = first
         if not first or node.get("maxItems") != len(first):
             node["items"] = items or {}
+        if first and "array.rest" not in self._backend.keywords:
+            if node.get("minItems", 0) > len(first):
+                self._drop(node, "prefixItems", path, " with more items after them")
+                return node | {"items": {}}
+            return without(node, "items")
         return node
 
     def _object(self, node: Json, path: str) -> Node:
@@ -317,7 +323,8 @@ class Fitted:
             name: self._fit(member(node, name), f"{path}/properties/{name}")
             for name in dict.fromkeys([*declared, *required])
         }
-        if any(members[name] is False for name in required):
+        least = max(len(required), node.get("minProperties", 0))
+        if least > node.get("maxProperties", least) or any(members[x] is False for x in required):
             return False
         node["properties"] = {name: value for name, value in members.items() if value is not False}
         # xgrammar allows no other keys unless it is told to, which would leave a map empty.
@@ -326,7 +333,11 @@ class Fitted:
         if isinstance(node.get("additionalProperties"), dict):
             others = self._fit(node["additionalProperties"], f"{path}/additionalProperties")
             node["additionalProperties"] = others or others is not False
-        if not node["properties"]:
+        if node.get("additionalProperties") is False and "patternProperties" not in node:
+            node.pop("propertyNames", None)
+            if least > len(node["properties"]):
+                return False
+        elif not node["properties"]:
             node.setdefault("additionalProperties", False)
         self._drop_unknown(node, _COUNTS, path)
         if len(members) > 100:  # The compiler's work grows with their product.
@@ -356,12 +367,12 @@ class Fitted:
             (pattern, value), *more = given.items()
             piece = patterns.obstacle(pattern, unicode_classes=False, in_json=True)
             known = "object.patternProperties" in self._backend.keywords
+            value = self._fit(value, f"{path}/patternProperties/{pattern}")
             if more or named or piece or not known or value is False:
                 self.cannot("`patternProperties`", path)
                 node["additionalProperties"] = True
             else:
-                value = self._fit(value, f"{path}/patternProperties/{pattern}")
-                node["patternProperties"] = {patterns.anchored(pattern): value or {}}
+                node["patternProperties"] = {patterns.anchored(pattern): value}
 
 
 def _whole_bounds(node: Json) -> None:

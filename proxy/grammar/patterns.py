@@ -2,20 +2,21 @@
 
 import re
 
-_TOKEN = re.compile(r"\\.|\[\^?(?:\\.|[^\]\\])*+\]?|\(\?<?[=!]|\(\?P=|.", re.DOTALL)
-_IRREGULAR = re.compile(r"\(\?.+|\\[1-9bBkAzZG]|\x00")
+_TOKEN = re.compile(r"\\.|\[\^?(?:\\.|[^\]\\])*+\]?|\(\?<?[=!]|\(\?P=|\(\?[a-z]+\)|.", re.DOTALL)
+_IRREGULAR = re.compile(r"\(\?.*[=!]|\\[1-9bBkAzZG]|\x00")
 _UNICODE_CLASS = re.compile(r"(?<!\\)(?:\\\\)*+\\[pP]")
-_BREAKS_JSON = frozenset(['"', '\\"', "\\\\", "\\n", "\\r", "\\t", "\n", "\r", "\t"])
+_BREAKS_JSON = re.compile(r'["\n\r\t]|\\["\\nrt]|\(\?[a-z]+\)')
 _ANYTHING = r'[^"\\\n]*'
 
 
 def obstacle(pattern: str, *, unicode_classes: bool, in_json: bool = False) -> str | None:
     """The piece of `pattern` that a compiler would skip, refuse or get wrong, if there is one.
 
-    With `in_json`, that includes a literal that JSON escapes, which they write out unescaped.
+    With `in_json`, that includes a literal that JSON escapes, which they write out unescaped,
+    and a flag, which `anchored` would displace.
     """
     for token in _TOKEN.findall(pattern):
-        if _IRREGULAR.fullmatch(token) or (in_json and token in _BREAKS_JSON):
+        if _IRREGULAR.fullmatch(token) or (in_json and _BREAKS_JSON.fullmatch(token)):
             return repr(token)
         if not unicode_classes and _UNICODE_CLASS.search(token):
             return "a Unicode class"

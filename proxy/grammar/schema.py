@@ -5,9 +5,9 @@ own `defs`. Native compilers and validators see nothing else, since some schemas
 Nothing is ever fetched.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from math import isfinite
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
@@ -112,7 +112,7 @@ def levels(value: Any) -> Iterator[list[Any]]:
 
 
 def _is_number(value: Any) -> bool:
-    return type(value) is int or (type(value) is float and isfinite(value))
+    return type(value) in (int, float) and abs(value) <= sys.float_info.max
 
 
 def _is_count(value: Any) -> bool:
@@ -236,6 +236,9 @@ def _modern(given: Json) -> Json:
         for key, listed in (("dependentRequired", True), ("dependentSchemas", False)):
             if part := {k: v for k, v in dependencies.items() if isinstance(v, list) == listed}:
                 node[key] = part
+    for key, value in node.items():
+        if type(value) is float and value.is_integer() and _SHAPES.get(key) is _is_count:
+            node[key] = int(value)
     if node.get("uniqueItems") is False:
         del node["uniqueItems"]
     # Serializers of typed languages write null for what is unset.

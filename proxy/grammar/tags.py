@@ -36,6 +36,8 @@ def optional(*pieces: Piece) -> Piece:
 def repeat(piece: Piece, least: int = 0, most: int | None = None) -> Piece:
     if most == 0:
         return ""
+    if most and most >= 2**31:
+        most = None
     if not least and most is None:
         return {"type": "star", "content": sequence(piece)}
     return {"type": "repeat", "min": least, "max": most or -1, "content": sequence(piece)}

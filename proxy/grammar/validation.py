@@ -13,6 +13,7 @@ from proxy.core.request import Json
 from proxy.grammar.cache import Cache
 from proxy.grammar.schema import MAX_BYTES, Node, SchemaError, deeper_than, export, levels, read
 
+TRUNCATED = "not valid JSON: it ends too soon"
 _MAX_NESTING = 64
 _MAX_MESSAGE = 300
 _FUEL = 500_000
@@ -85,6 +86,8 @@ def violation(schema: Json | None, text: str, *, formats: bool = False) -> str |
     except RecursionError:
         return f"the JSON nests more than {_MAX_NESTING} levels deep"
     except ValueError as error:
+        if "truncated" in str(error):
+            return TRUNCATED
         return f"not valid JSON: {str(error).removeprefix('JSON is malformed: ')}"
     if text.count("{") + text.count("[") > _MAX_NESTING and deeper_than(value, _MAX_NESTING):
         return f"the JSON nests more than {_MAX_NESTING} levels deep"
@@ -96,7 +99,7 @@ def violation(schema: Json | None, text: str, *, formats: bool = False) -> str |
 
 def fitting(schema: Json, values: list[Any]) -> list[Any]:
     """The values that are not known to break `schema`."""
-    validator = _validator(schema, False)
+    validator = _validator(schema, True)
     return values if isinstance(validator, str) else validator.fitting(values)
 
 

@@ -1,7 +1,7 @@
 """What a request asks of a grammar, and nothing else of it: equal wants share one grammar."""
 
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Literal, Self, TypeAlias
 
 from proxy.core.request import Constraint, Json, Request, Tool
 
@@ -29,6 +29,8 @@ class Callee:
 class Wanted:
     callees: tuple[Callee, ...]
     """With none, no call may be written."""
+    barred: tuple[str, ...]
+    """The names of the request's other tools."""
     forced: bool
     parallel: bool
     answer: Constraint | None
@@ -40,6 +42,17 @@ class Wanted:
     def param(self) -> str:
         """The field to blame when the whole is refused."""
         return self.answer.param if self.answer else "tools"
+
+    def looser(self) -> Self | None:
+        """The same with any arguments for the tools that are not strict, if that changes it.
+
+        Such a tool must not get a request refused for a quirk of a syntax or of the compiler.
+        """
+        callees = tuple(
+            x if x.strict or x.schema is _NOTHING else Callee(x.name, _ANY_OBJECT)
+            for x in self.callees
+        )
+        return None if callees == self.callees else replace(self, callees=callees)
 
 
 def callees(request: Request, level: Level) -> tuple[Callee, ...]:
@@ -62,10 +75,3 @@ def _callee(tool: Tool, bind: bool) -> Callee:
     if tool.strict or bind:
         return Callee(tool.name, given, bool(tool.strict))
     return Callee(tool.name, _ANY_OBJECT)
-
-
-def unbound(callee: Callee) -> Callee:
-    """The same, with any arguments unless it is strict."""
-    return (
-        callee if callee.strict or callee.schema is _NOTHING else Callee(callee.name, _ANY_OBJECT)
-    )

@@ -22,7 +22,7 @@ from proxy.grammar import precompile
 from proxy.grammar.build import Builder, refusal, screen
 from proxy.grammar.cache import Cache
 from proxy.grammar.check import Check, promises
-from proxy.grammar.wanted import Start, Wanted, callees, unbound
+from proxy.grammar.wanted import Start, Wanted, callees
 from proxy.workers.adapter import WorkerInfo
 
 _MAX_BYTES = 4 * 1024 * 1024
@@ -110,15 +110,17 @@ class Constraints:
         state = self._formats.state(request.prompt.opening if request.prompt else "")
         last = request.items[-1] if request.prefill and request.items else None
         prefill = last.text if isinstance(last, Text) and state != "open" else ""
-        if prefill.strip() and self._formats.reasoning:
+        if self._formats.reasoning:
             prefill = prefill.rpartition(self._formats.reasoning.closers[0])[2]
-        start: Start = "closed" if prefill.strip() else state
+        prefill = prefill.strip()
+        start: Start = "closed" if prefill else state
         if request.raw is not None:
             start = "raw"
         elif self._gated and start != "closed":
             start = "gated"
         answer = None if forced else request.constraint
-        wanted = Wanted(allowed, forced, choice.parallel, answer, start, bool(prefill.strip()))
+        barred = tuple(tool.name for tool in request.tools if not choice.allows(tool.name))
+        wanted = Wanted(allowed, barred, forced, choice.parallel, answer, start, bool(prefill))
         return self._continuable(wanted, prefill) if wanted.prefilled and not self._chat else wanted
 
     def _continuable(self, wanted: Wanted, prefill: str) -> Wanted | None:
@@ -136,25 +138,27 @@ class Constraints:
         key = msgspec.json.encode(wanted)
         if len(key) > _MAX_BYTES:
             raise refusal(f"The constraints are larger than {_MAX_BYTES} bytes", wanted.param)
-        return (self._built.get(key) or self._built.put(key, (await self._build(wanted),)))[0]
+        if known := self._built.get(key):
+            return known[0]
+        grammar = await self._build(wanted)
+        self._built.put(key, (grammar,), len(grammar.value) if grammar else 0)
+        return grammar
 
     async def _build(self, wanted: Wanted) -> Grammar | None:
-        grammar = await asyncio.to_thread(screen if self._chat else self._builder.build, wanted)
-        if not (
-            grammar and self._compiler and (fault := await self._compiler.fault(grammar.value))
-        ):
-            return grammar
-        # A tool that is not strict must not get a request refused for a quirk of the compiler.
-        looser = replace(wanted, callees=tuple(map(unbound, wanted.callees)))
-        if looser == wanted:
+        if self._chat:
+            return await asyncio.to_thread(screen, wanted)
+        grammar = await asyncio.to_thread(self._builder.build, wanted)
+        if grammar and self._compiler and (fault := await self._compiler.fault(grammar.value)):
+            if looser := wanted.looser():
+                return await self._build(looser)
             raise refusal(f"xgrammar cannot compile this: {fault.rstrip('.')}", wanted.param)
-        return await self._build(looser)
+        return grammar
 
     def _warnings(self, wanted: Wanted, grammar: Grammar | None) -> list[str]:
         warnings = []
         if grammar is None and not self._chat and any(x.strict for x in wanted.callees):
             warnings.append("strict tools are checked but not enforced on this model")
-        if grammar and _bare(grammar) and wanted.start == "open":
+        if grammar and _bare(grammar) and wanted.start in ("open", "undecided"):
             warnings.append("the grammar starts at the first token, so the model does not think")
         if grammar and _bare(grammar) and wanted.callees and not grammar.tool_format:
             warnings.append(f"no tool can be called under {wanted.param} on this model")

@@ -151,6 +151,7 @@ async def test_under_auto_text_is_free_and_only_strict_tools_are_bound(formats):
 
 
 async def test_none_forbids_the_opener(formats):
+    assert not (await oracle(formats, mode="none")).accepts(write(formats, ("now", {})))
     grammar = await constraints(formats).grammar(request(mode="none", tools=()))
     if not formats.tool.openers:
         assert grammar is None
@@ -189,3 +190,40 @@ async def test_the_model_thinks_first_from_wherever_the_prompt_leaves_it(reasoni
         grammar = Oracle(await gated.grammar(request(reasoning.open, (), ANSWER)))
         assert grammar.accepts(undecided.partition(reasoning.close)[2])
         assert not grammar.accepts(outputs[reasoning.open]), "the worker has seen the close"
+
+
+RICH = {
+    "day": ({"type": "string", "format": "date"}, "2026-01-31", "soon"),
+    "code": ({"type": "string", "pattern": "^[A-Z]{2}$"}, "GB", "Britain"),
+    "tag": ({"type": "string", "minLength": 2, "maxLength": 3}, "ab", "abcd"),
+    "counts": (
+        {"type": "object", "additionalProperties": {"type": "integer"}},
+        {"a": 1},
+        {"a": "x"},
+    ),
+    "pair": ({"prefixItems": [{"type": "integer"}] * 2, "items": False}, [1, 2], [1, 2, 3]),
+    "some": ({"type": "array", "items": {"type": "integer"}, "minItems": 2}, [1, 2, 3], [1]),
+    "-n": ({"type": "number"}, 1.5, "x"),
+}
+
+
+@pytest.mark.parametrize("name", ["qwen_xml", "deepseek32", "kimi_k3", "gemma4", "minimax_m3"])
+async def test_syntaxes_without_json_strings_keep_to_richer_schemas(name):
+    formats = Formats(REGISTRY.tool(name))
+    properties = {key: schema for key, (schema, _, _) in RICH.items()}
+    schema = {"properties": properties, "additionalProperties": {"type": "boolean"}}
+    grammar = await oracle(formats, tools=(Tool("f", parameters=schema, strict=True),))
+    good = {key: value for key, (_, value, _) in RICH.items()}
+    assert grammar.accepts(write(formats, ("f", good | {"days": True})))
+    assert not grammar.accepts(write(formats, ("f", {"day": True})))
+    assert not grammar.accepts(write(formats, ("f", {"days": "x"})))
+    for key, (_, _, bad) in RICH.items():
+        assert not grammar.accepts(write(formats, ("f", {key: bad}))), key
+
+
+@pytest.mark.parametrize("name", ["qwen", "qwen_xml", "pythonic", "gemma4", "minimax_m3"])
+async def test_a_recursive_tool_that_is_not_strict_is_never_refused(name):
+    formats = Formats(REGISTRY.tool(name))
+    schema = {"type": "object", "properties": {key: {"$ref": "#"} for key in "abcdefgh"}}
+    grammar = await oracle(formats, tools=(Tool("f", parameters=schema),), mode="required")
+    assert grammar.accepts(write(formats, ("f", {"a": {"b": {}}})))
