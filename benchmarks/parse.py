@@ -32,6 +32,8 @@ OUTPUTS = {
     "unclosed call in a thought": ("qwen", "<think>" + JSON + '"s": "', ESCAPED, ""),
     "unclosed markers": ("qwen", "", "<tool_call>", ""),
     "unclosed parameters": ("qwen_xml", XML, "<parameter=x>\n</parameter>\n<parameter=x>", ""),
+    "broken drafts in many thoughts": ("qwen_xml", "", f"<think>{XML}</think>", ""),
+    "many unclosed thoughts": ("qwen", "", f"<think>{JSON}}}}}</tool_call>", ""),
     "arguments before any name": ("llama", "<think>", '{"parameters": ', ""),
     "deep JSON": ("qwen", JSON + '"a": ', "[", ""),
     "deep Python": ("pythonic", "[f(a=", "[", ""),

@@ -4,8 +4,8 @@ Nothing is emitted until a call's name is known and what follows it fits. Up to 
 go back, and the markup is just text. From then on the call streams, and always gets its `CallEnd`.
 """
 
-import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from proxy.core.events import CallDelta, CallEnd, CallStart, Event, Span
@@ -24,6 +24,7 @@ from proxy.telemetry.metrics import PARSE_FAILURES
 _MEMBER = '"{word}" :'
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
 _IDLE_KEYS = ("id", "call_id", "tool_call_id", "type", "index")
+_SCALARS = ('"{text}"', "{word}")
 _MOST_MEMBERS = 8
 MERGED = 256
 """Deltas from one chunk are joined up to this length."""
@@ -125,10 +126,12 @@ class Calls:
         elif not (yield from reader.look(pattern(*form.syntax.starts))):
             # The output may have ended inside the name, if nothing marks the name's end.
             named = form.marked and (declared or not form.head.rstrip().endswith("{name}"))
-            finished = not reader.cut and (yield from reader.look(pattern("{end}")))
-            if not (named and reader.ends_in(pattern(*form.syntax.starts, *closers))):
+            finished = sure and (yield from reader.look(pattern("{end}"))) and not reader.cut
+            if not (named and (finished or reader.cut)):
                 return None
-            head.rest = "{}" if finished and not reader.cut else ""
+            if not reader.ends_in(pattern(*form.syntax.starts, *closers)):
+                return None
+            head.rest = "{}" if finished else ""
         return head
 
     def _nameless(self, form: ToolFormat) -> Step[Head | None]:
@@ -146,6 +149,7 @@ class Calls:
         if sure:  # Qwen2.5's prompt shows doubled braces, and the model copies them.
             yield from reader.take(pattern("{"))
         name = arguments = None
+        extra = False
         for _ in range(_MOST_MEMBERS):
             if not (member := (yield from reader.take(pattern(_MEMBER)))):
                 break
@@ -163,7 +167,9 @@ class Calls:
                 name = _unquote(f'"{found["text"]}"') if found else None
                 if not name or not (sure or name in self._tools):
                     return None
-            elif key not in _IDLE_KEYS or not (yield from self._idle_value()):
+            elif (sure or key in _IDLE_KEYS) and (yield from reader.take(pattern(*_SCALARS))):
+                extra |= key not in _IDLE_KEYS
+            else:
                 return None
             yield from reader.take(pattern(","))
         if not name:
@@ -173,11 +179,8 @@ class Calls:
         if (yield from reader.look(pattern("}"))):
             # Unmarked, a lone name is more likely a mention than a call that lacks its arguments.
             mention = not sure and self._shape(name).requires_keys()
-            return None if mention else Head(name, "{}")
+            return None if mention or extra else Head(name, "{}")
         return Head(name, "") if reader.ends_in(pattern(_MEMBER)) else None
-
-    def _idle_value(self) -> Step[re.Match[str] | None]:
-        return self._reader.take(pattern('"{text}"', "{word}"))
 
     def _held(self, form: ToolFormat, syntax: Syntax) -> Step[str | None]:
         """Arguments that cannot stream: they are null, in a JSON string, or ahead of the name."""
@@ -193,7 +196,7 @@ class Calls:
         else:
             yield from copy_json(reader, parts.append, exact())
         text = "".join(parts)
-        return text if char == "{" else _unquote(text) or "{}"
+        return text if char == "{" else "{}" if text == '""' else _unquote(text)
 
     def _call(self, form: ToolFormat, head: Head) -> Step[bool | None]:
         """Emit one call with its closers. Say whether its block is open; None if the run ended."""
@@ -210,7 +213,7 @@ class Calls:
             self._emit(CallStart(id, head.name))
             yield from head.rest.read(reader, self._write, self._shape(head.name), form.bounds)
         if form.envelope:
-            yield from self._envelope_end()
+            yield from self._skip_members(self._shape(head.name).keys())
         # The tail's own brace, or those that a model adds when it loses count.
         while (yield from reader.take(pattern("}"))):
             pass
@@ -227,13 +230,15 @@ class Calls:
         end.source = "".join(self._source)
         return None if ended else inside
 
-    def _envelope_end(self) -> Step[None]:
-        reader = self._reader
-        while True:
+    def _skip_members(self, parameters: set[str]) -> Step[None]:
+        """Pass over the envelope's last members. A misplaced argument is left to show as text."""
+        reader, start = self._reader, self._reader.offset
+        while member := (yield from reader.take(pattern(", " + _MEMBER))):
+            misplaced = member["word"] in parameters and member["word"] not in _IDLE_KEYS
+            if misplaced or not (yield from reader.take(pattern(*_SCALARS))):
+                break
             start = reader.offset
-            member = yield from reader.take(pattern(", " + _MEMBER))
-            if not (member and member["word"] in _IDLE_KEYS and (yield from self._idle_value())):
-                return reader.seek(start)
+        reader.seek(start)
 
     def _close(self, *templates: str) -> Step[bool]:
         """Take a closer. The model may have left it out, or been cut off in it."""
@@ -263,8 +268,8 @@ class Calls:
 
 
 def _unquote(quoted: str) -> str:
-    """The text of a JSON string. Half a surrogate pair stays escaped, as it cannot be sent."""
-    try:
-        return str(load(quoted)).strip().encode(errors="backslashreplace").decode()
-    except ValueError:
-        return quoted.strip('"')
+    """The text of a JSON string, whole or cut off. Half a surrogate pair stays escaped."""
+    for whole in (quoted, quoted + '"', quoted.rpartition("\\")[0] + '"'):
+        with suppress(ValueError):
+            return str(load(whole)).strip().encode(errors="backslashreplace").decode()
+    return quoted.strip('"')

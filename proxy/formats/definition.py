@@ -9,6 +9,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import combinations
 from typing import Literal, TypeAlias
 
 from proxy.core.items import Call
@@ -143,11 +144,11 @@ class ToolFormat(Format):
     @cached_property
     def bounds(self) -> Bounds:
         closers = tuple(x for x in (self.tail, self.block[1], self.section[1]) if x.strip())
-        closed = ["".join(closers[:count]) for count in range(1, len(closers) + 1)]
+        closed = ["".join(closers[a:b]) for a, b in combinations(range(len(closers) + 1), 2)]
         again = f"{self.block[0]} {self.head} {self.syntax.starts[0]}"
         endings = [text + after for text in closed for after in ("{end}", again)]
         markers = tuple(x for x in (*closers, *self.openers) if x.strip("{}[] \n"))
-        return Bounds(closers, ("{end}", *endings), markers)
+        return Bounds(closers, again, ("{end}", *endings), markers)
 
     @property
     def templates(self) -> tuple[str, ...]:

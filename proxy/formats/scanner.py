@@ -53,6 +53,8 @@ class FormatScanner:
         self.thinking = state == "open"
         self._may_think = state != "closed"
         self._answered = False
+        self._unclosed = False
+        """It is known that nothing in the rest of the output ends a thought."""
         self._steps = self._scan(opening.rstrip())
 
     def feed(self, text: str) -> list[Event]:
@@ -117,6 +119,13 @@ class FormatScanner:
                 self._span("thought")
                 return "thought"
             reader.seek(start)
+        if wrapper and at_boundary and reader.cut:
+            # A header of several tokens was cut short. A lone `<` may as well be text.
+            torn = reader.ends_in(exact(*wrapper.templates, *self._thinkers))
+            if torn and reader.offset > start + 1:
+                self._span("thought")
+                return "thought"
+            reader.seek(start)
         return None
 
     @property
@@ -144,7 +153,6 @@ class FormatScanner:
         self._span("thought")
         closers = (*reasoning.closers, *("{newline}" + x for x in reasoning.closers))
         ends = (*closers, self._wrapper.open, self._wrapper.between) if self._wrapper else closers
-        unclosed = False
         while (yield from reader.until(exact(*ends, *self._openers), self._think)):
             if (yield from reader.take(exact(*closers))) or (yield from reader.look(exact(*ends))):
                 break
@@ -153,16 +161,15 @@ class FormatScanner:
                 self._think(reader.step())
                 continue
             reader.seek(start)
-            if not unclosed and (yield from self._to_end_of_thought(ends)):
+            if not self._unclosed and (yield from self._to_end_of_thought(ends)):
                 self._think(reader.since(start))
                 continue
             # The call is real, and ended the thought. But if the model was cut off, it may have
             # been thinking still, so the text around its calls is not shown as the answer.
             reader.seek(start)
-            reader.explored = explored
+            reader.explored, self._unclosed = explored, True
             if not reader.cut:
                 break
-            unclosed = True
             yield from self._calls.read()
         self._span("thought")
         self.thinking = False
@@ -174,9 +181,10 @@ class FormatScanner:
             start = reader.offset
             if (yield from reader.look(exact(*ends))):
                 return True
-            if not (yield from calls.read()):
+            if start < reader.explored or not (yield from calls.read()):
                 reader.step()
             elif calls.broken:
+                reader.explored = reader.offset
                 reader.seek(start)
                 return (yield from reader.until(exact(*ends), ignore))
         return False

@@ -143,7 +143,8 @@ def test_output_cut_anywhere_is_never_closed(pair):
     for length in range(1, len(output)):
         reading = read(pair, [output[:length]], TOOLS, cut=True)
         if not reading.calls:
-            assert reading.text == output[:length]
+            header = pair.wrapper and not reading.text  # It could have been the answer's.
+            assert header or reading.text == output[:length]
             continue
         ((name, arguments, complete),) = reading.calls
         assert (name, reading.text) == ("get_tide", "")
@@ -191,6 +192,14 @@ def test_drift_in_the_json_envelope(pair):
         json.dumps({name: "get_tide", key: arguments}, indent=2),
         json.dumps({name: "get_tide", key: arguments}) + "}",
         json.dumps({name: "get_tide", key: arguments})[:-1],
+        json.dumps(
+            {
+                ("why" if pair.tool.marked else "id"): "So.",
+                name: "get_tide",
+                key: arguments,
+                "sure": True,
+            }
+        ),
         repr({name: "get_tide", key: arguments}),
     ]
     empty = [json.dumps({name: "bell", **rest}) for rest in ({}, {key: None}, {key: ""})]

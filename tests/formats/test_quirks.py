@@ -1,5 +1,6 @@
 """What single families do."""
 
+import json
 import re
 
 import pytest
@@ -24,6 +25,10 @@ KIMI = "<|tool_calls_section_begin|> <|tool_call_begin|> {} <|tool_call_argument
         ("qwen_xml", f"<tool_call>\n{OBJECT}\n</tool_call>"),
         ("qwen_xml", "<function=get_tide><parameter=port>Cork</parameter><parameter=days> 2 "
          "</parameter></function>"),
+        ("qwen", f"<tool_call>\n```json\n{OBJECT}\n```\n</tool_call>"),
+        ("qwen_xml", "<tool_call><function=get_tide><parameter=days>2</parameter>"
+         "<parameter=port>\nCork\n</tool_call>"),
+        ("deepseek", f"<｜tool▁call▁begin｜>function<｜tool▁sep｜>get_tide\n{ARGS}"),
         ("xlam", f"```json\n[{OBJECT}]\n```"),
         ("mistral", f"[TOOL_CALLS]get_tide[ARGS]{ARGS}"),
         ("mistral", f'[TOOL_CALLS][{OBJECT[:-1]}, "id": "a1B2c3D4e"}}]'),
@@ -100,6 +105,25 @@ def test_a_real_newline_in_a_json_string_is_escaped():
     output = '<tool_call>{"name": "get_tide", "arguments": {"port": "a\nb"}}</tool_call>'
     reading = read_any_way(formats("qwen"), output, TOOLS)
     assert reading.values == values(call("get_tide", port="a\nb"))
+
+
+def test_arguments_in_a_string_that_is_cut_off():
+    start, quoted = '<tool_call>{"name": "get_tide", "arguments": ', json.dumps(ARGS)
+    for length in range(len(quoted) - 1):
+        reading = read(formats("qwen"), [start, quoted[:length]], TOOLS, cut=True)
+        ((_, arguments, complete),) = reading.calls
+        assert ARGS.startswith(arguments) and not complete
+
+
+def test_a_call_that_the_next_one_closes():
+    pair = formats("qwen_xml")
+    output = pair.tool.write([TIDE, TIDE]).replace("</function>\n</tool_call>", "", 1)
+    assert read_any_way(pair, output, TOOLS).values == values(TIDE, TIDE)
+
+
+@pytest.mark.parametrize("output", ["<|channel|>", "<|channel|>analysis", "<|channel|>final"])
+def test_a_harmony_header_that_is_cut_off_is_no_content(output):
+    assert read_any_way(formats("harmony", "harmony"), output, TOOLS, cut=True).text == ""
 
 
 def test_kimi_k3_escapes_keys():

@@ -16,6 +16,7 @@ HARMONY = Wrapper(
         "<|channel|>commentary<|message|>",
         "<|channel|>final {word}<|message|>",
         "<|channel|>final <|constrain|>{word}<|message|>",
+        "<|channel|>commentary {word}<|message|>",
         "<|channel|>commentary <|constrain|>{word}<|message|>",
     ),
 )

@@ -37,17 +37,20 @@ _OBJECTS = (
         ),
         {"section": ("<|python_tag|>", ""), "marked": True},
     ),
-    ToolFormat(
-        name="qwen",
-        aliases=(
-            *("hermes", "qwen2.5", "qwen25", "qwen3_json", "qwen_3", "granite4"),
-            *("ernie45", "ripple", "trinity", "exaone"),
+    also(
+        ToolFormat(
+            name="qwen",
+            aliases=(
+                *("hermes", "qwen2.5", "qwen25", "qwen3_json", "qwen_3", "granite4"),
+                *("ernie45", "ripple", "trinity", "exaone"),
+            ),
+            models="qwen|qwq|hermes|granite-4|smollm|ernie-4|trinity|exaone",
+            used_by="Qwen2.5, Qwen3, QwQ, Hermes, Granite 4, SmolLM3, ERNIE 4.5, EXAONE",
+            block=tags("tool_call", "\n"),
+            envelope=Envelope(),
+            separator="\n",
         ),
-        models="qwen|qwq|hermes|granite-4|smollm|ernie-4|trinity|exaone",
-        used_by="Qwen2.5, Qwen3, QwQ, Hermes, Granite 4, SmolLM3, ERNIE 4.5, EXAONE",
-        block=tags("tool_call", "\n"),
-        envelope=Envelope(),
-        separator="\n",
+        {"head": "```json\n", "tail": "\n```"},
     ),
     ToolFormat(
         name="longcat",
@@ -186,7 +189,7 @@ _DEEPSEEK = ToolFormat(
 )
 _NAMED = (
     _MISTRAL_V13,
-    _DEEPSEEK,
+    also(_DEEPSEEK, {"head": "function<｜tool▁sep｜>{name}", "tail": ""}),
     replace(
         _DEEPSEEK,
         name="deepseek31",

@@ -20,8 +20,10 @@ class Bounds:
 
     closers: tuple[str, ...]
     """What may come right after them."""
+    again: str
+    """The start of another call."""
     endings: tuple[str, ...]
-    """The call's closers in full, and then the end of the output or the next call."""
+    """Closers, and then the end of the output or the next call."""
     markers: tuple[str, ...]
     """What cannot be part of them, outside a string."""
 

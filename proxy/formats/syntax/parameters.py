@@ -90,7 +90,7 @@ class ParameterSyntax:
                 value.end(closed)
             if not closed:
                 return
-        if (yield from reader.look(pattern(*bounds.closers))):
+        if (yield from reader.look(pattern(*bounds.closers, bounds.again))):
             write("}")
         elif reader.cut:
             reader.ends_in(pattern(self.open, *bounds.closers))
@@ -153,7 +153,7 @@ class ParameterSyntax:
         return False
 
     def _fits(self, reader: Reader, bounds: Bounds) -> Step[bool]:
-        follower, start = pattern(self.open, *bounds.closers), reader.offset
+        follower, start = pattern(self.open, *bounds.closers, bounds.again), reader.offset
         fits = bool((yield from reader.look(follower))) or reader.ends_in(follower)
         reader.seek(start)
         return fits
