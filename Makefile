@@ -21,6 +21,12 @@ lint: .venv/installed
 test-engines: .venv/installed .venv-local/installed
 	UV=$(UV) tests/engines/run $(ARGS)
 
+test-clients: .venv/installed .venv-clients/installed
+	$(BIN)/pytest -q tests/clients $(ARGS)
+
+bench: .venv/installed .venv-bench/installed
+	$(BIN)/python -m benchmarks.overhead $(ARGS)
+
 # Rewrites constraints.txt with the newest versions that pyproject.toml allows.
 pins: | $(UV)
 	$(UV) pip compile -q pyproject.toml $(addprefix --extra ,redis tiktoken uvicorn xgrammar) \
@@ -33,6 +39,13 @@ pins: | $(UV)
 .venv/installed: pyproject.toml constraints.txt | $(UV)
 	$(UV) venv -q --allow-existing -p $(PYTHON) .venv
 	$(UV) pip install -q -p .venv -c constraints.txt -e '.[redis,tiktoken,uvicorn,xgrammar]' --group dev
+	touch $@
+
+.venv-bench/installed: benchmarks/overhead/peers.txt
+.venv-clients/installed: tests/clients/requirements.txt
+.venv-bench/installed .venv-clients/installed: | $(UV)
+	$(UV) venv -q --allow-existing -p $(PYTHON) $(@D)
+	$(UV) pip install -q -p $(@D) -r $^
 	touch $@
 
 # transformers needs an older tokenizers, so torch has an environment of its own. Its CPU build

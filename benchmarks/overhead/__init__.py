@@ -1,0 +1,1 @@
+"""What the proxy costs, beside its peers. `make bench` runs it; docs/performance.md explains it."""

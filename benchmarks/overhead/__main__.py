@@ -1,0 +1,118 @@
+"""Runs the servers in turns against one worker, and prints medians and ratios as Markdown."""
+
+import argparse
+import asyncio
+import resource
+import statistics
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import uvloop
+
+from benchmarks.overhead import measures, work
+from benchmarks.overhead.servers import Bench, Server
+
+Measure = Callable[[Server], Awaitable[float]]
+SERVERS = "default", "tuned", "flushed", "smg", "relay", "traced", "chat", "litellm", "mcp"
+_MAIN = "default tuned smg"
+
+
+def rows(bench: Bench) -> list[tuple[str, str, Measure]]:
+    """A title, the servers that take part, and the measure."""
+    token = partial(measures.token, bench=bench)
+    return [
+        ("agent turn, ms", f"{_MAIN} traced chat litellm", measures.turn),
+        ("agent turn, all new, ms", _MAIN, partial(measures.turn, fresh=True)),
+        ("token, µs", f"{_MAIN} flushed relay traced chat litellm", token),
+        ("short, ms", f"{_MAIN} relay traced chat litellm", measures.short),
+        ("short, unstreamed, ms", _MAIN, partial(measures.short, stream=False)),
+        ("gap growth, ms", _MAIN, measures.gap_growth),
+        ("first token added, ms", f"{_MAIN} flushed", partial(measures.first_token, bench=bench)),
+        ("MCP round, ms", "mcp", measures.mcp_round),
+        *(
+            (f"ten times the {what}, ratio", "default tuned", partial(ratio, small, large))
+            for what, small, large in [
+                (
+                    "prompt",
+                    *(partial(measures.turn, size=n, fresh=True) for n in (20_000, 230_000)),
+                ),
+                ("tools", *(partial(measures.turn, size=2000, tools=n) for n in (20, 200))),
+                ("output", *(partial(total, s, 4) for s in (work.RUSH, work.LONG_RUSH))),
+                ("streams", *(partial(total, work.SLOW, n) for n in (64, 640))),
+            ]
+        ),
+    ]
+
+
+async def total(script: work.Script, streams: int, server: Server) -> float:
+    bodies = [work.request(script) for _ in range(streams)]
+    return await measures.cpu_each(server, script, bodies, streams) * streams
+
+
+async def ratio(small: Measure, large: Measure, server: Server) -> float:
+    return await large(server) / await small(server)
+
+
+def show(title: str, figures: Mapping[str, float]) -> None:
+    cells = [f"{figures[name]:.3g}" if name in figures else "" for name in SERVERS]
+    ratios = [
+        f"{ours}/{peer} {figures[ours] / figures[peer]:.2f}"
+        for ours, peer in [
+            ("default", "smg"),
+            ("tuned", "smg"),
+            ("flushed", "smg"),
+            ("default", "relay"),
+        ]
+        if figures.keys() >= {ours, peer} and figures[peer] > 0
+    ]
+    print("|", " | ".join([title, *cells, ", ".join(ratios)]), "|", flush=True)
+
+
+async def run(bench: Bench, options: argparse.Namespace) -> None:
+    def wanted(title: str) -> bool:
+        return not options.only or any(title.startswith(word) for word in options.only)
+
+    print("| |", " | ".join(SERVERS), "| ratios |\n" + "|---" * (len(SERVERS) + 2) + "|")
+    async with bench.running_worker():
+        async with AsyncExitStack() as stack:
+            servers = [await stack.enter_async_context(bench.running(n)) for n in options.servers]
+            show("start, s", {server.name: server.start_seconds for server in servers})
+            await asyncio.sleep(2)
+            show("idle, MiB", {s.name: s.memory() for s in servers if s.name != "mcp"})
+            for server in servers:
+                await measures.short(server, 100)
+            for title, names, measure in rows(bench):
+                taking = [s for s in servers if s.name in names.split() and wanted(title)]
+                runs = [[await measure(server) for server in taking] for _ in range(options.runs)]
+                if medians := list(map(statistics.median, zip(*runs, strict=True))):
+                    show(title, dict(zip((s.name for s in taking), medians, strict=True)))
+        # Memory is measured on new processes, which have no freed pages to reuse.
+        names = [name for name in options.servers if name in _MAIN.split()]
+        sizes = {}
+        for name in names if wanted("open stream") else ():
+            async with bench.running(name) as server:
+                sizes[name] = await measures.open_stream(server)
+        if sizes:
+            show("open stream, KB", sizes)
+        for name in names if wanted("soak") else ():
+            async with bench.running(name) as server:
+                after = ", ".join(f"{size:.1f}" for size in await measures.soak(server))
+                print(f"\n{name}, MiB after each 10,000 requests: {after}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peers", type=Path, default=Path(".venv-bench/bin"), help="their folder")
+    parser.add_argument("--servers", nargs="+", choices=SERVERS, default=SERVERS)
+    parser.add_argument("--only", nargs="+", help="the rows whose titles start so, or soak")
+    parser.add_argument("--runs", type=int, default=3)
+    options = parser.parse_args()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    with TemporaryDirectory() as folder:
+        uvloop.run(run(Bench(Path(folder), options.peers), options))
+
+
+main()
