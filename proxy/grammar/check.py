@@ -3,7 +3,7 @@
 A reply that was cut off, by its length or by the client's stop string, breaks no promise.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterable
 
 from proxy.core.errors import WorkerFailed
 from proxy.core.events import CallEnd, Event, Finish, Span, TextDelta
@@ -33,11 +33,11 @@ def _whole_reply(wanted: Wanted) -> bool:
 class Check:
     """A `Transform` that changes nothing, and raises `Violation`."""
 
-    def __init__(self, wanted: Wanted, model: str, rescan: Callable[[], Scanner] | None) -> None:
-        """`rescan` reads the markup that a disabled middleware leaves in the content."""
+    def __init__(self, wanted: Wanted, model: str, scanners: Iterable[Scanner]) -> None:
+        """`scanners` read the markup that a disabled middleware leaves in the content."""
         self._wanted = wanted
         self._model = model
-        self._rescan = rescan
+        self._scanners = scanners
         self._strict = {callee.name: callee.schema for callee in wanted.callees if callee.strict}
         self._room = _MAX_CHARS if _whole_reply(wanted) else -1
         self._text: list[str] = []
@@ -79,8 +79,9 @@ class Check:
         if self._called or self._room < 0:
             return
         text = "".join(self._text)
-        if self._rescan and (self._wanted.forced or self._fault(text)):
-            scanner = self._rescan()
+        if not (self._wanted.forced or self._fault(text)):
+            return
+        for scanner in self._scanners:
             events = scanner.feed(text) + scanner.finish(cut=False)
             if any(type(event) is Span and event.owner == "call" for event in events):
                 return

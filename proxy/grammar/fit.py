@@ -323,7 +323,7 @@ class Fitted:
             name: self._fit(member(node, name), f"{path}/properties/{name}")
             for name in dict.fromkeys([*declared, *required])
         }
-        least = max(len(required), node.get("minProperties", 0))
+        least: int = max(len(required), node.get("minProperties", 0))
         if least > node.get("maxProperties", least) or any(members[x] is False for x in required):
             return False
         node["properties"] = {name: value for name, value in members.items() if value is not False}
@@ -333,7 +333,8 @@ class Fitted:
         if isinstance(node.get("additionalProperties"), dict):
             others = self._fit(node["additionalProperties"], f"{path}/additionalProperties")
             node["additionalProperties"] = others or others is not False
-        if node.get("additionalProperties") is False and "patternProperties" not in node:
+        shut = node.get("additionalProperties") is False and "patternProperties" not in node
+        if shut:
             node.pop("propertyNames", None)
             if least > len(node["properties"]):
                 return False
@@ -348,7 +349,8 @@ class Fitted:
                 self._drop(node, key, path, " beside optional properties")
         if self._backend is OUTLINES:  # It forgets to bracket the alternatives of an empty schema.
             node["properties"] = {k: v or {"anyOf": [v]} for k, v in node["properties"].items()}
-        return node if node["properties"] else without(node, "properties")
+        # outlines takes `properties`, even empty, for all the keys there are.
+        return node if shut or node["properties"] else without(node, "properties")
 
     def _keys(self, node: Json, path: str) -> None:
         named = bool(node.get("properties") or node.get("required"))

@@ -5,7 +5,7 @@ without its schemas being read.
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import replace
 
 import msgspec
@@ -47,7 +47,7 @@ class Constraints:
         self._settings = settings
         self._name = model.name
         self._chat = info.chat
-        self._formats = formats or (_UPSTREAM if info.chat else Formats())
+        self._formats = formats or Formats()
         self._reasoning = reasoning
         self._tool_calls = tool_calls
         start = info.grammar_start if model.grammar_start == "auto" else model.grammar_start
@@ -78,7 +78,7 @@ class Constraints:
         stream = await call_next(request)
         stream.warnings += warnings
         if promises(wanted):
-            stream.pipe(Check(wanted, self._name, self._rescan(request)))
+            stream.pipe(Check(wanted, self._name, self._scanners(request)))
         return stream
 
     async def grammar(self, request: Request) -> Grammar | None:
@@ -146,7 +146,8 @@ class Constraints:
 
     async def _build(self, wanted: Wanted) -> Grammar | None:
         if self._chat:
-            return await asyncio.to_thread(screen, wanted)
+            await asyncio.to_thread(screen, wanted)
+            return None
         grammar = await asyncio.to_thread(self._builder.build, wanted)
         if grammar and self._compiler and (fault := await self._compiler.fault(grammar.value)):
             if looser := wanted.looser():
@@ -162,15 +163,20 @@ class Constraints:
             warnings.append("the grammar starts at the first token, so the model does not think")
         if grammar and _bare(grammar) and wanted.callees and not grammar.tool_format:
             warnings.append(f"no tool can be called under {wanted.param} on this model")
+        if self._gated and wanted.start == "raw":
+            warnings.append("the worker applies the constraint only after a thought has closed")
         return warnings
 
-    def _rescan(self, request: Request) -> Callable[[], Scanner] | None:
+    def _scanners(self, request: Request) -> Iterator[Scanner]:
+        """Readers of the markup that stays in the content, made only if they are needed."""
         thought_stays = not (self._reasoning and request.thinking.separate)
         if request.raw is not None or (self._tool_calls and not thought_stays):
-            return None
+            return
         opening = request.prompt.opening if request.prompt and thought_stays else ""
         tool_format = request.grammar.tool_format if request.grammar else None
-        return lambda: self._formats.scanner(opening, request.tools, tool_format=tool_format)
+        if self._chat:
+            yield _UPSTREAM.scanner("", request.tools)
+        yield self._formats.scanner(opening, request.tools, tool_format=tool_format)
 
 
 def _bare(grammar: Grammar) -> bool:

@@ -203,6 +203,11 @@ def test_backends_differ(part, backends):
                 fit(part, backend)
 
 
+def test_outlines_can_tell_a_map_from_an_empty_object():
+    assert fit({"type": "object"} | SHUT, OUTLINES)["properties"] == {}
+    assert "properties" not in fit({"type": "object", "properties": {}}, OUTLINES)
+
+
 def nested(depth):
     return {"items": nested(depth - 1)} if depth else INT
 

@@ -19,7 +19,12 @@ from proxy.middleware.constraints import Constraints
 from proxy.workers import WorkerInfo
 from tests.grammar.oracle import Oracle
 
-REGISTRY = Registry(FormatsSettings())
+DECLARED = {
+    "own_json": {"block": ("<<call>>", "<</call>>"), "name_key": "tool"},
+    "own_tags": {"syntax": "parameters", "head": "<do {name}>", "tail": "</do>"}
+    | {"parameter": ("<arg {key}>", "</arg>\n")},
+}
+REGISTRY = Registry(FormatsSettings(tools=DECLARED))
 KINDS = frozenset(["json_schema", "json_object", "regex", "choice", "grammar", "structural_tag"])
 BERTH = {
     "type": "object",

@@ -77,6 +77,14 @@ async def test_every_kind_goes_to_xgrammar_as_a_tag_on_both_routes(model):
                 assert not grammar.accepts(bad)
 
 
+async def test_a_completion_is_warned_of_a_worker_that_waits_for_a_thought(model):
+    settings = {"grammar_start": "after_reasoning"}
+    async with stack(model, "a", model_settings=settings, middleware=QUICK) as p:
+        body = {"model": "m", "prompt": "?", "structured_outputs": {"regex": "a"}}
+        async with p.http.post("/v1/completions", json=body) as reply:
+            assert "only after a thought" in reply.headers["x-proxy-warning"]
+
+
 async def test_a_constraint_that_spells_out_the_thought_is_left_whole(model):
     async with stack(model, "<think>a</think>b", middleware=QUICK) as p:
         await p.chat(**structured(regex="<think>a</think>b"))

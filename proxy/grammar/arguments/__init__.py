@@ -27,6 +27,6 @@ def arguments(tool: ToolFormat, schema: Fitted) -> tags.Piece:
         case PythonSyntax() | GemmaSyntax() as syntax:
             return tags.either(map(Literals(syntax, schema).arguments, roots(schema)))
         case ElementSyntax() as syntax:
-            elements, closer = Elements(syntax, schema), tool.tail or tool.block[1]
+            elements, closer = Elements(syntax, schema), (tool.tail + tool.block[1]) or tool.closing
             return tags.either(elements.members(node, closer) for node in roots(schema))
     return tags.json_value(schema.document())
