@@ -76,7 +76,7 @@ class Run:
             text = self._model.tokenizer.decode(list(result.output_ids))
             if stop := next((stop for stop in params.stop if stop in text), None):
                 result.matched_stop_str = stop
-        return result.HasField("matched_stop")
+        return bool(result.HasField("matched_stop"))
 
 
 def _check(request: Any, length: int, context_length: int) -> None:

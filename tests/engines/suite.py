@@ -204,16 +204,15 @@ class Basics:
             client, tool_choice={"type": "function", "function": {"name": "get_weather"}}
         )
 
-
-class Tools:
     async def test_the_demos_question(self, engine):
         await ask_the_time(engine)
 
 
-class Tags(Tools):
+class Tags:
     """For engines that take structural tags and report their cache."""
 
     first_order = 1
+    """Which order meets the engine fresh; vLLM's first constrained request picks its backend."""
 
     async def test_constraints_of_every_kind_in_both_orders(self, client):
         for check in SEQUENCE[:: self.first_order] + SEQUENCE[:: -self.first_order]:

@@ -29,7 +29,7 @@ def engine():
         yield Engine(model, running)
 
 
-class TestBasics(suite.Basics, suite.Tools):
+class TestBasics(suite.Basics):
     async def test_a_choice_and_a_grammar(self, client):
         await suite.check_choice(client)
         assert await suite.constrained(client, "Say", grammar='root ::= "a" [0-9]') in {

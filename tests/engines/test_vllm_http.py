@@ -43,7 +43,7 @@ class TestBasics(suite.Basics):
     pass
 
 
-class TestChatUpstream(suite.Basics, suite.Tools):
+class TestChatUpstream(suite.Basics):
     @pytest.fixture
     def engine(self, engine):
         return Engine({"workers": WORKERS, "protocol": "chat"}, running)

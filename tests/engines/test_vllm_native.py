@@ -37,7 +37,7 @@ def engine():
         yield engine
 
 
-class TestBasics(suite.Basics, suite.Tools):
+class TestBasics(suite.Basics):
     async def test_a_choice_and_a_regex(self, client):
         await suite.check_choice(client)
         await suite.check_regex(client)
