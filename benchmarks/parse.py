@@ -22,8 +22,8 @@ XML_END = "\n</parameter>\n</function>\n</tool_call>"
 
 # The tool format, a start, what repeats, and an end.
 OUTPUTS = {
-    "text": ("qwen", "", WORDS, ""),
-    "thought": ("qwen", "<think>", WORDS, "</think>"),
+    "plain text": ("qwen", "", WORDS, ""),
+    "plain thought": ("qwen", "<think>", WORDS, "</think>"),
     "JSON string": ("qwen", JSON + '"s": "', ESCAPED, '"}}\n</tool_call>'),
     "XML string": ("qwen_xml", XML, WORDS, XML_END),
     "Python string": ("pythonic", '[f(s="', ESCAPED, '")]'),

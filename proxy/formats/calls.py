@@ -92,10 +92,8 @@ class Calls:
             start = reader.offset
             yield from reader.take(pattern(form.separator, ",", ";"))
             wrapped = yield from reader.take(pattern(form.block[0]))
-            if not (wrapped or inside or form.lead):
-                reader.seek(start)
-                break
-            if not (following := (yield from self._head(form, form.marked))):
+            may_follow = wrapped or inside or form.lead
+            if not (may_follow and (following := (yield from self._head(form, form.marked)))):
                 reader.seek(start)
                 break
             head = following
@@ -124,12 +122,11 @@ class Calls:
         if (yield from reader.look(pattern(*closers))):
             head.rest = "{}"
         elif not (yield from reader.look(pattern(*form.syntax.starts))):
-            # The output may have ended inside the name, if nothing marks the name's end.
+            # It is still a call if the output ends here, unless it may have ended inside the name.
             named = form.marked and (declared or not form.head.rstrip().endswith("{name}"))
             finished = sure and (yield from reader.look(pattern("{end}"))) and not reader.cut
-            if not (named and (finished or reader.cut)):
-                return None
-            if not reader.ends_in(pattern(*form.syntax.starts, *closers)):
+            expected = pattern(*form.syntax.starts, *closers)
+            if not (named and (finished or reader.cut) and reader.ends_in(expected)):
                 return None
             head.rest = "{}" if finished else ""
         return head
@@ -196,7 +193,9 @@ class Calls:
         else:
             yield from copy_json(reader, parts.append, exact())
         text = "".join(parts)
-        return text if char == "{" else "{}" if text == '""' else _unquote(text)
+        if char == "{":
+            return text
+        return "{}" if text == '""' else _unquote(text)
 
     def _call(self, form: ToolFormat, head: Head) -> Step[bool | None]:
         """Emit one call with its closers. Say whether its block is open; None if the run ended."""

@@ -5,7 +5,7 @@ import json
 from proxy.core.events import CallDelta, Span
 from proxy.core.items import Call, Turn
 from proxy.core.request import Tool
-from proxy.formats import ElementSyntax, ParameterSyntax
+from proxy.formats import ElementSyntax, JsonSyntax, ParameterSyntax
 from proxy.formats.pattern import literals
 from tests.formats.reading import (
     call,
@@ -211,7 +211,7 @@ def test_drift_in_the_json_envelope(pair):
         assert (reading.values, reading.text) == (expected, ""), output
 
 
-@each_tool(lambda tool: tool.syntax.style == "json" and tool.marked)
+@each_tool(lambda tool: tool.syntax == JsonSyntax() and tool.marked)
 def test_broken_json_is_passed_on_as_written_and_spares_the_next_call(pair):
     broken = Call("a1B2c3D4e", "get_tide", '{"port": Cork,, "days": 2}')
     reading = read_any_way(pair, pair.tool.write([broken, WIND]), TOOLS)

@@ -285,7 +285,7 @@ _LITERALS = (
         used_by="Gemma 4",
         block=("<|tool_call>", "<tool_call|>"),
         head="call:{name}",
-        syntax=GemmaSyntax('<|"|>', style="gemma"),
+        syntax=GemmaSyntax('<|"|>'),
     ),
     ToolFormat(
         name="functiongemma",

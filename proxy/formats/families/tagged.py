@@ -22,7 +22,7 @@ _QWEN_XML = ToolFormat(
     used_by="Qwen3-Coder, Qwen3.5 and later, Nemotron 3, Step 3.5",
     block=("<tool_call>\n", "\n</tool_call>"),
     head="<function={name}>\n",
-    syntax=ParameterSyntax("<parameter={key}>\n", "\n</parameter>", "\n", style="qwen_xml"),
+    syntax=ParameterSyntax("<parameter={key}>\n", "\n</parameter>", "\n"),
     tail="</function>",
     separator="\n",
 )
@@ -43,7 +43,7 @@ _FUNCTIONS = (
         used_by="MiMo",
         block=tags("tool_call"),
         head="<function={name}>",
-        syntax=ParameterSyntax("<parameter={key}>", "</parameter>", style="qwen_xml"),
+        syntax=ParameterSyntax("<parameter={key}>", "</parameter>"),
         tail="</function>",
     ),
     replace(
@@ -67,29 +67,24 @@ def _invoke(name: str, section: str, used_by: str, models: str, *aliases: str) -
         used_by=used_by,
         section=tags(section, "\n"),
         head='<invoke name="{name}">\n',
-        syntax=ParameterSyntax(
-            '<parameter name="{key}">', "</parameter>", "\n", style="minimax_xml"
-        ),
+        syntax=ParameterSyntax('<parameter name="{key}">', "</parameter>", "\n"),
         tail="</invoke>",
         separator="\n",
     )
 
 
-def _dsml(form: ToolFormat, token: str, style: str | None) -> ToolFormat:
+def _dsml(
+    token: str, name: str, section: str, used_by: str, models: str, *aliases: str
+) -> ToolFormat:
     """The same with a token in every tag, and a type on every value."""
     return replace(
-        form,
-        section=(
-            form.section[0].replace("<", "<" + token),
-            form.section[1].replace("/", "/" + token),
-        ),
+        _invoke(name, token + section, used_by, models, *aliases),
         head=f'<{token}invoke name="{{name}}">\n',
         syntax=ParameterSyntax(
             f'<{token}parameter name="{{key}}" string="{{type}}">',
             f"</{token}parameter>",
             "\n",
             types=("true", "false"),
-            style=style,
         ),
         tail=f"</{token}invoke>",
     )
@@ -101,36 +96,26 @@ _INVOKES = (
     _invoke("dots", "dots_function_call", "dots", r"\bdots", "dots3"),
     _invoke("ernie55", "ernie:tool_call", "ERNIE 5.5", "ernie-?5"),
     _dsml(
-        _invoke(
-            *("deepseek32", "function_calls", "DeepSeek V3.2", r"deepseek-v3\.2(?!-exp)"),
-            *("deepseek_v32", "deepseekv32", "deepseek_v3_2"),
-        ),
-        "｜DSML｜",
-        "deepseek_xml",
+        *("｜DSML｜", "deepseek32", "function_calls", "DeepSeek V3.2", r"deepseek-v3\.2(?!-exp)"),
+        *("deepseek_v32", "deepseekv32", "deepseek_v3_2"),
     ),
     _dsml(
-        _invoke(
-            *("deepseek_v4", "tool_calls", "DeepSeek V4", r"deepseek-v4(?!\.)"),
-            *("deepseekv4", "deepseek-v4"),
-        ),
-        "｜DSML｜",
-        "deepseek_xml",
+        "｜DSML｜", "deepseek_v4", "tool_calls", "DeepSeek V4", r"deepseek-v4(?!\.)", "deepseekv4"
     ),
     also(
         _dsml(
-            _invoke(
-                *("deepseek_v41", "calls", "DeepSeek V4.1", r"deepseek-v4\.1"),
-                *("deepseek_v4.1", "deepseekv41", "deepseek_v4_1"),
-            ),
-            "｜DSML｜ ",
-            "deepseek_v4_1_xml",
+            *("｜DSML｜ ", "deepseek_v41", "calls", "DeepSeek V4.1", r"deepseek-v4\.1"),
+            *("deepseek_v4.1", "deepseekv41"),
         ),
         {"section": tags("｜DSML｜ tool_calls", "\n")},
     ),
     _dsml(
-        _invoke("gigachat35", "tool_calls", "GigaChat 3.5, 4", r"gigachat-?(3\.5|4)", "gigachat4"),
         "｜GCML｜",
-        None,
+        "gigachat35",
+        "tool_calls",
+        "GigaChat 3.5, 4",
+        r"gigachat-?(3\.5|4)",
+        "gigachat4",
     ),
     ToolFormat(
         name="step3",
@@ -164,7 +149,6 @@ _INVOKES = (
                 "<|close|>argument<|sep|>",
                 types=("string", None),
                 escapes_keys=True,
-                style="kimi_k3_xml",
             ),
             tail="<|close|>call<|sep|>",
             first_index=1,
@@ -179,7 +163,7 @@ _INVOKES = (
         used_by="MiniMax M3",
         section=(f"{_M3}<tool_call>\n", f"\n{_M3}</tool_call>"),
         head=_M3 + '<invoke name="{name}">',
-        syntax=ElementSyntax(_M3, style="minimax_m3_xml"),
+        syntax=ElementSyntax(_M3),
         tail=f"{_M3}</invoke>",
         separator="\n",
     ),
@@ -188,9 +172,9 @@ _INVOKES = (
 # f<arg_key>k</arg_key><arg_value>
 
 
-def _pairs(tag: str = "arg_{}", line: str = "", style: str | None = None) -> ParameterSyntax:
+def _pairs(tag: str = "arg_{}", line: str = "") -> ParameterSyntax:
     key, value = tags(tag.format("key")), tags(tag.format("value"))
-    return ParameterSyntax(f"{key[0]}{{key}}{key[1]}{line}{value[0]}", value[1], line, style=style)
+    return ParameterSyntax(f"{key[0]}{{key}}{key[1]}{line}{value[0]}", value[1], line)
 
 
 def _hunyuan(name: str, version: int, suffix: str = "") -> ToolFormat:
@@ -227,7 +211,7 @@ _KEYED = (
         models=r"glm-4\.[56]|\bling-?3|laguna",
         used_by="GLM-4.5, GLM-4.6, Ling 3, Laguna",
         head="{name}\n",
-        syntax=_pairs(line="\n", style="glm_xml"),
+        syntax=_pairs(line="\n"),
         separator="\n",
     ),
     replace(

@@ -30,10 +30,6 @@ class Bounds:
 
 class Syntax(Protocol):
     @property
-    def style(self) -> str | None:
-        """xgrammar's name for this syntax, if it has one."""
-
-    @property
     def starts(self) -> tuple[str, ...]:
         """Templates of how the arguments can begin."""
 

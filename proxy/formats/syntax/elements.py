@@ -14,7 +14,6 @@ from proxy.formats.syntax.values import Value
 class ElementSyntax:
     prefix: str
     """The token before every tag, which tells tags from text."""
-    style: str | None = None
 
     @property
     def starts(self) -> tuple[str, ...]:

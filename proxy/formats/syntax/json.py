@@ -18,7 +18,6 @@ _STRING_STOP = re.compile(r'["\\\x00-\x1f]')
 
 @dataclass(frozen=True, slots=True)
 class JsonSyntax:
-    style = "json"
     starts = ("{",)
     templates = ()
 

@@ -32,7 +32,6 @@ _AFTER_STRING = (",", ":", "]", "}", "{end}", *(")" + x for x in (*",)]}<", "{ne
 class PythonSyntax:
     keywords: bool = True
     """`(k=1)`, as in a call. Otherwise `{'k': 1}`."""
-    style = None
     templates = ()
 
     @property
@@ -53,7 +52,6 @@ class GemmaSyntax:
     """Bare keys, and strings without escapes between two `quote` tokens."""
 
     quote: str
-    style: str | None = None
     starts = ("{",)
 
     @property

@@ -30,7 +30,6 @@ class ParameterSyntax:
     """Keys have `&amp;` and `&quot;`."""
     cdata: bool = False
     """A value may be wrapped in `<![CDATA[` and `]]>`."""
-    style: str | None = None
 
     @property
     def starts(self) -> tuple[str, ...]:
