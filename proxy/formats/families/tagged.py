@@ -200,7 +200,7 @@ _GLM47 = ToolFormat(
     used_by="GLM-4.7, GLM-5",
     block=tags("tool_call"),
     head="{name}",
-    syntax=_pairs(style="glm_xml"),
+    syntax=_pairs(),
 )
 _KEYED = (
     _GLM47,
