@@ -56,6 +56,7 @@ class Connection:
         self._flush_at = 0.0
         self._flusher: asyncio.Task[None] | None = None
         self._unread = True
+        self._read_by = self._last_write + limits.receive_timeout
         self._scope: asyncio.Timeout | None = None
         self._interruption: ProxyError | None = None
         self.streamed = False
@@ -67,7 +68,7 @@ class Connection:
         limit = int(self._limits.body_mb * 2**20)
         parts, size = [], 0
         try:
-            async with asyncio.timeout(self._limits.receive_timeout):
+            async with asyncio.timeout_at(self._read_by):
                 while self._unread:
                     if size > limit or (declared.isdecimal() and float(declared) > limit):
                         break
@@ -100,8 +101,11 @@ class Connection:
         finally:
             self._scope = None
             watcher.cancel()
-            if self._flusher:
-                self._flusher.cancel()
+
+    def close(self) -> None:
+        """Drop what waits to be sent. `end` must come first: a cancelled write loses its bytes."""
+        if self._flusher:
+            self._flusher.cancel()
 
     def interrupt(self, error: ProxyError) -> None:
         if self._scope is not None and self._interruption is None:
@@ -171,6 +175,7 @@ class Connection:
 
     async def reply(self, status: int, body: bytes, *, retry: bool = True) -> None:
         """Send a whole JSON reply."""
+        self.close()
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
         if self._unread:
             headers.append((b"connection", b"close"))
@@ -185,25 +190,28 @@ class Connection:
                 await self._start(status, headers)
                 more = self._unread
                 await self._send({"type": "http.response.body", "body": body, "more_body": more})
-                if more:
-                    await self._linger()
+            if more:
+                await self._linger()
 
     async def _start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
         headers = headers + self._headers
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
     async def _linger(self) -> None:
-        """Discard a refused body for a moment: closing on it would reset the connection before
-        the client reads why. hypercorn also cannot close while its queue of parts is full."""
+        """Discard a refused body while it keeps coming. Closing on it would reset the connection
+        before the client reads why, and on HTTP/2 hypercorn would drop the other streams too.
+        It also cannot close while its queue of parts is full."""
 
         async def discard() -> None:
-            with suppress(ClientGone):
+            with suppress(ClientGone, TimeoutError):
                 while self._unread:
-                    await self._next_part()
+                    async with asyncio.timeout(_LINGER):
+                        await self._next_part()
 
         task = asyncio.create_task(discard())
         try:
-            await asyncio.wait([task], timeout=_LINGER)
-            await self._send({"type": "http.response.body", "body": b""})
+            await asyncio.wait([task], timeout=max(self._read_by - self._now(), _LINGER))
+            async with asyncio.timeout(self._limits.send_timeout):
+                await self._send({"type": "http.response.body", "body": b""})
         finally:
             task.cancel()

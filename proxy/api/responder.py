@@ -85,6 +85,7 @@ class Responder:
                     data = encode(operation.error_body(failure))
                     await connection.reply(failure.status, data, retry=failure.retry)
             finally:
+                connection.close()
                 self._open.discard(connection)
 
     async def _read(
