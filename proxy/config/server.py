@@ -45,6 +45,8 @@ class Limits(Table):
     n: PositiveInt = 32
     receive_timeout: PositiveFloat = 60
     send_timeout: PositiveFloat = 60
+    idle_timeout: PositiveInt = 75
+    """Longer than load balancers keep an idle connection, so that they close first."""
 
 
 def is_loopback(host: str) -> bool:

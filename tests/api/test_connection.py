@@ -3,7 +3,7 @@
 import asyncio
 import json
 import socket
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from urllib.parse import urlsplit
 
 import openai
@@ -14,23 +14,31 @@ from tests.harness import ASK, stack
 
 pytestmark = pytest.mark.parametrize("http", ["hypercorn", "uvicorn"])
 
+HEALTH = b"GET /health HTTP/1.1\r\nhost: localhost\r\n\r\n"
+
 
 @asynccontextmanager
-async def raw_post(proxy, fields, withheld=0):
-    body = json.dumps({"model": "m", "messages": ASK} | fields).encode()
+async def connected(proxy):
     sock = socket.socket()
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     sock.connect(("127.0.0.1", urlsplit(proxy.url).port))
     reader, writer = await asyncio.open_connection(sock=sock)
-    writer.write(
-        b"POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\n"
-        b"content-type: application/json\r\ncontent-length: %d\r\n\r\n%b"
-        % (len(body) + withheld, body)
-    )
     try:
-        yield reader
+        yield reader, writer
     finally:
         writer.close()
+
+
+@asynccontextmanager
+async def raw_post(proxy, fields, withheld=0):
+    body = json.dumps({"model": "m", "messages": ASK} | fields).encode()
+    async with connected(proxy) as (reader, writer):
+        writer.write(
+            b"POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\n"
+            b"content-type: application/json\r\ncontent-length: %d\r\n\r\n%b"
+            % (len(body) + withheld, body)
+        )
+        yield reader
 
 
 @pytest.mark.parametrize("fields", [{}, {"stream": True}, {"stream": True, "n": 3}], ids=str)
@@ -92,6 +100,35 @@ async def test_a_slow_sender_times_out(model, http):
         raw_post(proxy, {}, withheld=1) as reader,
     ):
         assert (await reader.readline()).startswith(b"HTTP/1.1 408")
+
+
+@pytest.mark.parametrize(
+    "sent", [b"", b"POST /v1/chat/completions HTTP/1.1\r\nhost: loc", HEALTH + b"GET /hea"]
+)
+async def test_headers_that_never_end_are_cut_off(model, http, sent):
+    async with (
+        stack(model, server={"http": http}, limits={"idle_timeout": 1}) as proxy,
+        connected(proxy) as (reader, writer),
+    ):
+        writer.write(sent)
+        with suppress(ConnectionError):
+            while not reader.at_eof():
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(reader.read(), 0.2)
+                writer.write(sent and b"l")
+        assert proxy.worker.requests == []
+
+
+async def test_headers_have_a_size_limit(model, http):
+    async with stack(model, server={"http": http}) as proxy, connected(proxy) as (reader, writer):
+        writer.write(b"GET /health HTTP/1.1\r\nhost: localhost\r\nlong: ".ljust(2**16 + 1, b"x"))
+        assert (await reader.readline()).startswith(b"HTTP/1.1 4")
+
+
+async def test_a_reply_may_outlast_the_idle_timeout(model, http):
+    reply = Reply("Noon.", pace=0.3)
+    async with stack(model, reply, server={"http": http}, limits={"idle_timeout": 1}) as proxy:
+        assert (await proxy.chat()).choices[0].message.content == "Noon."
 
 
 async def test_text_that_waits_for_the_flush_interval_still_arrives(model, http):
