@@ -14,7 +14,7 @@ import structlog
 from proxy.config.mcp import McpLoopSettings
 from proxy.core.items import Call
 from proxy.core.request import Json, Request
-from proxy.grammar.validation import violation
+from proxy.grammar.validation import TRUNCATED, violation
 from proxy.mcp import Hub, Offered, Outcome, Toolset
 from proxy.middleware.mcp.transcript import Clipped
 from proxy.telemetry import tracing
@@ -78,7 +78,8 @@ class Calls:
         if offer is None or not allowed:
             self.refuse(job, "not_offered", f"No tool named {call.name} is available")
         elif not complete:
-            self.refuse(job, "incomplete", "The arguments are cut short or are not valid JSON")
+            fault = _fault(call, offer) or TRUNCATED
+            self.refuse(job, "incomplete", f"The arguments are invalid: {fault}")
         elif self.spent:
             self.refuse(job, "over_budget", "The limit on tool use is reached")
         elif fault := _fault(call, offer):
@@ -142,11 +143,9 @@ def _parse(call: Call) -> Json:
 
 
 def _fault(call: Call, offer: Offered) -> str | None:
-    try:
-        _parse(call)
-    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
-        return f"they should be a JSON object ({error})"
-    return violation(offer.tool.parameters, call.arguments.strip() or "{}")
+    arguments = call.arguments.strip() or "{}"
+    # The first check holds even where the tool's schema cannot be read.
+    return violation(None, arguments) or violation(offer.tool.parameters, arguments)
 
 
 def _labels(offer: Offered | None) -> tuple[str, str]:

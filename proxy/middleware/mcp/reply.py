@@ -104,8 +104,12 @@ class Reply:
         """The reason to end the reply, or None if it goes on."""
         assert output.finish is not None
         self._rounds.record(output.items(), output.finish)
-        if not output.jobs or output.finish.reason in _CUT_SHORT:
-            return output.finish.reason
+        reason = output.finish.reason
+        # A broken call ends a round in `length`, but the model can mend one that it finished.
+        if reason == "length" and output.ends_malformed and self._rounds.tokens_left() != 0:
+            reason = "tool_calls"
+        if not output.jobs or reason in _CUT_SHORT:
+            return reason
         if output.client_calls:
             return "tool_calls"
         if self._rounds.choice.mode == "none" or any(job.needs_approval for job in output.jobs):

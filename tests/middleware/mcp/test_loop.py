@@ -55,6 +55,8 @@ async def test_rounds_form_one_stream_and_each_extends_the_last(model, harbour):
     [
         (call("book", key=7), 'at key: 7 is not of type "string"'),
         (call("book"), '"key" is a required property'),
+        (call("book", key=7).replace("7", "seven"), "not valid JSON"),
+        (call("book", key=7).replace("7", ""), "not valid JSON"),
         (call("fail"), "the berth is taken"),
         (call("die", key="k"), "No tool named die"),
         (call("invented"), "No tool named invented"),
@@ -100,6 +102,15 @@ async def test_a_reply_cut_by_length_runs_nothing(model, harbour, short_by):
         reply = await s.chat(max_tokens=len(s.worker.encode(written)) - short_by)
     assert (reply.choices[0].finish_reason, reply.choices[0].message.tool_calls) == ("length", None)
     assert "not run" in outputs(reply)[0] and not harbour.count(f"booked {berth}")
+
+
+async def test_a_turn_that_ends_inside_a_call_runs_nothing(model, harbour):
+    berth = key()
+    async with with_tools(
+        model, harbour, call("book", key=berth) + call("book", key="k")[:-16]
+    ) as s:
+        reply = await s.chat()
+    assert reply.choices[0].finish_reason == "length" and not harbour.count(f"booked {berth}")
 
 
 async def test_max_tokens_covers_all_rounds(model, harbour):
