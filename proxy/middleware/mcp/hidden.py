@@ -19,8 +19,9 @@ from proxy.middleware.mcp.transcript import Clipped, Entry, is_assistants
 from proxy.store.base import Store
 
 _MAX_LOOKUPS = 200
-# Ids such as `functions.search:0` and `call_1` are counted, not drawn: every conversation has them.
-_COUNTED_ID = re.compile(r".{0,8}|.*[:_-]\d{1,6}", re.DOTALL)
+# Other conversations have these too: ids that are counted, like `functions.search:0`, and short
+# ones, which a model may have written itself.
+_COMMON_ID = re.compile(r".{0,19}|.*[:_-]\d{1,6}", re.DOTALL)
 _KINDS: dict[str, type[Entry]] = {
     "text": Text,
     "thought": Thought,
@@ -79,7 +80,7 @@ def _keys(runs: Sequence[Sequence[Item]]) -> Iterator[tuple[int, str]]:
     digested = 0
     for index, run in enumerate(runs):
         if call := next((item for item in run if isinstance(item, Call)), None):
-            if _COUNTED_ID.fullmatch(call.id):
+            if _COMMON_ID.fullmatch(call.id):
                 for earlier in runs[digested:index]:
                     _digest(history, earlier)
                 digested = index
@@ -94,6 +95,6 @@ def _digest(history: "hashlib._Hash", items: Sequence[Item]) -> None:
 
 
 def _key(call: Call, history: "hashlib._Hash") -> str:
-    key = history.copy() if _COUNTED_ID.fullmatch(call.id) else hashlib.sha256()
+    key = history.copy() if _COMMON_ID.fullmatch(call.id) else hashlib.sha256()
     key.update(call.id.encode(errors="replace"))
     return key.hexdigest()

@@ -65,7 +65,8 @@ async def test_another_caller_gets_nothing_back(model, harbour):
     assert "private" in s.worker.requests[1].text and "private" not in s.worker.requests[2].text
 
 
-async def test_counted_ids_do_not_cross_between_conversations(harbour, tmp_path):
+@pytest.mark.parametrize("id", ["functions.confirm:1", "a1B2c3D4e", "call_confirm"])
+async def test_common_ids_do_not_cross_between_conversations(harbour, tmp_path, id):
     prompts = []
 
     async def worker(request):
@@ -73,7 +74,7 @@ async def test_counted_ids_do_not_cross_between_conversations(harbour, tmp_path)
             if not isinstance(last := request.items[-1], Result):
                 made = Call("functions.echo:0", "echo", f'{{"text": "for {last.text}"}}')
             else:
-                made = Call("functions.confirm:1", "confirm", "{}")
+                made = Call(id, "confirm", "{}")
             yield [CallStart(made.id, made.name), CallEnd(made), Finish("tool_calls", Usage())]
 
         prompts.append(str(request.items))
@@ -84,7 +85,7 @@ async def test_counted_ids_do_not_cross_between_conversations(harbour, tmp_path)
             assert [batch async for batch in stream]
 
     store = open_store(StoreSettings(path=tmp_path / "store.db"))
-    confirmed = Call("functions.confirm:1", "confirm", "{}"), Result("functions.confirm:1", "yes")
+    confirmed = Call(id, "confirm", "{}"), Result(id, "yes")
     async with running_hub(harbour=harbour.table()) as hub:
         loop = McpLoop(hub, store, McpLoopSettings())
         for name in "ann", "bob":
