@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
+LEADS_OUTSIDE = "it leads to a URL outside mcp.allowed_urls"
 _PLAIN = re.compile(r"[!-\[\]-~]+")  # Printable ASCII with no space or backslash.
 
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from proxy.config.mcp import McpServerSettings, McpSettings, check_header_name, check_header_value
 from proxy.core.errors import ConfigError, InvalidRequest, Overloaded
 from proxy.core.request import Caller, Json, McpSource, Request
-from proxy.mcp.allowlist import Allowlist
+from proxy.mcp.allowlist import LEADS_OUTSIDE, Allowlist
 from proxy.mcp.catalog import Attached, Offered, Toolset, build_toolset, policy
 from proxy.mcp.connection import Connection
 from proxy.mcp.tools import Outcome, Server
@@ -96,8 +96,10 @@ class Hub:
             source = sources[server.label]
             if not connection.tried.is_set():
                 await self._wait_for(connection, patient=server.label in asked)
-            # What went wrong may name the operator's files and hosts, so it stays in the log.
             error = connection.error
+            if error and server.allowlist and LEADS_OUTSIDE in error:
+                raise _bad_url(f"The server_url of {server.label!r} is refused: {LEADS_OUTSIDE}.")
+            # What went wrong may name the operator's files and hosts, so it stays in the log.
             if error and connection.tried.is_set() and not server.allowlist:
                 error = "the proxy's log has the cause"
             attached.append(Attached(server, source, connection.tools, error))
@@ -145,18 +147,12 @@ class Hub:
                 code="unknown_mcp_server",
             )
         if known:
-            raise InvalidRequest(
+            raise _bad_url(
                 f"The MCP server {source.label!r} is configured here with another address. "
-                "Leave out server_url, or choose another server_label.",
-                param="tools",
-                code="mcp_url_not_allowed",
+                "Leave out server_url, or choose another server_label."
             )
         if not self._allowlist.allows(source.url):
-            raise InvalidRequest(
-                f"The server_url of {source.label!r} is not in this proxy's mcp.allowed_urls.",
-                param="tools",
-                code="mcp_url_not_allowed",
-            )
+            raise _bad_url(f"The server_url of {source.label!r} is not in mcp.allowed_urls.")
         settings = McpServerSettings(url=source.url)
         return Server(source.label, settings, caller.id, _checked(source.headers), self._allowlist)
 
@@ -186,6 +182,10 @@ class Hub:
         self._tasks.add(connection.task)
         connection.task.add_done_callback(self._tasks.discard)
         return connection
+
+
+def _bad_url(message: str) -> InvalidRequest:
+    return InvalidRequest(message, param="tools", code="mcp_url_not_allowed")
 
 
 def _checked(headers: Mapping[str, str]) -> tuple[tuple[str, str], ...]:

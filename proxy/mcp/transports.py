@@ -15,6 +15,7 @@ from mcp.client.sse import sse_client
 from mcp.client.stdio import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
+from proxy.mcp.allowlist import LEADS_OUTSIDE
 from proxy.mcp.tools import LinkFailed, Server
 
 log = structlog.get_logger(__name__)
@@ -130,14 +131,18 @@ class Transport:
         )
 
     async def _check(self, request: httpx2.Request) -> None:
-        """Runs before every request, so it also sees redirects and an SSE server's endpoint."""
+        """Runs before every request, so it also sees an SSE server's endpoint."""
         allowlist = self._server.allowlist
         if allowlist and not allowlist.allows(str(request.url)):
-            self.clue = "it leads to a URL outside mcp.allowed_urls"
+            self.clue = LEADS_OUTSIDE
             raise httpx2.RequestError(self.clue, request=request)
 
     async def _note(self, response: httpx2.Response) -> None:
         self.clue = "" if response.is_success else f"HTTP {response.status_code}"
+        if response.has_redirect_location:  # The SDK itself drops those to another origin.
+            await self._check(
+                httpx2.Request("GET", response.url.join(response.headers["location"]))
+            )
         # The SDK bounds each event of a stream, and no other kind of body.
         if not response.headers.get("content-type", "").lower().startswith("text/event-stream"):
             assert isinstance(response.stream, httpx2.AsyncByteStream)

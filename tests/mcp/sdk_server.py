@@ -116,6 +116,7 @@ else:
         *sse.routes,
         *server.sse_app(sse_path="/events", message_path="/events/messages/").routes,
         Route("/moved", RedirectResponse("/mcp")),
+        Route("/away", RedirectResponse(f"http://localhost:{sys.argv[2]}/mcp")),
         Route("/flood", flood, methods=["POST"]),
         Route("/locked", Response(status_code=401)),
     ]

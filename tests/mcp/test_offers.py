@@ -106,9 +106,11 @@ async def test_a_requests_own_url_needs_the_allowlist(harbour):
 
 async def test_a_redirect_must_stay_on_the_allowlist(harbour):
     source = McpSource("mine", f"{harbour.url}/moved")
-    async with running_hub([source.url]) as hub:
-        [listing] = (await offer(hub, source)).listings
-        assert not listing.tools and "outside mcp.allowed_urls" in listing.error
+    away = McpSource("mine", f"{harbour.url}/away")
+    async with running_hub([source.url, away.url]) as hub:
+        for each in source, away:
+            with pytest.raises(InvalidRequest, match=r"outside mcp\.allowed_urls"):
+                await offer(hub, each)
     async with running_hub([source.url, f"{harbour.url}/mcp"]) as hub:
         assert "echo" in (await offer(hub, source)).offered
 
