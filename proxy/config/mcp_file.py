@@ -4,10 +4,13 @@ Only keys known to mean nothing here are dropped. Any other is passed on to be r
 since it may be a misspelt `deny`.
 """
 
+import io
 import json
 import re
 from pathlib import Path
 from typing import Any
+
+from dotenv import dotenv_values
 
 from proxy.config.text import expand, read_text
 from proxy.core.errors import ConfigError
@@ -23,12 +26,14 @@ _RENAMED = {
     "serverUrl": "url",
     "httpUrl": "url",
     "includeTools": "allow",
+    "tools": "allow",
     "excludeTools": "deny",
     "disabledTools": "deny",
 }
-_EDITORS_OWN = frozenset(
-    {"alwaysAllow", "autoApprove", "description", "dev", "gallery", "name", "trust", "version"}
-)
+_EDITORS_OWN = {
+    *("alwaysAllow", "autoApprove", "description", "dev", "gallery", "icon", "name", "source"),
+    *("trust", "version", "watchPaths"),
+}
 _LONGEST_SECONDS = 3600
 
 
@@ -88,6 +93,12 @@ def _translate(entry: Any, folder: Path) -> dict[str, Any]:
         table[name] = expand(_plain_variables(value, folder))
     if "http" in str(table.get("transport")).lower():  # streamable-http, streamableHttp, ...
         table["transport"] = "http"
+    if table.get("transport") == "local":
+        table["transport"] = "stdio"
+    if isinstance(table.get("envFile"), str) and isinstance(env := table.get("env", {}), dict):
+        text = read_text(folder / Path(table.pop("envFile")).expanduser())
+        listed = dotenv_values(stream=io.StringIO(text), interpolate=False)
+        table["env"] = {name: value for name, value in listed.items() if value is not None} | env
     # Some editors count seconds, up to an hour, and others milliseconds.
     if isinstance(timeout := table.get("timeout"), int | float) and timeout > _LONGEST_SECONDS:
         table["timeout"] = timeout / 1000

@@ -46,6 +46,15 @@ def test_a_file_as_an_editor_saves_it(load, tmp_path, monkeypatch):
     assert "t0ken" not in repr(servers)
 
 
+def test_the_keys_of_other_editors(load, tmp_path):
+    (tmp_path / ".env").write_text('# Keys\nexport A="a ${b}"\nB=file\n')
+    keys = {"type": "local", "tools": ["get_*"], "watchPaths": [], "env": {"B": "own"}}
+    entry = TIME | keys | {"envFile": "${workspaceFolder}/.env"}
+    [time] = load({"mcpServers": {"time": entry}}, ".cursor/mcp.json").values()
+    assert (time.transport, time.allow) == ("stdio", ("get_*",))
+    assert time.env == {"A": "a ${b}", "B": "own"}
+
+
 def test_a_table_adds_to_the_files_server_of_the_same_name(load, tmp_path):
     tables = {"time": {"deny": ["convert_time"]}, "spare": {"enabled": False}, "more": TIME}
     servers = load({"mcpServers": {"time": TIME, "spare": TIME}}, "sub/mcp.json", servers=tables)
@@ -71,6 +80,7 @@ def test_the_example_file_loads(load):
         ({"servers": {"a": TIME | {"disabled": "false"}}}, "true or false"),
         ({"servers": {"a": {"command": "${NO_SUCH_VARIABLE}"}}}, "NO_SUCH_VARIABLE is not set"),
         ({"servers": {"a": {"command": "${input:key}"}}}, "only an editor"),
+        ({"servers": {"a": TIME | {"envFile": "absent"}}}, "server a: cannot read .*absent"),
         ({"servers": {"a": {}}}, "either command or url"),
         ({"servers": {"a": TIME | {"type": "sse"}}}, "sse transport needs a url"),
         ({"servers": {"a": TIME | {"headers": {"a": "b"}}}}, "headers goes only with url"),
