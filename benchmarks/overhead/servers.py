@@ -77,7 +77,9 @@ class Bench:
         for name in names:
             shutil.copy(source / name, self.model)
         # The model's own template drops calls from history, which would spare SMG that work.
-        (self.model / "chat_template.jinja").write_text(TEMPLATE)
+        # Given a thinking switch, SMG would take every reply for a thought.
+        lines = [line for line in TEMPLATE.splitlines() if "enable_thinking" not in line]
+        (self.model / "chat_template.jinja").write_text("\n".join(lines))
 
     @asynccontextmanager
     async def _process(self, name: str, command: list[object]) -> AsyncIterator[int]:
@@ -89,7 +91,7 @@ class Bench:
             )
         try:
             yield process.pid
-        except TimeoutError:
+        except (TimeoutError, FileNotFoundError):
             print(f"{name}: {log.read_text()[-2000:]}", file=sys.stderr)
             raise
         finally:
@@ -125,6 +127,7 @@ class Bench:
             async with asyncio.timeout(180):
                 while not server.start_seconds:
                     await asyncio.sleep(0.05)
+                    server.memory()  # It raises if the process has ended.
                     with suppress(aiohttp.ClientError, AssertionError, KeyError):
                         server.verify(work.SHORT, await server.ask(work.request(work.SHORT)))
                         server.start_seconds = time.monotonic() - began
