@@ -99,8 +99,11 @@ def started(name, command, ready, **env):
             time.sleep(0.5)
         yield
     finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+        # By session, because vLLM's Rust frontend gives its engine another process group.
+        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+            with suppress(ProcessLookupError):
+                if os.getsid(pid) == process.pid:
+                    os.kill(pid, signal.SIGKILL)
         process.wait()
 
 
