@@ -15,7 +15,7 @@ from proxy.mcp import Toolset
 from proxy.middleware.mcp.transcript import Transcript
 
 _ANSWER_TOKENS = 2048
-"""The room that results must leave in the context."""
+"""The room that results must leave in the context, unless they are shorter than that."""
 _TOO_LONG = "context_length_exceeded"
 
 
@@ -79,20 +79,20 @@ class Rounds:
     async def _generate(self) -> Stream:
         """Start a round, cutting MCP results until they leave room for an answer."""
         while True:
-            can_cut = self.transcript.can_shorten()
+            cuttable = self.transcript.cuttable()
             try:
-                return await self._call_next(self._next_request(reserve=can_cut))
+                return await self._call_next(self._next_request(min(cuttable, _ANSWER_TOKENS)))
             except InvalidRequest as error:
-                if error.code != _TOO_LONG or not can_cut:
+                if error.code != _TOO_LONG or not cuttable:
                     raise
             if self.transcript.shorten():
                 self._previous = None
 
-    def _next_request(self, reserve: bool) -> Request:
+    def _next_request(self, reserve: int) -> Request:
         request, left = self._request, self.tokens_left()
         sampling = request.sampling
         if reserve:
-            sampling = replace(sampling, reserve=min(left or _ANSWER_TOKENS, _ANSWER_TOKENS))
+            sampling = replace(sampling, reserve=min(left or reserve, reserve))
         if self.resumed:
             sampling = replace(sampling, max_tokens=left, min_tokens=None, clamp=True)
         return replace(

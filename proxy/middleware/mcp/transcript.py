@@ -72,8 +72,10 @@ class Transcript:
         self.entries += items
         self._read = len(self.entries)
 
-    def can_shorten(self) -> bool:
-        return any(isinstance(each, Clipped) and not each.final for each in self.entries)
+    def cuttable(self) -> int:
+        """The characters of the MCP results that can still be cut."""
+        results = (each for each in self.entries if isinstance(each, Clipped))
+        return sum(len(each.head) for each in results if not each.final)
 
     def shorten(self) -> bool:
         """Take a third off the longest MCP results. True if the model had read one of those."""

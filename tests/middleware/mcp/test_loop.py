@@ -189,6 +189,9 @@ async def test_earlier_results_give_way_and_a_full_context_ends_in_length(tmp_pa
         assert s.worker.requests[2].text.count("[Result cut") == 2
 
         room = 4000 - len(s.worker.requests[0].ids)
+        s.worker.queue("z" * (room - 900) + call("echo", text="x", times=300), "Done.")
+        assert outputs(await s.chat()) == ["x" * 300]
+
         s.worker.queue("z" * (room - 80) + call("echo", text="x", times=100))
         reply = await s.chat()
     assert (outputs(reply), reply.choices[0].finish_reason) == (["x" * 100], "length")
