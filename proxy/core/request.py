@@ -135,7 +135,7 @@ class Mcp:
     """Answers that no earlier reply has acted on."""
     max_calls: int | None = None
     visible: bool = False
-    """The client keeps MCP calls in its history; otherwise the loop restores them itself."""
+    """The client is shown MCP calls in a form that its history can hold."""
     can_ask: bool = False
     """The API has a way to ask for approval."""
     choice: tuple[tuple[str, str | None], ...] = ()

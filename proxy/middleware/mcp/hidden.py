@@ -42,7 +42,7 @@ async def save(
     store: Store, request: Request, reply: Sequence[Entry], calls: Sequence[Call]
 ) -> None:
     """`reply` follows the last input of `request`, and holds the client's `calls`."""
-    if request.mcp.visible:
+    if _keeps_calls(request):
         return
     before = [entry for entry in reply if not any(entry is call for call in calls)]
     after: list[Clipped] = []
@@ -57,7 +57,7 @@ async def save(
 
 
 async def restore(store: Store, request: Request) -> list[Entry]:
-    if request.mcp.visible:
+    if _keeps_calls(request):
         return list(request.items)
     runs = [list(run) for _, run in groupby(request.items, is_assistants)]
     keys = list(_keys(runs))[-_MAX_LOOKUPS:]
@@ -72,6 +72,14 @@ async def restore(store: Store, request: Request) -> list[Entry]:
             calls = [item for item in runs[index] if isinstance(item, Call)]
             restored[index] = [*before, *calls, *record.after]
     return [entry for run in restored for entry in run]
+
+
+def _keeps_calls(request: Request) -> bool:
+    """Some clients that are shown MCP calls leave them out of the history all the same."""
+    own = {tool.name for tool in request.tools}
+    return request.mcp.visible and any(
+        isinstance(item, Call) and item.name not in own for item in request.items
+    )
 
 
 def _keys(runs: Sequence[Sequence[Item]]) -> Iterator[tuple[int, str]]:

@@ -1,4 +1,5 @@
 import re
+from functools import partial
 
 import openai
 import pytest
@@ -45,6 +46,21 @@ async def test_a_mixed_turn_loses_nothing(model, harbour, client_first):
         await s.chat(ASK + answered(first), tools=[TIDE])
     prompt = s.worker.requests[1].text
     assert in_order(prompt, f'"{berth}"', "Hull", f"receipt {berth}", "high at noon")
+
+
+@pytest.mark.parametrize("kept", ["function_call", "function_call mcp_call"])
+async def test_calls_that_were_shown_appear_once_whether_or_not_the_client_keeps_them(
+    model, harbour, kept
+):
+    berth = key()
+    tools = [{"type": "mcp", "server_label": "harbour"}, {"type": "function", **TIDE["function"]}]
+    replies = [call("book", key=berth), call("get_tide", port="Hull"), "Done."]
+    async with with_tools(model, harbour, *replies) as s:
+        create = partial(s.client.responses.create, model="m", tools=tools, store=False)
+        output = (await create(input=ASK)).output
+        result = {"type": "function_call_output", "call_id": output[-1].call_id, "output": "noon"}
+        await create(input=[*ASK, *(item for item in output if item.type in kept.split()), result])
+    assert in_order(s.worker.requests[2].text, f"receipt {berth}", "Hull", "noon")
 
 
 async def test_the_clients_tools_are_never_run(model, harbour):
