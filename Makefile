@@ -1,8 +1,11 @@
 # Each target sets up what it needs. Only Python 3.11 or later, git and make are assumed.
 PYTHON ?= python3
-UV := $(or $(shell command -v uv),.tools/bin/uv)
+UV := $(or $(shell command -v uv 2>/dev/null),.tools/bin/uv)
 BIN := .venv/bin
 CPU_TORCH := $(if $(PIP_FIND_LINKS),$(firstword $(wildcard $(PIP_FIND_LINKS)/torch-*+cpu-*.whl)))
+
+# uv installs no bytecode, so with this set every process that a test starts would compile it all.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint test-engines test-clients bench pins
 
