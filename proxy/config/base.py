@@ -11,7 +11,9 @@ BASE_DIR: ContextVar[Path] = ContextVar("base_dir", default=Path())
 
 
 class Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, hide_input_in_errors=True, allow_inf_nan=False
+    )
 
 
 def resolve(path: Path) -> Path:

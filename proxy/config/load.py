@@ -3,6 +3,8 @@
 A message never repeats a value, since values may be secrets.
 """
 
+import os
+import re
 import tomllib
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
@@ -30,13 +32,20 @@ def validate(values: dict[str, Any], folder: Path) -> Settings:
     for key in values:
         if key.startswith("_"):  # pydantic-settings would take it as an option of its own.
             raise ConfigError(f"{key}: unknown key")
+    for name in _variables(()):
+        table, nested, _ = name.lower().removeprefix("proxy_").partition("__")
+        if nested and table not in Settings.model_fields:
+            # Other programs have PROXY_ variables too, so only a near miss is taken for ours.
+            for nearest in get_close_matches(table, Settings.model_fields, 1, 0.8):
+                raise ConfigError(f"{name}: unknown table; did you mean {nearest.upper()}?")
     token = BASE_DIR.set(folder.absolute())
     try:
         return Settings(**expand(values))
     except ValidationError as error:
         raise ConfigError(describe(error, Settings)) from None
     except SettingsError as error:
-        raise ConfigError(f"a PROXY_ variable does not hold valid JSON: {error}") from None
+        names = ", ".join(_variables(re.findall(r'field "(\w+)"', str(error))[:1]))
+        raise ConfigError(f'{names}: a list or a table is written as JSON, as in ["a"]') from None
     finally:
         BASE_DIR.reset(token)
 
@@ -62,8 +71,16 @@ def describe(error: ValidationError, table: type[BaseModel], prefix: str = "") -
                 continue  # Only because its members failed, which is reported too.
             case "too_short":
                 message = "should not be empty"
+        if table is Settings and place and (names := _variables(place)):
+            message += f" (see the variable {', '.join(names)})"
         lines.append(": ".join(filter(None, [(prefix + key).lstrip("."), message])))
     return "\n".join(lines)
+
+
+def _variables(place: Sequence[str | int]) -> list[str]:
+    """The environment variables that set the key at `place`, or keys inside it."""
+    start = "PROXY_" + "".join(f"{part}__" for part in place).upper()
+    return sorted(name for name in os.environ if f"{name.upper()}__".startswith(start))
 
 
 def _keys(table: type[BaseModel], place: Sequence[str | int]) -> list[str]:

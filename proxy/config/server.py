@@ -9,7 +9,7 @@ from proxy.config.base import LocalFile, Table
 
 
 class ServerSettings(Table):
-    host: str = "127.0.0.1"
+    host: str = Field("127.0.0.1", min_length=1)  # Empty would mean every address.
     port: int = Field(8080, ge=0, le=65535)
     workers: PositiveInt = 1
     http: Literal["hypercorn", "uvicorn"] = "hypercorn"

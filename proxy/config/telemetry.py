@@ -2,9 +2,10 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field, SecretStr
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
 
 from proxy.config.base import Table
+from proxy.config.mcp import HeaderName, check_header_value
 
 Level = Annotated[
     Literal["debug", "info", "warning", "error"],
@@ -13,6 +14,9 @@ Level = Annotated[
 Component = Literal[
     "api", "app", "formats", "grammar", "mcp", "middleware", "prompt", "store", "workers"
 ]
+_Header = Annotated[
+    SecretStr, AfterValidator(lambda value: SecretStr(check_header_value(value.get_secret_value())))
+]
 
 
 class TelemetrySettings(Table):
@@ -20,7 +24,7 @@ class TelemetrySettings(Table):
 
     endpoint: str | None = Field(None, pattern=r"^https?://")
     protocol: Literal["grpc", "http/protobuf"] | None = None
-    headers: dict[str, SecretStr] = {}
+    headers: dict[HeaderName, _Header] = {}
     service_name: str | None = None
     sample_ratio: float | None = Field(None, ge=0, le=1)
     export_metrics: bool = True

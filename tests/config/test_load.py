@@ -65,6 +65,9 @@ def test_relative_paths_start_at_the_file(tmp_path):
         (MODEL + "tokenizer = './gone'", "models[0].tokenizer: there is no folder at"),
         (MODEL.replace("[[models]]", "[models]"), "models: should be a list"),
         (MODEL.replace("http://", "ftp://me:s3cret@"), "models[0].workers[0]: "),
+        (MODEL + "[limits]\nsend_timeout = inf", "limits.send_timeout: Input should be a finite"),
+        (MODEL + "[server]\nhost = '${NO_HOST:-}'", "server.host: "),
+        (MODEL + '[telemetry]\nheaders.key = "s3cret\\nb"', "telemetry.headers.key: "),
         (MODEL + MODEL, "'m' is used twice"),
         ("_env_file = 's3cret'\n" + MODEL, "_env_file: unknown key"),
     ],
@@ -74,6 +77,27 @@ def test_a_fault_gets_one_line_that_names_it(tmp_path, text, message):
         load(tmp_path, text)
     assert message in str(fault.value)
     assert "\n" not in str(fault.value) and "s3cret" not in str(fault.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("PROXY_SERVER__PORT", "should be a valid integer"),
+        ("PROXY_SERVER__PROT", "did you mean port?"),
+        ("PROXY_SEVER__PORT", "did you mean SERVER?"),
+        ("PROXY_SERVER__API_KEYS", "written as JSON"),
+        ("PROXY_SERVER", "written as JSON"),
+        ("PROXY_MODELS__0__NAME", "should be a list"),
+    ],
+)
+def test_a_fault_in_a_variable_names_the_variable(tmp_path, monkeypatch, name, message):
+    monkeypatch.setenv("PROXY_PORT_80_TCP", "another program's")
+    monkeypatch.setenv("PROXY_UPSTREAM__URL", "another program's")
+    monkeypatch.setenv(name, "s3cret")
+    with pytest.raises(ConfigError) as fault:
+        load(tmp_path, MODEL)
+    assert name in str(fault.value) and message in str(fault.value)
+    assert "s3cret" not in str(fault.value)
 
 
 def keys(table: type[BaseModel]):
