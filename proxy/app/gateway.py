@@ -8,8 +8,9 @@ import structlog
 
 from proxy.api.models import unknown_model
 from proxy.app.plugins import load_plugins
-from proxy.app.served import UNNAMED, ServedModel
+from proxy.app.served import ServedModel
 from proxy.app.wiring import Shared
+from proxy.config.models import UNNAMED
 from proxy.config.server import is_loopback
 from proxy.config.settings import Settings
 from proxy.core.errors import ConfigError

@@ -10,7 +10,8 @@ from contextlib import suppress
 
 import structlog
 
-from proxy.app.server import serving, url
+from proxy.app.server import serving
+from proxy.app.sockets import url
 from proxy.config.settings import Settings
 
 log = structlog.get_logger(__name__)

@@ -14,7 +14,7 @@ from typing import get_args
 import structlog
 
 from proxy.app.wiring import Shared, Wiring, replay
-from proxy.config.models import ModelSettings
+from proxy.config.models import UNNAMED, ModelSettings
 from proxy.core.errors import ConfigError, ProxyError, Unavailable
 from proxy.core.events import Finish, Usage
 from proxy.core.request import GrammarKind, Request
@@ -26,9 +26,6 @@ from proxy.workers import ChatStage, Pool, TokenStage
 from proxy.workers.adapter import WorkerInfo
 
 log = structlog.get_logger(__name__)
-
-UNNAMED = "default"
-"""A model of this name also answers to the name that its workers report."""
 
 
 class ServedModel:

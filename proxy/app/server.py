@@ -13,39 +13,14 @@ from starlette.applications import Starlette
 from proxy.api.responder import Responder
 from proxy.app.gateway import Gateway
 from proxy.app.routes import application
+from proxy.app.sockets import BACKLOG, bind, listen, url
 from proxy.config.server import ServerSettings
 from proxy.config.settings import Settings
 from proxy.core.errors import ConfigError
 
-_BACKLOG = 2048
-_IDLE_SECONDS = 75  # Longer than load balancers keep an idle connection, so that they close first.
+__all__ = ["bind", "check_tls", "serving", "url"]
 
-
-def bind(settings: Settings, port: int | None = None, *, shared: bool = False) -> socket.socket:
-    """A socket that is not yet listening, so that clients are refused until the proxy is up."""
-    host, port = settings.server.host, settings.server.port if port is None else port
-    sock = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    if shared:
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-    if hasattr(socket, "TCP_USER_TIMEOUT"):
-        # Servers close a connection only once it is flushed, which a stalled reader never allows.
-        patience = int(settings.limits.send_timeout * 1000) + 1000
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, patience)
-    try:
-        sock.bind((host, port))
-    except OSError as error:
-        sock.close()
-        message = (
-            f"cannot listen on {host}:{port}: {error.strerror}; see server.host and server.port"
-        )
-        raise ConfigError(message) from None
-    return sock
-
-
-def url(settings: ServerSettings, sock: socket.socket) -> str:
-    host = f"[{settings.host}]" if ":" in settings.host else settings.host
-    return f"{'https' if settings.cert_file else 'http'}://{host}:{sock.getsockname()[1]}"
+_HEADER_BYTES = 64 * 1024
 
 
 def check_tls(settings: ServerSettings) -> None:
@@ -70,9 +45,8 @@ async def serving(settings: Settings, sock: socket.socket) -> AsyncIterator[Gate
     stop = asyncio.Event()
     prepare = _uvicorn if settings.server.http == "uvicorn" else _hypercorn
     async with gateway.running():
-        serve = prepare(app, settings.server, sock.dup(), stop)
-        sock.listen(_BACKLOG)
-        server = asyncio.create_task(serve)
+        listen(sock)
+        server = asyncio.create_task(prepare(app, settings, sock.dup(), stop))
         try:
             yield gateway
         finally:
@@ -84,50 +58,53 @@ async def serving(settings: Settings, sock: socket.socket) -> AsyncIterator[Gate
 
 
 def _hypercorn(
-    app: Starlette, settings: ServerSettings, sock: socket.socket, stop: asyncio.Event
+    app: Starlette, settings: Settings, sock: socket.socket, stop: asyncio.Event
 ) -> Coroutine[Any, Any, None]:
     from hypercorn.asyncio import serve
     from hypercorn.config import Config
 
     config = Config()
     config.bind = [f"fd://{sock.detach()}"]
-    config.backlog = _BACKLOG
-    config.keep_alive_timeout = _IDLE_SECONDS
+    config.backlog = BACKLOG
+    config.keep_alive_timeout = settings.limits.idle_timeout
     config.keep_alive_max_requests = 2**31
-    config.h11_max_incomplete_size = 64 * 1024
-    config.h2_max_concurrent_streams = 1024
+    config.h11_max_incomplete_size = _HEADER_BYTES
+    config.h2_max_concurrent_streams = 512  # Its scheduler fails at 1,000, cancelled ones included.
     config.graceful_timeout = 1
     config.include_server_header = False
     config.errorlog = logging.getLogger("hypercorn")
-    if settings.cert_file:
-        config.certfile, config.keyfile = str(settings.cert_file), str(settings.key_file)
+    if settings.server.cert_file:
+        config.certfile = str(settings.server.cert_file)
+        config.keyfile = str(settings.server.key_file)
     return serve(app, config, shutdown_trigger=stop.wait, mode="asgi")  # type: ignore[arg-type]
 
 
 def _uvicorn(
-    app: Starlette, settings: ServerSettings, sock: socket.socket, stop: asyncio.Event
+    app: Starlette, settings: Settings, sock: socket.socket, stop: asyncio.Event
 ) -> Coroutine[Any, Any, None]:
     try:
-        import httptools  # noqa: F401
         import uvicorn
+
+        from proxy.app.uvicorn_protocol import BoundedProtocol
     except ImportError:
         sock.close()
         raise ConfigError('server.http = "uvicorn" needs the uvicorn extra installed') from None
 
     config = uvicorn.Config(
         app,
-        http="httptools",
+        http=BoundedProtocol,
+        h11_max_incomplete_event_size=_HEADER_BYTES,
         ws="none",
         lifespan="off",
         log_config=None,
         access_log=False,
         proxy_headers=False,
         server_header=False,
-        backlog=_BACKLOG,
-        timeout_keep_alive=_IDLE_SECONDS,
+        backlog=BACKLOG,
+        timeout_keep_alive=settings.limits.idle_timeout,
         timeout_graceful_shutdown=1,
-        ssl_certfile=settings.cert_file,
-        ssl_keyfile=settings.key_file,
+        ssl_certfile=settings.server.cert_file,
+        ssl_keyfile=settings.server.key_file,
     )
     server = uvicorn.Server(config)
     server.capture_signals = nullcontext  # type: ignore[method-assign,assignment]

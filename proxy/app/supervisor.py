@@ -18,7 +18,7 @@ from tempfile import TemporaryDirectory
 import structlog
 from prometheus_client.multiprocess import mark_process_dead
 
-from proxy.app.server import bind
+from proxy.app.sockets import bind
 from proxy.config.settings import Settings
 from proxy.core.errors import ConfigError
 from proxy.telemetry.export import exporting

@@ -68,7 +68,7 @@ class Wiring:
         if tracer:
             observers.append((None, RoundTracer(tracer, info.protocol)))
         prompting = [
-            *stage("prompt", PromptStage(model, settings) if model else None),
+            *stage("prompt", PromptStage(model, settings, info.context_length) if model else None),
             *stage("constraints", self._constraints, plumbing.without_constraints),
         ]
         self.round: list[Link] = [
@@ -98,10 +98,11 @@ class Wiring:
             await self._constraints.aclose()
 
 
-def replay(events: list[Event]) -> Stream:
+def replay(*batches: list[Event]) -> Stream:
     """A stream of known events, for running a chain without a worker."""
 
     async def source() -> AsyncIterator[list[Event]]:
-        yield events
+        for events in filter(None, batches):
+            yield events
 
     return Stream(source())

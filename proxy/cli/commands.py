@@ -1,61 +1,71 @@
-"""From the command line to settings, and on to the command."""
+"""From the command line to settings, and on to the command.
+
+The server's modules are imported once the settings are good, so that a fault is reported at once.
+"""
 
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
+from textwrap import fill
 from typing import Any
 
 import uvloop
 
-from proxy.app import process, supervisor
-from proxy.app.served import UNNAMED
-from proxy.app.server import bind
-from proxy.cli.check import check
-from proxy.cli.explain import explain
-from proxy.config.formats import FormatsSettings
 from proxy.config.load import read_file, validate
+from proxy.config.models import UNNAMED
 from proxy.config.settings import Settings
 from proxy.config.telemetry import LoggingSettings
 from proxy.core.errors import ConfigError
-from proxy.formats import Registry
-from proxy.telemetry import logs
-from proxy.telemetry.export import exporting
 
 
 def run(options: Namespace, argv: Sequence[str]) -> int:
-    if options.command is not None:
-        logs.configure(LoggingSettings(level="error", format="console"))
+    if options.command == "formats":
+        _print_formats(_settings(options) if "config" in options else None)
+        return 0
+    settings = _settings(options)
+    from proxy.telemetry import logs
+
+    quiet = LoggingSettings(level="error", format="console")
+    logs.configure(quiet if options.command else settings.logging)
     try:
         match options.command:
-            case "formats":
-                declared = _settings(options).formats if "config" in options else FormatsSettings()
-                _print_formats(Registry(declared))
             case "check":
-                return uvloop.run(check(_settings(options)))
+                from proxy.cli.check import check
+
+                return uvloop.run(check(settings))
             case "explain":
-                settings = _settings(options)
+                from proxy.cli.explain import explain
+
                 uvloop.run(explain(settings, options.request, options.api, options.output))
-            case _:
-                return _serve(_settings(options), argv)
-        return 0
+                return 0
+        return _serve(settings, argv)
     finally:
         logs.flush()
 
 
 def _serve(settings: Settings, argv: Sequence[str]) -> int:
-    logs.configure(settings.logging)
-    if inherited := supervisor.inherited_socket():
-        try:
-            with exporting(settings.telemetry, metrics=False):
-                uvloop.run(process.serve(settings, inherited, supervised=True))
-        except ConfigError as error:
-            supervisor.report(error)
-            return 2
-    elif settings.server.workers > 1:
+    from proxy.app import supervisor
+    from proxy.app.sockets import bind
+    from proxy.telemetry.export import exporting
+
+    inherited = supervisor.inherited_socket()
+    if not inherited and settings.server.workers > 1:
         uvloop.run(supervisor.supervise(settings, argv))
-    else:
-        with bind(settings) as sock, exporting(settings.telemetry):
-            uvloop.run(process.serve(settings, sock))
+        return 0
+    try:
+        # Metrics are summed over the processes, so their supervisor sends them.
+        with (
+            inherited or bind(settings) as sock,
+            exporting(settings.telemetry, metrics=not inherited),
+        ):
+            from proxy.app.process import serve
+
+            uvloop.run(serve(settings, sock, supervised=bool(inherited)))
+    except ConfigError as error:
+        if not inherited:
+            raise
+        supervisor.report(error)
+        return 2
     return 0
 
 
@@ -84,12 +94,16 @@ def _settings(options: Namespace) -> Settings:
     return settings.model_copy(update={"server": settings.server.model_copy(update=flags)})
 
 
-def _print_formats(registry: Registry) -> None:
-    rows = list(registry.rows())
-    widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]) - 1)]
-    for row in rows:
-        print(
-            *(cell.ljust(width) for cell, width in zip(row, widths, strict=False)),
-            row[-1],
-            sep="  ",
-        )
+def _print_formats(settings: Settings | None) -> None:
+    from proxy.formats import Registry
+
+    kind = None
+    for row in Registry(settings.formats if settings else None).rows():
+        if row[0] != kind:
+            print(f"{row[0]}_format:" if kind is None else f"\n{row[0]}_format:")
+        kind, name, aliases, models = row
+        print(f"  {name:<19} {models}")
+        if aliases:
+            print(
+                fill(f"also: {aliases}", 100, initial_indent=" " * 22, subsequent_indent=" " * 28)
+            )

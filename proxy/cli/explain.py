@@ -22,6 +22,7 @@ from proxy.core.stream import Stream
 from proxy.formats import Formats
 from proxy.grammar.validation import violation
 from proxy.middleware.chain import Link, chain
+from proxy.prompt import Model
 
 _ROUTES = {"chat": "/v1/chat/completions"}
 
@@ -45,6 +46,8 @@ async def _decode(gateway: Gateway, path: Path, api: str | None) -> Request:
     exchange = await operation.handle(Incoming("explain", Caller(), fields, {}, {}))
     assert isinstance(exchange, Exchange)
     body.check(exchange.requests, limits)
+    for warning in exchange.warnings:
+        _section("warning", warning)
     request = exchange.requests[0]
     # An approval would run its tool.
     return replace(request, mcp=replace(request.mcp, approvals=()))
@@ -53,9 +56,11 @@ async def _decode(gateway: Gateway, path: Path, api: str | None) -> Request:
 def _api_of(fields: Json) -> str:
     if "messages" not in fields:
         return "completions" if "prompt" in fields and "input" not in fields else "responses"
-    tools = fields.get("tools")
-    anthropic_tools = isinstance(tools, list) and any("input_schema" in str(t) for t in tools[:1])
-    return "messages" if "system" in fields or anthropic_tools else "chat"
+    # Inside a string the quotes are escaped, so these are keys and types that Chat does not have.
+    marks = '"input_schema":', '"type": "tool_use"', '"type": "tool_result"'
+    text = json.dumps(fields)
+    own = fields.keys() & {"system", "stop_sequences", "mcp_servers"}
+    return "messages" if own or any(mark in text for mark in marks) else "chat"
 
 
 async def _explain(gateway: Gateway, request: Request, output: str | None) -> None:
@@ -80,7 +85,7 @@ async def _explain(gateway: Gateway, request: Request, output: str | None) -> No
         else:
             _section(f"grammar: {sent.grammar.kind}", _indented(sent.grammar.value))
         if output is not None:
-            await _read(wiring.round, request, sent, served.model.formats, output)
+            await _read(wiring.round, request, sent, served.model, output)
     finally:
         await wiring.aclose()
 
@@ -100,24 +105,37 @@ async def _sent(links: list[Link], request: Request) -> Request:
 
 
 async def _read(
-    links: list[Link], request: Request, sent: Request, formats: Formats, output: str
+    links: list[Link], request: Request, sent: Request, model: Model, output: str
 ) -> None:
+    for token in model.eos_ids:  # A worker's raw output may show the token that ended it.
+        end = model.tokenizer.token_bytes(token).decode(errors="replace")
+        if end and output.rstrip().endswith(end):
+            output = output.rstrip().removesuffix(end)
+
     async def scan(request: Request) -> Stream:
         assert request.prompt
-        scanner = formats.scanner(
+        scanner = model.formats.scanner(
             request.prompt.opening,
             request.tools,
             sum(isinstance(item, Call) for item in request.items),
             request.grammar.tool_format if request.grammar else None,
         )
-        return replay([*scanner.feed(output), *scanner.finish(False), Finish("stop", Usage())])
+        return replay([*scanner.feed(output), *scanner.finish(False)], [Finish("stop", Usage())])
 
     if request.raw is not None:
         _section("content", output)
         return
     offered = replace(request, tools=sent.tools, tool_choice=sent.tool_choice)
-    async with await chain(links, scan)(offered) as stream:
-        events: list[Event] = [event async for events in stream for event in events]
+    events: list[Event] = []
+    try:
+        async with await chain(links, scan)(offered) as stream:
+            async for batch in stream:
+                events += batch
+    except ProxyError as error:
+        ending = "error", f"{error.status}: {error.message}"
+    else:
+        assert isinstance(events[-1], Finish)
+        ending = "finish", events[-1].reason
     if thought := "".join(event.text for event in events if type(event) is ThoughtDelta):
         _section("reasoning", thought)
     if text := "".join(event.text for event in events if type(event) is TextDelta):
@@ -128,8 +146,7 @@ async def _read(
             name, arguments = event.call.name, event.call.arguments
             fault = violation(schemas[name], arguments) if name in schemas else "undeclared tool"
             _section(f"call: {name}" + (f" (invalid: {fault})" if fault else ""), arguments)
-        elif type(event) is Finish:
-            _section("finish", event.reason)
+    _section(*ending)
 
 
 def describe_formats(formats: Formats) -> str:

@@ -9,6 +9,9 @@ from proxy.config.base import LocalFile, Table, resolve
 from proxy.config.connection import ConnectionSettings, WorkerUrl
 from proxy.config.pool import PoolSettings
 
+UNNAMED = "default"
+"""A model of this name also answers to the name that its workers report."""
+
 
 class SamplingDefaults(Table):
     """They take the place of the model's own defaults; a request overrides both."""

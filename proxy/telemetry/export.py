@@ -6,6 +6,7 @@ a bounded queue, so a dead collector costs requests nothing.
 
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -31,20 +32,30 @@ def exporting(
 ) -> Iterator[None]:
     """Export for the length of the block, then flush for a few seconds at most."""
     flushes: list[Callable[[], object]] = []
-    if traces and (exporter := _exporter(settings, "traces")):
-        flushes.append(_start_traces(settings, exporter))
-    if metrics and settings.export_metrics and (exporter := _exporter(settings, "metrics")):
-        from proxy.telemetry.otlp_metrics import MetricPusher
+    try:
+        if traces and (exporter := _exporter(settings, "traces")):
+            flushes.append(_start_traces(settings, exporter))
+        if metrics and settings.export_metrics and (exporter := _exporter(settings, "metrics")):
+            from proxy.telemetry.otlp_metrics import MetricPusher
 
-        flushes.append(MetricPusher(exporter, _resource(settings)).stop)
+            flushes.append(MetricPusher(exporter, _resource(settings)).stop)
+    except ConfigError:
+        raise
+    except Exception as error:  # The SDK raises all kinds, in words that may quote a header.
+        names = sorted(name for name in os.environ if name.startswith("OTEL_"))
+        raise ConfigError(
+            f"the OTLP exporter cannot start ({type(error).__name__}); "
+            f"see {', '.join(['[telemetry]', *names])}"
+        ) from None
     try:
         yield
     finally:
         threads = [threading.Thread(target=flush, daemon=True) for flush in flushes]
         for thread in threads:
             thread.start()
+        deadline = time.monotonic() + _FLUSH_SECONDS
         for thread in threads:
-            thread.join(_FLUSH_SECONDS)
+            thread.join(deadline - time.monotonic())
 
 
 def _variable(signal: str, name: str) -> str | None:
@@ -75,7 +86,7 @@ def _exporter(settings: TelemetrySettings, signal: str) -> Any:
         "metrics": ("metric_exporter", "OTLPMetricExporter"),
     }[signal]
     package = f"opentelemetry.exporter.otlp.proto.{protocol.partition('/')[0]}"
-    headers = {key.lower(): value.get_secret_value() for key, value in settings.headers.items()}
+    headers = {key: value.get_secret_value() for key, value in settings.headers.items()}
     exporter = getattr(import_module(f"{package}.{module}"), name)
     return exporter(endpoint=endpoint, headers=headers or None)
 
@@ -92,13 +103,14 @@ def _resource(settings: TelemetrySettings) -> "Resource":
 
 def _start_traces(settings: TelemetrySettings, exporter: Any) -> Callable[[], object]:
     from opentelemetry.sdk.trace import TracerProvider
-    from opentelemetry.sdk.trace.export import BatchSpanProcessor
     from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
+
+    from proxy.telemetry.otlp_spans import SpanQueue
 
     ratio = settings.sample_ratio
     sampler = None if ratio is None else ParentBasedTraceIdRatio(ratio)
     provider = TracerProvider(sampler, _resource(settings), shutdown_on_exit=False)
-    provider.add_span_processor(BatchSpanProcessor(exporter))
+    provider.add_span_processor(SpanQueue(exporter))
     trace.set_tracer_provider(provider)  # The MCP SDK opens its spans on the global one.
     tracing.setup.tracer = provider.get_tracer("proxy")
     capture = os.environ.get(_CAPTURE, "").upper() in ("SPAN_ONLY", "SPAN_AND_EVENT", "TRUE")

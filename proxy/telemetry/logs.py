@@ -6,6 +6,7 @@ A thread does the writing, so a stalled reader of the log cannot stall requests.
 import atexit
 import logging
 import os
+import re
 import sys
 import threading
 import time
@@ -13,6 +14,7 @@ from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
 from contextvars import ContextVar
+from enum import Enum
 from typing import Any
 
 import msgspec
@@ -27,6 +29,7 @@ IDS: ContextVar[Mapping[str, str] | None] = ContextVar("ids", default=None)
 _LEVELS = logging.getLevelNamesMapping() | {"EXCEPTION": logging.ERROR}
 _MAX_WAITING = 10_000
 _PIPE_BUF = 4096
+_URL = re.compile(r"(://)(?:[^\s/]*@)?([^\s/?#]*)\S*")
 
 
 class _Sink:
@@ -81,11 +84,27 @@ class _Logger:
 
 
 class _Libraries(logging.Handler):
-    """Other libraries' warnings. Below that level they log headers and bodies, so it stays off."""
+    """Other libraries' warnings. Below that level they log headers and bodies, so it stays off.
+
+    Even their warnings quote headers, URLs and exceptions, so of the values only numbers are kept.
+    """
 
     def emit(self, record: logging.LogRecord) -> None:
         fields = {"cause": type(record.exc_info[1]).__name__} if record.exc_info else {}
-        structlog.get_logger(record.name).log(record.levelno, record.getMessage()[:2000], **fields)
+        text = str(record.msg)
+        if record.args and isinstance(record.args, tuple):
+            with suppress(TypeError, ValueError):
+                text %= tuple(map(_harmless, record.args))
+        # asyncio's further lines show a task with its exception.
+        line = _URL.sub(r"\1\2", text.partition("\n")[0][:500])
+        level = logging.WARNING if record.levelno < logging.ERROR else logging.ERROR
+        structlog.get_logger(record.name).log(level, line, **fields)
+
+
+def _harmless(value: object) -> object:
+    if isinstance(value, int | float | Enum | None):
+        return value
+    return type(value).__name__ if isinstance(value, BaseException) else "***"
 
 
 def _annotate(logger: _Logger, method: str, event: EventDict) -> EventDict:
@@ -122,6 +141,7 @@ def configure(settings: LoggingSettings) -> None:
             structlog.processors.TimeStamper("%H:%M:%S", utc=False),
             # As reprs, values cannot add lines or control codes.
             structlog.dev.ConsoleRenderer(
+                sort_keys=False,
                 colors=terminal,
                 repr_native_str=True,
                 exception_formatter=structlog.dev.plain_traceback,

@@ -14,7 +14,8 @@ async def running_proxy(settings: dict[str, Any], *, wait: bool = True) -> Async
 
     With `wait`, every model is ready by then. The store is temporary unless `settings` has one.
     """
-    from proxy.app.server import bind, serving, url
+    from proxy.app.server import serving
+    from proxy.app.sockets import bind, url
     from proxy.config.load import validate
 
     with TemporaryDirectory() as folder:

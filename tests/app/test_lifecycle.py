@@ -8,6 +8,7 @@ import openai
 import pytest
 
 from proxy.app.gateway import Gateway
+from proxy.app.sockets import bind, listen
 from proxy.config.load import validate
 from proxy.core.errors import ConfigError
 from proxy.testing import Reply, ScriptedWorker, running_proxy
@@ -43,6 +44,16 @@ async def test_it_starts_before_its_workers_and_takes_their_tokenizer(model):
             await worker.start()
             await answers(proxy, "/ready", 200)
             assert (await proxy.chat()).choices[0].message.content == "Noon."
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the second bind fails")
+def test_the_later_of_two_starts_on_one_port_is_told():
+    values = {"server": {"port": 0}, "models": [{"name": "m", "workers": ["grpc://127.0.0.1:1"]}]}
+    settings = validate(values, Path())
+    with bind(settings) as first, bind(settings, first.getsockname()[1]) as second:
+        listen(first)
+        with pytest.raises(ConfigError, match="Address already in use"):
+            listen(second)
 
 
 async def test_tools_on_an_open_address_need_keys(model):

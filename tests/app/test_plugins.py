@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from openai import PermissionDeniedError
 
@@ -28,6 +30,14 @@ async def test_the_example_edits_the_request_and_the_stream(model):
         for ask in proxy.chat, proxy.streamed:
             assert (await ask()).choices[0].message.content == "Noon.\n\nCheck it."
         assert "Be brief." in proxy.worker.requests[0].text
+
+
+async def test_the_test_in_the_manual(tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    names = {}
+    for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/middleware.md").read_text(), re.S):
+        exec(code, names)
+    await names["test_the_notice"](tmp_path)
 
 
 async def test_a_plugin_runs_at_its_stated_place(model):

@@ -4,8 +4,23 @@ import socket
 import sys
 from importlib.metadata import version
 
+import pytest
+
+from proxy.cli.explain import explain
+from proxy.config.load import validate
 from proxy.testing import ScriptedWorker
-from tests.harness import ASK, ROOT, TIDE, call, clients, command, free_port, model_table, server
+from tests.harness import (
+    ASK,
+    ROOT,
+    TIDE,
+    call,
+    clients,
+    command,
+    free_port,
+    model_table,
+    server,
+    tool,
+)
 
 TIME = f'[mcp.servers.time]\ncommand = "{sys.executable}"\nargs = ["-m", "mcp_server_time"]\n'
 
@@ -23,6 +38,7 @@ async def test_a_bad_start_is_one_message(model, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         for text, message in [
             (None, "cannot read"),
+            (f'[server]\nhost = "{"é" * 70}"\n' + table, "cannot listen on"),
             (f"[server]\nport = {taken.getsockname()[1]}\n" + table, "Address already in use"),
             (f'[server]\nport = 0\nworkers = 2\n{table}tool_format = "qwem"', "qwem"),
             (f'[server]\nport = 0\n{table}tokenizer = "{tmp_path}"', "tokenizer"),
@@ -32,6 +48,12 @@ async def test_a_bad_start_is_one_message(model, tmp_path):
             code, out, errors = await command("--config", tmp_path / "proxy.toml")
             assert (code, out) == (2, "")
             assert errors.startswith("proxy: ") and errors.count("\n") == 1 and message in errors
+
+
+async def test_a_bad_otel_variable_is_one_message():
+    env = {"OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:1", "OTEL_BSP_MAX_QUEUE_SIZE": "-1"}
+    code, _, errors = await command("--worker", "grpc://127.0.0.1:1", "--port", 0, env=env)
+    assert code == 2 and errors.count("\n") == 1 and "OTEL_BSP_MAX_QUEUE_SIZE" in errors
 
 
 async def test_a_worker_alone_is_enough(model, tmp_path):
@@ -81,11 +103,47 @@ async def test_explain_shows_what_a_worker_would_get(model, tmp_path):
     assert "--- call: get_tide (invalid: " in out and '{"port": 4}' in out
 
 
+async def explained(model, folder, capsys, request, output):
+    (folder / "request.json").write_text(json.dumps({"model": "m"} | request))
+    (folder / "output.txt").write_text(output)
+    entry = {"name": "m", "workers": ["grpc://127.0.0.1:1"], "tokenizer": str(model)}
+    values = {"models": [entry], "middleware": {"constraints": {"compile_seconds": 0}}}
+    await explain(validate(values, folder), folder / "request.json", None, folder / "output.txt")
+    return capsys.readouterr().out
+
+
+USED = {"type": "tool_use", "id": "a", "name": "get_tide", "input": {}}
+ANSWERED = {"type": "tool_result", "tool_use_id": "a", "content": "high water"}
+HISTORY = [*ASK, {"role": "assistant", "content": [USED]}, {"role": "user", "content": [ANSWERED]}]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"messages": ASK, "tools": [tool("input_schema")]},
+        {"prompt": "When is high water?"},
+        {"input": "When is high water?"},
+        {"messages": ASK, "system": "Be brief.", "max_tokens": 9},
+        {"messages": HISTORY, "max_tokens": 9},
+    ],
+)
+async def test_explain_tells_the_api_from_the_fields(model, tmp_path, capsys, body):
+    out = await explained(model, tmp_path, capsys, body, "Noon.<|im_end|>\n")
+    assert "When is high water?" in out and "--- content ---\nNoon.\n" in out
+
+
+async def test_explain_shows_output_that_breaks_its_constraint(model, tmp_path, capsys):
+    request = {"messages": ASK, "tools": [TIDE], "tool_choice": "required"}
+    out = await explained(model, tmp_path, capsys, request, "<think>Hm.</think>Noon.")
+    assert "--- reasoning ---\nHm.\n" in out and "--- error ---\n502: " in out
+
+
 async def test_the_example_agent_on_the_example_configuration(model, tmp_path):
     calls = call("get_current_time", timezone="Asia/Tokyo"), call("to_fahrenheit", celsius=21)
     async with ScriptedWorker(model, *calls, "It is 69.8 F.") as worker:
         arguments = "--config", ROOT / "examples/proxy.toml"
-        async with server(tmp_path, *arguments, env={"WORKER": worker.url}) as served:
+        env = {"WORKER": worker.url, "PROXY_MCP__SERVERS__TIME__REQUIRED": "true"}
+        async with server(tmp_path, *arguments, env=env) as served:
             agent = await asyncio.create_subprocess_exec(
                 *(sys.executable, ROOT / "examples/agent.py"),
                 env={"OPENAI_BASE_URL": f"{served.url}/v1"},
