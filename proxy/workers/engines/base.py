@@ -1,15 +1,22 @@
-"""What every token-level adapter is made of: a transport, and a decoder for its messages."""
+"""What every token-level adapter is made of: a transport, and a decoder for its messages.
+
+Versions and gateways leave routes out. So what a worker does not serve about itself counts as
+unstated, and a health check takes the first of several routes that exists.
+"""
 
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, Generic, Protocol, TypeAlias, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, TypeAlias, TypeVar
 
 import msgspec
+from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError
 
 from proxy.config.models import ModelSettings
 from proxy.core.errors import ProxyError, WorkerFailed
 from proxy.workers.adapter import Chunk
+from proxy.workers.engines.endpoint import NoSuchRoute
 from proxy.workers.engines.http import HttpTransport
 from proxy.workers.engines.rpc import GrpcTransport
 
@@ -43,6 +50,27 @@ class Engine(Generic[Transport]):
 
     async def aclose(self) -> None:
         await self._transport.aclose()
+
+
+class GrpcEngine(Engine[GrpcTransport]):
+    service: ClassVar[str]
+    """The service that has its `GetModelInfo`."""
+
+    async def _ask(self, answer: Any, *methods: str) -> Any:
+        """The `answer` of the first of `methods` that the worker serves."""
+        for method in methods[:-1]:
+            with suppress(NoSuchRoute):
+                return await self._ask(answer, method)
+        return await self._transport.call(f"/{self.service}/{methods[-1]}", answer)
+
+    async def _stated(self, answer: Any, method: str) -> Any:
+        """The `answer` of `method`, or an empty one if the worker does not serve it."""
+        with suppress(NoSuchRoute):
+            return await self._ask(answer, method)
+        return answer()
+
+    async def _answers(self, *methods: str) -> None:
+        await self._ask(Empty, *methods)
 
 
 class Decoded:
@@ -97,7 +125,6 @@ class Card(msgspec.Struct):
     """An entry of `/v1/models`, with the fields that engines add."""
 
     id: str
-    owned_by: str | None = None
     root: str | None = None
     parent: str | None = None
     max_model_len: int | None = None
@@ -105,18 +132,21 @@ class Card(msgspec.Struct):
 
 
 class _Listing(msgspec.Struct):
-    data: list[Card] | None
+    data: list[Card] | None = None
 
 
 Shape = TypeVar("Shape")
 
 
-async def get(transport: HttpTransport, path: str, shape: type[Shape]) -> Shape:
+async def stated(transport: HttpTransport, shape: type[Shape], *paths: str) -> Shape:
+    """The document at the first of `paths` that exists, or an empty one."""
     try:
-        return msgspec.convert(await transport.get(path), shape)
+        return msgspec.convert(await transport.get(*paths), shape)
+    except NoSuchRoute:
+        return shape()
     except msgspec.ValidationError as error:
-        raise WorkerFailed(f"The worker's {path} is not what its protocol has: {error}") from None
+        raise WorkerFailed(f"The worker's {paths[0]} does not fit its protocol: {error}") from None
 
 
 async def cards(transport: HttpTransport) -> list[Card]:
-    return (await get(transport, "/v1/models", _Listing)).data or []
+    return (await stated(transport, _Listing, "/v1/models")).data or []

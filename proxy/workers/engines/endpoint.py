@@ -100,7 +100,9 @@ class Endpoint:
                 code="worker_unauthorized",
             )
         if status in (404, 405, 501):
-            return NoSuchRoute(f"The worker lacks the route or the model: {detail}")
+            return NoSuchRoute(
+                f"The worker lacks the route or the model (see protocol and served_name): {detail}"
+            )
         if status == 429:
             return Overloaded(f"The worker is overloaded: {detail}")
         if status == 503:

@@ -17,7 +17,7 @@ import msgspec
 
 from proxy.config.connection import VERSIONED
 from proxy.core.errors import ProxyError, Unavailable, WorkerFailed
-from proxy.workers.engines.endpoint import MAX_MESSAGE, Endpoint
+from proxy.workers.engines.endpoint import MAX_MESSAGE, Endpoint, NoSuchRoute
 
 # aiohttp raises RuntimeError at whoever still uses a session that was closed.
 _FAULTS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, RuntimeError)
@@ -56,9 +56,12 @@ class HttpTransport:
             cookie_jar=aiohttp.DummyCookieJar(),
         )
 
-    async def get(self, path: str) -> Any:
-        """The JSON document at `path`, or None if the answer is not JSON."""
-        async with await self._send("GET", path, None, {}) as response:
+    async def get(self, *paths: str) -> Any:
+        """The JSON document at the first of `paths` that exists, or None if it is not JSON."""
+        for path in paths[:-1]:
+            with suppress(NoSuchRoute):
+                return await self.get(path)
+        async with await self._send("GET", paths[-1], None, {}) as response:
             return _parse(await _body(response))
 
     async def stream(self, path: str, body: object, headers: Mapping[str, str]) -> "Events":

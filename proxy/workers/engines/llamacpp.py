@@ -3,6 +3,7 @@
 Its stream skips the ids of tokens that end inside a character, so chunks carry its text.
 """
 
+import math
 import re
 from typing import Any
 
@@ -12,7 +13,7 @@ from proxy.core.errors import InvalidRequest
 from proxy.core.request import Grammar
 from proxy.workers.adapter import Chunk, Chunks, Job, WorkerInfo
 from proxy.workers.engines import fields
-from proxy.workers.engines.base import Decoded, Engine, cards, get
+from proxy.workers.engines.base import Decoded, Engine, cards, stated
 from proxy.workers.engines.http import HttpTransport
 
 _GBNF_SYNTAX = re.compile(r'["\\\x00-\x1f]')
@@ -34,7 +35,9 @@ class _Event(msgspec.Struct):
     tokens_predicted: int = 0
     completion_probabilities: tuple[_Odds, ...] = ()
     stop: bool = False
-    stop_type: str = ""
+    stop_type: str | None = None
+    stopped_limit: bool = False
+    """Older builds have this in place of `stop_type`."""
     timings: _Timings | None = None
     error: Any = None
 
@@ -44,7 +47,7 @@ class _Slot(msgspec.Struct):
 
 
 class _Props(msgspec.Struct):
-    default_generation_settings: _Slot
+    default_generation_settings: _Slot = msgspec.field(default_factory=_Slot)
 
 
 _parse = msgspec.json.Decoder(_Event).decode
@@ -52,7 +55,7 @@ _parse = msgspec.json.Decoder(_Event).decode
 
 class LlamaCpp(Engine[HttpTransport]):
     async def describe(self) -> WorkerInfo:
-        props = await get(self._transport, "/props", _Props)
+        props = await stated(self._transport, _Props, "/props")
         card = next(iter(await cards(self._transport)), None)
         return WorkerInfo(
             "llamacpp",
@@ -65,7 +68,7 @@ class LlamaCpp(Engine[HttpTransport]):
         )
 
     async def check(self) -> None:
-        await self._transport.get("/health")
+        await self._transport.get("/health", "/props", "/v1/models")
 
     async def generate(self, job: Job) -> Chunks:
         sampling = job.sampling
@@ -100,6 +103,7 @@ class _Reader:
         self._transport = transport
         self._stops = frozenset(job.sampling.stop_token_ids)
         self._alternatives = job.sampling.logprobs or 0
+        self._limit = job.sampling.max_tokens or math.inf
         self._stopped_at = 0
 
     def decode(self, data: bytes) -> Chunk | None:
@@ -108,11 +112,13 @@ class _Reader:
             raise self._transport.failure(event.error)
         # One event past a stop token is read: if it is the last, it has the cached count.
         if event.stop or self._stopped_at:
+            cut = event.stopped_limit or event.tokens_predicted >= self._limit
+            reason = event.stop_type or ("limit" if cut else "eos")
             return Chunk(
                 text="" if self._stopped_at else event.content,
                 cached_tokens=event.timings.cache_n if event.timings else 0,
                 completion_tokens=self._stopped_at or event.tokens_predicted,
-                finish="stop" if self._stopped_at else fields.finish(event.stop_type),
+                finish="stop" if self._stopped_at else fields.finish(reason),
             )
         chunk = Chunk(event.tokens, event.content, completion_tokens=event.tokens_predicted)
         if not self._stops.isdisjoint(event.tokens):
@@ -127,7 +133,7 @@ class _Reader:
                 )
                 for each in event.completion_probabilities
             ]
-        return chunk if event.tokens_predicted or chunk.text else None
+        return chunk if event.tokens_predicted or chunk.text or chunk.ids else None
 
 
 def _constraint(grammar: Grammar) -> dict[str, Any]:

@@ -4,15 +4,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeAlias
 
+from google.protobuf.empty_pb2 import Empty
+
 from proxy.config.models import ModelSettings
-from proxy.core.errors import ConfigError, WorkerFailed
+from proxy.core.errors import ConfigError, InvalidRequest, WorkerFailed
 from proxy.workers.adapter import Adapter
 from proxy.workers.engines.endpoint import Endpoint, NoSuchRoute
 from proxy.workers.engines.http import HttpTransport
 from proxy.workers.engines.llamacpp import LlamaCpp
 from proxy.workers.engines.rpc import GrpcTransport
 from proxy.workers.engines.sglang_grpc import SglangGrpc
-from proxy.workers.engines.sglang_http import SglangHttp
+from proxy.workers.engines.sglang_http import INFO, SglangHttp
 from proxy.workers.engines.sglang_native import SglangNative
 from proxy.workers.engines.trtllm import Trtllm
 from proxy.workers.engines.vllm_grpc import VllmGrpc
@@ -21,7 +23,7 @@ from proxy.workers.engines.vllm_native import VllmNative
 
 HttpFactory: TypeAlias = Callable[[HttpTransport, ModelSettings], Adapter]
 
-_GRPC: dict[str, Callable[[GrpcTransport, ModelSettings], Adapter]] = {
+_GRPC: dict[str, type[VllmGrpc | VllmNative | SglangGrpc | SglangNative | Trtllm]] = {
     "vllm": VllmGrpc,
     "vllm-native": VllmNative,
     "sglang": SglangGrpc,
@@ -29,6 +31,10 @@ _GRPC: dict[str, Callable[[GrpcTransport, ModelSettings], Adapter]] = {
     "trtllm": Trtllm,
 }
 _HTTP: dict[str, HttpFactory] = {"vllm": VllmHttp, "sglang": SglangHttp, "llamacpp": LlamaCpp}
+_OWN_ROUTES = (
+    ("llamacpp", ("/props",), "default_generation_settings"),
+    ("sglang", INFO, "model_path"),
+)
 
 
 def check_protocol(settings: ModelSettings) -> None:
@@ -60,10 +66,10 @@ async def connect(
     endpoint = Endpoint(url, settings.connection, address, settings.pool.connect_timeout)
     transport = GrpcTransport(endpoint) if endpoint.grpc else HttpTransport(endpoint)
     try:
+        named = None if settings.protocol == "auto" else settings.protocol
         if isinstance(transport, GrpcTransport):
-            return await _over_grpc(transport, settings)
-        name = await _owner(transport) if settings.protocol == "auto" else settings.protocol
-        if (factory := _HTTP.get(name, chat)) is None:
+            return _GRPC[named or await _probe_grpc(transport)](transport, settings)
+        if (factory := _HTTP.get(named or await _probe_http(transport, settings), chat)) is None:
             raise WorkerFailed("The worker does not take token ids.")
         return factory(transport, settings)
     except BaseException:
@@ -71,25 +77,31 @@ async def connect(
         raise
 
 
-async def _over_grpc(transport: GrpcTransport, settings: ModelSettings) -> Adapter:
-    if settings.protocol != "auto":
-        return _GRPC[settings.protocol](transport, settings)
-    for factory in _GRPC.values():
-        adapter = factory(transport, settings)
-        with suppress(NoSuchRoute):
-            await adapter.describe()
-            return adapter
+async def _probe_grpc(transport: GrpcTransport) -> str:
+    for method in "GetModelInfo", "HealthCheck":
+        for name, engine in _GRPC.items():
+            with suppress(NoSuchRoute):
+                await transport.call(f"/{engine.service}/{method}", Empty)
+                return name
     raise WorkerFailed(f"The worker serves gRPC, but none of {', '.join(_GRPC)}.")
 
 
-async def _owner(transport: HttpTransport) -> str:
+async def _probe_http(transport: HttpTransport, settings: ModelSettings) -> str:
     """Each engine signs its entries in `/v1/models`; vLLM's Rust frontend adds a suffix."""
     listing = None
     with suppress(NoSuchRoute):
         listing = await transport.get("/v1/models")
     match listing:
-        case {"data": [{"owned_by": str(owner)}, *_]}:
-            return owner.partition("-")[0]
+        case {"data": [{"owned_by": str(owner)} as card, *_]}:
+            # Another's signature is a chat API's, unless the entry has a field of the engines'.
+            if (name := owner.partition("-")[0]) in _HTTP or "max_model_len" not in card:
+                return name
+    for name, paths, key in _OWN_ROUTES:
+        with suppress(WorkerFailed, InvalidRequest):
+            if isinstance(found := await transport.get(*paths), dict) and key in found:
+                return name
+    match listing:
         case {"data": _} | [*_]:
-            return "chat"
+            # Only a worker that takes token ids needs a tokenizer.
+            return "vllm" if settings.tokenizer else "chat"
     raise WorkerFailed("The worker does not list its models at /v1/models; set protocol.")

@@ -13,7 +13,7 @@ class SglangGrpc(SmgEngine):
     pb = sglang_scheduler_pb2
 
     async def describe(self) -> WorkerInfo:
-        model = await self._call("GetModelInfo")
+        model = await self._model()
         return WorkerInfo(
             "sglang",
             model=model.served_model_name or model.model_path or None,
@@ -35,7 +35,7 @@ class SglangGrpc(SmgEngine):
         try:
             await self._transport.check(self.service)
         except NoSuchRoute:
-            await self._call("GetModelInfo")
+            await self._answers("GetModelInfo", "HealthCheck")
 
     async def generate(self, job: Job) -> Chunks:
         params = self.pb.SamplingParams(

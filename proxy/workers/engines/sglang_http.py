@@ -6,10 +6,11 @@ import msgspec
 
 from proxy.workers.adapter import Chunk, Chunks, Job, WorkerInfo
 from proxy.workers.engines import fields, sglang
-from proxy.workers.engines.base import Decoded, Engine, cards, get
-from proxy.workers.engines.endpoint import NoSuchRoute
+from proxy.workers.engines.base import Decoded, Engine, cards, stated
 from proxy.workers.engines.http import HttpTransport
 
+INFO = ("/server_info", "/get_server_info", "/model_info", "/get_model_info")
+"""Where its versions tell of their model."""
 _Entry = tuple[float | None, int, str | None]
 
 
@@ -34,7 +35,7 @@ class _Event(msgspec.Struct):
 
 
 class _Server(msgspec.Struct):
-    model_path: str
+    model_path: str | None = None
     served_model_name: str | None = None
     tokenizer_path: str | None = None
     max_req_input_len: int | None = None
@@ -47,10 +48,7 @@ _parse = msgspec.json.Decoder(_Event).decode
 
 class SglangHttp(Engine[HttpTransport]):
     async def describe(self) -> WorkerInfo:
-        try:
-            server = await get(self._transport, "/server_info", _Server)
-        except NoSuchRoute:
-            server = await get(self._transport, "/get_server_info", _Server)
+        server = await stated(self._transport, _Server, *INFO)
         contexts = [card.max_model_len for card in await cards(self._transport)]
         return WorkerInfo(
             "sglang",
@@ -66,11 +64,8 @@ class SglangHttp(Engine[HttpTransport]):
         )
 
     async def check(self) -> None:
-        """Its `/health` generates a token."""
-        try:
-            await self._transport.get("/ready")
-        except NoSuchRoute:
-            await self._transport.get("/v1/models")
+        """`/health` is last, because it generates a token."""
+        await self._transport.get("/ready", "/v1/models", *INFO, "/health")
 
     async def generate(self, job: Job) -> Chunks:
         body = {

@@ -4,8 +4,7 @@ from typing import Any
 
 from proxy.workers.adapter import Chunk, Chunks, Job, WorkerInfo
 from proxy.workers.engines import fields, sglang
-from proxy.workers.engines.base import Decoded, Engine
-from proxy.workers.engines.rpc import GrpcTransport
+from proxy.workers.engines.base import Decoded, GrpcEngine
 from proxy.workers.engines.wire import declare, ids_field
 
 # The fields in use, numbered as in SGLang's proto/sglang/api/v1. Most values of a request come
@@ -51,15 +50,16 @@ ServerInfo {
     uint32 max_context_length = 4; uint64 max_total_num_tokens = 5; uint64 num_reserved_tokens = 15;
 }
 """)
-_SERVICE = "/sglang.api.v1.SglangService"
 _HEADROOM = 6
 """What SGLang keeps free between its longest prompt and its context."""
 
 
-class SglangNative(Engine[GrpcTransport]):
+class SglangNative(GrpcEngine):
+    service = "sglang.api.v1.SglangService"
+
     async def describe(self) -> WorkerInfo:
-        model = await self._transport.call(f"{_SERVICE}/GetModelInfo", pb.ModelInfo)
-        server = await self._transport.call(f"{_SERVICE}/GetServerInfo", pb.ServerInfo)
+        model = await self._stated(pb.ModelInfo, "GetModelInfo")
+        server = await self._stated(pb.ServerInfo, "GetServerInfo")
         context = fields.least(server.max_context_length, server.max_total_num_tokens)
         return WorkerInfo(
             "sglang-native",
@@ -72,8 +72,8 @@ class SglangNative(Engine[GrpcTransport]):
         )
 
     async def check(self) -> None:
-        """This goes through the scheduler, where `HealthCheck` would generate a token."""
-        await self._transport.call(f"{_SERVICE}/GetServerInfo", pb.Empty)
+        """`GetServerInfo` goes through the scheduler, and `HealthCheck` generates a token."""
+        await self._answers("GetServerInfo", "GetModelInfo", "HealthCheck")
 
     async def generate(self, job: Job) -> Chunks:
         params = pb.Params(
@@ -102,7 +102,8 @@ class SglangNative(Engine[GrpcTransport]):
             return chunk if new or chunk.finish else None
 
         body = request.SerializeToString() + ids_field(job.prompt.ids, 3, 1, 1)
-        return Decoded(self._transport.stream(f"{_SERVICE}/Generate", body, job.headers), decode)
+        messages = self._transport.stream(f"/{self.service}/Generate", body, job.headers)
+        return Decoded(messages, decode)
 
 
 def _odds(entries: Any) -> sglang.Odds:

@@ -5,6 +5,7 @@ import hashlib
 import io
 import zipfile
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,16 +15,14 @@ from smg_grpc_proto.generated import common_pb2
 from proxy.core.errors import WorkerFailed
 from proxy.workers.adapter import Chunk, Job, TokenLogprob
 from proxy.workers.engines import fields
-from proxy.workers.engines.base import Decoded, Engine
+from proxy.workers.engines.base import Decoded, GrpcEngine
 from proxy.workers.engines.endpoint import NoSuchRoute
-from proxy.workers.engines.rpc import GrpcTransport
 from proxy.workers.engines.wire import ids_field
 
 _MAX_TOKENIZER = 256 << 20
 
 
-class SmgEngine(Engine[GrpcTransport]):
-    service: ClassVar[str]
+class SmgEngine(GrpcEngine):
     pb: ClassVar[Any]
     """The service's generated module."""
 
@@ -46,9 +45,15 @@ class SmgEngine(Engine[GrpcTransport]):
             messages.cancel()
         return True
 
-    async def _call(self, method: str) -> Any:
-        answer = getattr(self.pb, f"{method}Response")
-        return await self._transport.call(f"/{self.service}/{method}", answer)
+    async def _model(self) -> Any:
+        return await self._stated(self.pb.GetModelInfoResponse, "GetModelInfo")
+
+    async def _health(self) -> Any:
+        """The answer to `HealthCheck`, or None from a worker that has none and is up."""
+        with suppress(NoSuchRoute):
+            return await self._ask(self.pb.HealthCheckResponse, "HealthCheck")
+        await self._answers("GetModelInfo")
+        return None
 
     def _send(self, job: Job, request: Any) -> Decoded:
         """Send a `GenerateRequest` that lacks only the prompt."""

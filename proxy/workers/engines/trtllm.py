@@ -23,7 +23,7 @@ class Trtllm(SmgEngine):
 
     async def describe(self) -> WorkerInfo:
         # Its vocabulary size leaves out the added tokens, so it is of no use.
-        model = await self._call("GetModelInfo")
+        model = await self._model()
         # Unless given a `max_seq_len`, it repeats `max_input_len`, a default that it does not obey.
         stated = model.max_seq_len and model.max_seq_len != model.max_input_len
         return WorkerInfo(
@@ -37,8 +37,8 @@ class Trtllm(SmgEngine):
         )
 
     async def check(self) -> None:
-        if (status := (await self._call("HealthCheck")).status) != "OK":
-            raise Unavailable(f"The worker reports that it is not healthy. {status[:200]}")
+        if (health := await self._health()) and health.status != "OK":
+            raise Unavailable(f"The worker reports that it is not healthy. {health.status[:200]}")
 
     async def generate(self, job: Job) -> Chunks:
         sampling = job.sampling

@@ -16,8 +16,9 @@ class VllmGrpc(SmgEngine):
     pb = vllm_engine_pb2
 
     async def describe(self) -> WorkerInfo:
-        model = await self._call("GetModelInfo")
-        start = (await self._call("GetServerInfo")).constrained_decoding_start
+        model = await self._model()
+        server = await self._stated(self.pb.GetServerInfoResponse, "GetServerInfo")
+        start = server.constrained_decoding_start
         return WorkerInfo(
             "vllm",
             model=model.served_model_name or model.model_path or None,
@@ -31,8 +32,7 @@ class VllmGrpc(SmgEngine):
         )
 
     async def check(self) -> None:
-        health = await self._call("HealthCheck")
-        if not health.healthy:
+        if (health := await self._health()) and not health.healthy:
             raise Unavailable(f"The worker reports that it is not healthy. {health.message[:200]}")
 
     async def generate(self, job: Job) -> Chunks:

@@ -7,14 +7,14 @@ import msgspec
 from proxy.core.errors import WorkerFailed
 from proxy.workers.adapter import Chunk, Chunks, Job, TokenLogprob, WorkerInfo
 from proxy.workers.engines import fields
-from proxy.workers.engines.base import Decoded, Engine, cards
+from proxy.workers.engines.base import Card, Decoded, Engine, cards
 from proxy.workers.engines.http import HttpTransport
 from proxy.workers.engines.vllm_grpc import constraint
 
 
 class _Logprobs(msgspec.Struct):
     token_logprobs: list[float | None]
-    top_logprobs: list[dict[str, float | None] | None]
+    top_logprobs: list[dict[str, float | None] | None] | None = None
 
 
 class _Choice(msgspec.Struct):
@@ -46,11 +46,12 @@ class VllmHttp(Engine[HttpTransport]):
 
     async def describe(self) -> WorkerInfo:
         listed = {card.id: card for card in await cards(self._transport)}
-        name = self._settings.served_name or (
-            self._settings.name if self._settings.name in listed else next(iter(listed), "")
-        )
+        name = self._settings.served_name or self._settings.name
+        listed = listed or {name: Card(name)}
+        if name not in listed and not self._settings.served_name:
+            name = next(iter(listed))
         if name not in listed:
-            served = ", ".join(listed) or "no model"
+            served = ", ".join(listed)
             raise WorkerFailed(f"The worker serves {served}, not {name!r}; check served_name.")
         self._model = name
         # A LoRA adapter has the tokenizer and the context of its base.
@@ -64,7 +65,7 @@ class VllmHttp(Engine[HttpTransport]):
         )
 
     async def check(self) -> None:
-        await self._transport.get("/health")
+        await self._transport.get("/health", "/v1/models")
 
     async def generate(self, job: Job) -> Chunks:
         sampling = job.sampling
@@ -98,16 +99,17 @@ class _Reader:
     def __init__(self, transport: HttpTransport, alternatives: int) -> None:
         self._transport = transport
         self._alternatives = alternatives
+        self._cached = 0
         self._finish: Literal["stop", "length"] | None = None
 
     def decode(self, data: bytes) -> Chunk | None:
         event = _Event() if data == b"[DONE]" else _parse(data)
         if event.error:
             raise self._transport.failure(event.error)
+        if event.usage and (details := event.usage.prompt_tokens_details):
+            self._cached = details.cached_tokens or 0
         if not event.choices:
-            details = event.usage.prompt_tokens_details if event.usage else None
-            cached = details.cached_tokens if details else None
-            return Chunk(cached_tokens=cached or 0, finish=self._finish) if self._finish else None
+            return Chunk(cached_tokens=self._cached, finish=self._finish) if self._finish else None
         choice = event.choices[0]
         if choice.finish_reason:
             self._finish = fields.finish(choice.finish_reason)
@@ -120,7 +122,7 @@ class _Reader:
     def _logprobs(self, ids: list[int], odds: _Logprobs) -> list[TokenLogprob]:
         tops = (
             [(int(name.removeprefix("token_id:")), value) for name, value in (top or {}).items()]
-            for top in odds.top_logprobs
+            for top in odds.top_logprobs or ()
         )
         return [
             fields.logprob(token, value, next(tops, ()), self._alternatives)

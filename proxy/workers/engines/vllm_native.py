@@ -4,8 +4,8 @@ from typing import Any
 
 from proxy.workers.adapter import Chunk, Chunks, Job, TokenLogprob, WorkerInfo
 from proxy.workers.engines import fields
-from proxy.workers.engines.base import Decoded, Engine
-from proxy.workers.engines.rpc import GrpcTransport
+from proxy.workers.engines.base import Decoded, GrpcEngine
+from proxy.workers.engines.endpoint import NoSuchRoute
 from proxy.workers.engines.vllm_grpc import constraint
 from proxy.workers.engines.wire import declare, ids_field
 
@@ -52,12 +52,13 @@ ModelInfo { string model_id = 1; string served_model_name = 2; }
 _REASONS = {1: "length", 2: "stop"}
 
 
-class VllmNative(Engine[GrpcTransport]):
+class VllmNative(GrpcEngine):
+    service = "vllm.Control"
     _model: str | None = None
 
     async def describe(self) -> WorkerInfo:
-        model = await self._transport.call("/vllm.Control/GetModelInfo", pb.ModelInfo)
-        server = await self._transport.call("/vllm.Control/GetServerInfo", pb.ServerInfo)
+        model = await self._stated(pb.ModelInfo, "GetModelInfo")
+        server = await self._stated(pb.ServerInfo, "GetServerInfo")
         self._model = self._settings.served_name or model.served_model_name or None
         return WorkerInfo(
             "vllm-native",
@@ -68,7 +69,10 @@ class VllmNative(Engine[GrpcTransport]):
         )
 
     async def check(self) -> None:
-        await self._transport.check("")
+        try:
+            await self._transport.check("")
+        except NoSuchRoute:
+            await self._answers("GetModelInfo")
 
     async def generate(self, job: Job) -> Chunks:
         sampling, count = job.sampling, job.sampling.logprobs
