@@ -17,7 +17,7 @@ from pathlib import Path
 import structlog
 
 from proxy.config.models import ModelSettings
-from proxy.core.errors import ConfigError, Overloaded, ProxyError, Unavailable
+from proxy.core.errors import ConfigError, Overloaded, ProxyError, Unavailable, WorkerTimeout
 from proxy.core.request import Request
 from proxy.telemetry.metrics import WORKER_RETRIES
 from proxy.telemetry.tracing import note
@@ -92,11 +92,14 @@ class Pool:
     async def fetch_tokenizer(self, folder: Path) -> bool:
         """Write a worker's tokenizer files into `folder`. False if no worker offers them."""
         await self.info()
-        failure = None
+        failure: ProxyError | None = None
         for worker in self._fit:
             try:
-                if await worker.adapter.fetch_tokenizer(folder):
-                    return True
+                async with asyncio.timeout(self._settings.pool.silence_timeout):
+                    if await worker.adapter.fetch_tokenizer(folder):
+                        return True
+            except TimeoutError:
+                failure = WorkerTimeout("The worker did not send its tokenizer (silence_timeout).")
             except ProxyError as error:
                 failure = error
         if failure is not None:

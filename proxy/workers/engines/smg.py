@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 from google.protobuf.message import DecodeError
 from smg_grpc_proto.generated import common_pb2
 
-from proxy.core.errors import WorkerFailed
+from proxy.core.errors import InvalidRequest, WorkerFailed
 from proxy.workers.adapter import Chunk, Job, TokenLogprob
 from proxy.workers.engines import fields
 from proxy.workers.engines.base import Decoded, GrpcEngine
@@ -37,7 +37,10 @@ class SmgEngine(GrpcEngine):
                 if len(archive) > _MAX_TOKENIZER:
                     raise WorkerFailed("The worker's tokenizer is too large.")
             await asyncio.to_thread(_unpack, archive, digest, folder)
-        except NoSuchRoute:
+        except (WorkerFailed, InvalidRequest):
+            if archive:
+                raise
+            # vLLM fails the call for good when it was started with a hub id, not a folder.
             return False
         except (DecodeError, zipfile.BadZipFile, zlib.error):
             raise WorkerFailed("The worker's tokenizer arrived damaged.") from None

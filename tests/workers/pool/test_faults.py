@@ -8,8 +8,10 @@ from prometheus_client import REGISTRY
 from proxy.config.models import ModelSettings
 from proxy.core.errors import InvalidRequest, Overloaded, Unavailable, WorkerFailed, WorkerTimeout
 from proxy.core.request import Generation
-from proxy.testing import Reply, ScriptedWorker
+from proxy.testing import Reply, ScriptedWorker, running_proxy
+from proxy.testing.script import Failure
 from proxy.workers import Pool
+from tests.harness import clients
 from tests.workers.pool.rig import NO_CHECKS, content, drain, rig, until
 
 
@@ -31,6 +33,27 @@ async def test_a_pool_starts_before_its_workers(one, tmp_path):
         assert await pool.fetch_tokenizer(tmp_path)
     finally:
         await pool.aclose()
+
+
+async def test_a_worker_that_cannot_send_its_tokenizer_still_names_it(folder):
+    class FromHub(ScriptedWorker):
+        async def get_tokenizer(self, *_):
+            raise Failure(500, "No tokenizer files found in org/model")
+
+    async with FromHub(folder, "ok") as worker, asyncio.timeout(30):
+        settings = {"models": [{"name": "m", "workers": [worker.url]}]}
+        async with running_proxy(settings) as url, clients(url, worker) as proxy:
+            assert (await proxy.chat()).choices[0].message.content == "ok"
+
+
+async def test_fetching_the_tokenizer_has_a_deadline(folder, tmp_path):
+    class Stuck(ScriptedWorker):
+        async def get_tokenizer(self, *_):
+            await asyncio.Event().wait()
+
+    async with Stuck(folder) as worker, rig(folder, worker, pool={"silence_timeout": 0.1}) as stage:
+        with pytest.raises(WorkerTimeout):
+            await stage.pool.fetch_tokenizer(tmp_path)
 
 
 async def test_an_unhealthy_worker_leaves_and_returns(folder, one, two):
