@@ -19,7 +19,7 @@ from proxy.api.guard import Guard
 from proxy.api.operation import Exchange, Incoming, Operation, Service, encode
 from proxy.config.settings import Settings
 from proxy.core.errors import ProxyError, Unavailable
-from proxy.core.events import Event, Finish, Started
+from proxy.core.events import Event, Finish, McpCall, Started
 from proxy.middleware.fan_out import fan_out
 from proxy.telemetry.visits import Visit
 
@@ -61,6 +61,7 @@ class Responder:
         }
         connection = Connection(receive, send, request_id, settings.server, settings.limits)
         exchange = None
+        held: list[Event] = []
         self._open.add(connection)
         with Visit(request_id, operation.method, operation.path, headers) as visit:
             try:
@@ -70,7 +71,7 @@ class Responder:
                     del incoming  # A long stream need not keep its body.
                     if isinstance(outcome, Exchange):
                         exchange = outcome
-                        last = await self._run(exchange, connection, visit)
+                        last = await self._run(exchange, connection, visit, held)
                     else:
                         last = encode(outcome)
                 await (connection.end(last) if connection.streamed else connection.reply(200, last))
@@ -83,7 +84,9 @@ class Responder:
                     await connection.end(await exchange.encoder.fail(failure))
                 else:
                     data = encode(operation.error_body(failure))
-                    await connection.reply(failure.status, data, retry=failure.retry)
+                    # The official SDKs resend a request that failed, which would run tools again.
+                    retry = not any(type(event) is McpCall for event in held)
+                    await connection.reply(failure.status, data, retry=retry)
             finally:
                 connection.close()
                 self._open.discard(connection)
@@ -99,8 +102,13 @@ class Responder:
         query = QueryParams(scope["query_string"]) if scope["query_string"] else {}
         return Incoming(request_id, caller, parsed, scope["path_params"], query)
 
-    async def _run(self, exchange: Exchange, connection: Connection, visit: Visit) -> bytes:
-        """Generate and write the reply, but for its last bytes, which are returned."""
+    async def _run(
+        self, exchange: Exchange, connection: Connection, visit: Visit, held: list[Event]
+    ) -> bytes:
+        """Generate and write the reply, but for its last bytes, which are returned.
+
+        The events of an unstreamed reply gather in `held`.
+        """
         body.check(exchange.requests, self._settings.limits)
         visit.model = exchange.requests[0].model
         connection.warn(exchange.warnings)
@@ -108,7 +116,6 @@ class Responder:
         encoder = exchange.encoder
         async with await fan_out(exchange.requests, self._service.generate) as stream:
             connection.warn(stream.warnings)
-            held: list[Event] = []
             unseen = True  # No token has gone out yet, and the first never waits.
             async for events in stream:
                 last = events[-1]

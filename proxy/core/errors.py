@@ -19,8 +19,6 @@ class ProxyError(Exception):
 
     status: ClassVar[int] = 500
     code = "internal_error"
-    retry = True
-    """False tells the official SDKs not to send the request again, as they would by themselves."""
 
     def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)

@@ -127,14 +127,8 @@ class ResponseEncoder:
 
     async def _store(self) -> None:
         save, self._save = self._save, None
-        if save is None:
-            return
-        try:
+        if save is not None:
             await save(self._response)
-        except ProxyError as error:
-            # The SDKs resend a request that failed, which would run its MCP calls again.
-            error.retry = all(item["type"] != "mcp_call" for item in self._output)
-            raise
 
     def _other(self, event: Event) -> None:
         match event:

@@ -57,8 +57,6 @@ class Calls:
             self._left = min(self._left, request.mcp.max_calls)
         self._deadline = time.monotonic() + settings.max_seconds
         self._tasks: list[asyncio.Task[None]] = []
-        self.had_effects = False
-        """Whether a tool that is not read-only was started."""
 
     @property
     def spent(self) -> bool:
@@ -96,7 +94,6 @@ class Calls:
         if time.monotonic() >= self._deadline:
             self.refuse(job, "over_budget", "The time for tool use is over")
             return
-        self.had_effects |= not job.offer.read_only
         job.task = asyncio.create_task(self._run(job, job.offer))
         self._tasks.append(job.task)
 

@@ -75,9 +75,7 @@ class Reply:
                         yield output.feed(events)
                 jobs, reason = output.jobs, self._end_round(output)
                 yield await self._dispatch(jobs, cut_short=reason in _CUT_SHORT)
-        except ProxyError as error:
-            # The official SDKs resend a request that failed, which would run its tools again.
-            error.retry = error.retry and not self._calls.had_effects
+        except ProxyError:
             yield self._report()
             raise
         if output and output.client_calls and (jobs or self._rounds.resumed):

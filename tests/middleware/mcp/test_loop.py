@@ -1,6 +1,7 @@
 import asyncio
 import re
 
+import aiohttp
 import openai
 import pytest
 from structlog.testing import capture_logs
@@ -221,6 +222,18 @@ async def test_a_failure_after_a_side_effect_is_not_retried_by_the_sdk(model, ha
         assert harbour.count(f"booked {berth}") == 1
         with pytest.raises(openai.APIError):
             await s.streamed()
+
+
+async def test_a_shutdown_in_the_middle_of_a_tool_invites_no_retry(model, harbour):
+    slow = key()
+    tables = {"mcp": {"servers": {"h": harbour.table()}}, "server": {"shutdown_timeout": 0.05}}
+    async with aiohttp.ClientSession() as http:
+        async with stack(model, call("slow_write", key=slow), **tables) as s:
+            body = {"model": "m", "messages": ASK}
+            pending = asyncio.ensure_future(http.post(f"{s.url}/v1/chat/completions", json=body))
+            await harbour.noted(f"started {slow}")
+        async with await pending as reply:
+            assert (reply.status, reply.headers["x-should-retry"]) == (503, "false")
 
 
 async def test_a_round_that_breaks_runs_no_side_effect(model, harbour):
