@@ -16,6 +16,7 @@ from proxy.core.events import Choice, Event, Finish, Usage
 from proxy.core.request import Json, Request
 
 _DONE = b"data: [DONE]\n\n"
+_INDEXED = ("tool_calls", "mcp_calls")
 
 
 class Writer(Protocol):
@@ -92,8 +93,8 @@ class ChunkEncoder:
         return self._envelope | {"object": self._whole, "choices": choices, "usage": usage}
 
 
-def _add(values: list[Any]) -> Any:
-    """Add up one field's pieces: text is joined, and list members merge by their `index`."""
+def _add(values: list[Any], field: str = "") -> Any:
+    """Add up one field's pieces: text and lists are joined, and calls merge by their `index`."""
     values = [value for value in values if value is not None]
     match values:
         case []:
@@ -102,10 +103,10 @@ def _add(values: list[Any]) -> Any:
             return "".join(values)
         case [dict(), *_]:
             keys = dict.fromkeys(key for value in values for key in value)
-            return {key: _add([value.get(key) for value in values]) for key in keys}
+            return {key: _add([value.get(key) for value in values], key) for key in keys}
         case [list(), *_]:
             members = [member for value in values for member in value]
-            if not (members and isinstance(members[0], dict) and "index" in members[0]):
+            if field not in _INDEXED:
                 return members
             groups: dict[int, list[Json]] = {}
             for member in members:

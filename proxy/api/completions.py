@@ -2,7 +2,7 @@
 
 from proxy.api.body import convert, given, invalid, unused
 from proxy.api.chunks import ChunkEncoder
-from proxy.api.openai import error_body
+from proxy.api.openai import error_body, scored
 from proxy.api.operation import Exchange, Incoming, Operation
 from proxy.api.sampling import Alternatives, SharedBody, TokenId
 from proxy.core.events import Event, Finish, Logprob, Logprobs, TextDelta
@@ -94,22 +94,16 @@ class _Writer:
         return [piece]
 
     def _logprobs(self, tokens: list[Logprob]) -> Json:
-        offsets = []
-        for token in tokens:
+        chosen, offsets = [scored(token) for token in tokens], []
+        for text, _ in chosen:
             offsets.append(self._offset)
-            self._offset += len(_text(token))
+            self._offset += len(text)
         return {
-            "tokens": [_text(token) for token in tokens],
-            "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [
-                {_text(t): t.logprob for t in (*token.top, token)} for token in tokens
-            ],
+            "tokens": [text for text, _ in chosen],
+            "token_logprobs": [logprob for _, logprob in chosen],
+            "top_logprobs": [dict(map(scored, (*token.top, token))) for token in tokens],
             "text_offset": offsets,
         }
 
     def whole(self, choice: Json) -> Json:
         return choice
-
-
-def _text(token: Logprob) -> str:
-    return token.token.decode(errors="replace")

@@ -28,13 +28,14 @@ def logprob_body(token: Logprob) -> Json:
     return _logprob(token) | {"top_logprobs": [_logprob(other) for other in token.top]}
 
 
+def scored(token: Logprob) -> tuple[str, float]:
+    """A token's text and logprob. JSON has no infinity, so OpenAI has a stand-in for it."""
+    return token.token.decode(errors="replace"), max(token.logprob, -9999.0)
+
+
 def _logprob(token: Logprob) -> Json:
-    return {
-        "token": token.token.decode(errors="replace"),
-        # JSON has no infinity, and this is OpenAI's stand-in for it.
-        "logprob": max(token.logprob, -9999.0),
-        "bytes": list(token.token),
-    }
+    text, logprob = scored(token)
+    return {"token": text, "logprob": logprob, "bytes": list(token.token)}
 
 
 class _ToolFilter(Struct, forbid_unknown_fields=True):

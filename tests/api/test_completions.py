@@ -1,6 +1,7 @@
 import pytest
 from openai import BadRequestError
 
+from proxy.testing import write_model
 from tests.harness import stack
 
 
@@ -37,6 +38,12 @@ async def test_echo_and_logprobs(model):
         "top_logprobs": [{"b": -0.5}, {"c": -0.5}],
         "text_offset": [0, 1],
     }
+
+
+async def test_a_token_may_be_spelled_like_a_field(tmp_path):
+    async with stack(write_model(tmp_path, tokens=["index"]), "indexa") as proxy:
+        scored = await proxy.client.completions.create(model="m", prompt="a", logprobs=0)
+    assert scored.choices[0].logprobs.top_logprobs == [{"index": -0.5}, {"a": -0.5}]
 
 
 async def test_refusals_name_the_field(model):
