@@ -1,6 +1,7 @@
 """`/v1/responses`."""
 
 import time
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, Literal
 
@@ -55,7 +56,10 @@ def operations(
     async def count(incoming: Incoming) -> Json:
         request = (await read(incoming))[2].request
         check([request], limits)
-        tokens = await service.count_tokens(request)
+        # An approval would run its tool, and be used up.
+        tokens = await service.count_tokens(
+            replace(request, mcp=replace(request.mcp, approvals=()))
+        )
         return {"object": "response.input_tokens", "input_tokens": tokens}
 
     async def retrieve(incoming: Incoming) -> Json:

@@ -126,6 +126,14 @@ async def test_an_approval_is_bound_to_the_call_that_was_shown(rig, form):
     assert await copies(rig, form) == 1
 
 
+async def test_counting_tokens_leaves_an_approval_unused(rig):
+    asked = await rig.create(call("record", entry="count"), input="Hi", tools=[GUARDED])
+    body = {"input": [answer(asked)], "previous_response_id": asked.id, "tools": [GUARDED]}
+    assert (await rig.openai.responses.input_tokens.count(model="m", **body)).input_tokens > 0
+    assert await copies(rig, "count") == 0
+    assert (await rig.create("Done.", **body)).output_text == "Done."
+
+
 async def test_a_denied_or_unanswered_call_never_runs(rig):
     asked = await rig.create(call("record", entry="no"), input="Hi", tools=[GUARDED])
     body = {"previous_response_id": asked.id, "tools": [GUARDED]}
