@@ -76,6 +76,8 @@ def check(requests: Sequence[Request], limits: Limits) -> None:
         raise _over("messages and tool calls", "messages", limits.messages, "items")
     if len(request.tools) + len(request.mcp.sources) > limits.tools:
         raise _over("tools", "tools", limits.tools, "tools")
+    if len(request.tool_choice.names or ()) + len(request.mcp.choice) > limits.tools:
+        raise _over("tools in tool_choice", "tools", limits.tools, "tool_choice")
     if request.n * len(requests) > limits.n:
         raise _over("choices", "n", limits.n, "n")
     names = set()

@@ -17,12 +17,12 @@ class Toolbox:
     hosted: HostedTools
     warnings: list[str]
     named: list[McpSource] = field(default_factory=list)
-    _stand_ins: list[HostedTool] = field(default_factory=list)
+    _stand_ins: dict[str, HostedTool] = field(default_factory=dict)
 
     def host(self, kind: str) -> HostedTool | None:
         """Offer the stand-in for a hosted tool, or warn that it is left out."""
         if stand_in := self.hosted.get(_family(kind)):
-            self._stand_ins.append(stand_in)
+            self._stand_ins[_family(kind)] = stand_in
         else:
             self.warnings.append(f"tools: {kind[:80]} is not available and was left out")
         return stand_in
@@ -39,7 +39,7 @@ class Toolbox:
     def sources(self) -> tuple[McpSource, ...]:
         """Each server once, though it may stand in for several tools."""
         allowed: dict[str, tuple[str, ...] | None] = {}
-        for stand_in in self._stand_ins:
+        for stand_in in self._stand_ins.values():
             before, more = allowed.get(stand_in.server, ()), stand_in.tools
             allowed[stand_in.server] = None if before is None or more is None else before + more
         for source in self.named:

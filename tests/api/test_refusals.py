@@ -5,6 +5,7 @@ from tests.harness import ASK, TIDE, stack
 CHAT = "/v1/chat/completions"
 JSON = {"content-type": "application/json"}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+CROWD = {"allowed_tools": {"mode": "auto", "tools": [TIDE] * 1025}}
 
 BAD_FIELDS = [
     ({"model": None}, "model"),
@@ -38,6 +39,7 @@ BAD_FIELDS = [
     ({"tool_choice": "sometimes"}, "tool_choice"),
     ({"tools": [TIDE], "tool_choice": {"type": "function"}}, "tool_choice.function"),
     ({"tools": [TIDE], "tool_choice": {"function": {"name": "other"}}}, "tool_choice"),
+    ({"tools": [TIDE], "tool_choice": {"type": "allowed_tools"} | CROWD}, "tool_choice"),
     ({"response_format": {"type": "xml"}}, "response_format.type"),
     ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
     ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs.regex"),

@@ -99,25 +99,29 @@ class Tools(Toolbox):
         """The choice among the client's tools, and the MCP tools that it adds."""
         if isinstance(wire, str):
             return ToolChoice(wire, None, parallel), ()
+        after = None
         if named := wire.get("type") != "allowed_tools":
+            after = ToolChoice(parallel=parallel)
             allowed = _Allowed("required", [convert(wire, _Chosen, "tool_choice")])
             parallel = parallel and allowed.tools[0].name is None
         else:
             allowed = convert(wire, _Allowed, "tool_choice")
         names: list[str] = []
+        spaces: set[str] = set()
         served: list[tuple[str, str | None]] = []
         for tool in allowed.tools:
             if tool.type in ("function", "custom"):
                 name = convert(tool.name, str, "tool_choice.name")
                 names.append(self.name(name, tool.namespace))
             elif tool.type == "namespace":
-                names += (name for key, name in self._names.items() if key[0] == tool.name)
+                spaces.add(convert(tool.name, str, "tool_choice.name"))
             elif tool.type == "mcp":
                 label = convert(tool.server_label, str, "tool_choice.server_label")
                 served.append((label, tool.name))
             else:
                 served += self.chosen(tool.type, forced=named)
-        return ToolChoice(allowed.mode, tuple(names), parallel, named), tuple(served)
+        names += (name for (space, _), name in self._names.items() if space in spaces)
+        return ToolChoice(allowed.mode, tuple(names), parallel, after), tuple(served)
 
     def _read(self, path: str, tool: Json) -> None:
         match kind := convert(tool.get("type"), str, f"{path}.type"):
