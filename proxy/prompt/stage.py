@@ -22,13 +22,18 @@ _INLINE_SIZE = 8_000
 """Characters. Up to here, rendering costs less than the hand-over to a thread and back."""
 _ITEM_SIZE = 200
 """What a message costs the template, in characters."""
+_SLICE = 2**18
+"""Characters that are counted at a time in a huge prompt."""
+_HUGE = 2**20
 _THREADS = ThreadPoolExecutor(2, thread_name_prefix="prompt")
 """Few, since each one competes with the event loop for the GIL."""
 
 
 class PromptStage:
-    def __init__(self, model: Model, settings: ModelSettings) -> None:
+    def __init__(self, model: Model, settings: ModelSettings, context: int | None = None) -> None:
+        """`context` is the workers' context length, if they tell it."""
         self._model = model
+        self._context = settings.context_length or context or model.context_length
         self._undetected = settings.tool_format == "auto" and model.formats.tool is None
         cache_bytes = settings.token_cache_mb << 20
         self._encoder = Encoder(model.tokenizer, model.controls, model.escaper, cache_bytes)
@@ -52,11 +57,13 @@ class PromptStage:
         ):
             return prompt
         text, opening = self._model.template.choose(request.tools).render(request)
+        self._refuse_huge(text, "items")
         return Prompt(self._encoder.encode(text), well_formed(unescape(text)), unescape(opening))
 
     def _raw(self, raw: str | tuple[int, ...]) -> Prompt:
         tokenizer = self._model.tokenizer
         text = well_formed(raw) if isinstance(raw, str) else ""
+        self._refuse_huge(text, "raw")
         ids = tokenizer.encode(text, framed=True) if isinstance(raw, str) else raw
         if not ids:
             raise InvalidRequest("the prompt is empty", param="raw")
@@ -65,6 +72,24 @@ class PromptStage:
                 f"token ids must be from 0 to {tokenizer.vocab_size - 1}", param="raw"
             )
         return Prompt(TokenIds.of(ids), text)
+
+    def _refuse_huge(self, text: str, param: str) -> None:
+        """Tokenizing takes many times a text's size, and aborts the process if that is not there.
+
+        Slices give only a rough count, so the exact limit is left to the workers' stage.
+        """
+        if len(text) <= _HUGE or self._context is None:
+            return
+        count = 0
+        for start in range(0, len(text), _SLICE):
+            count += len(self._model.tokenizer.encode(well_formed(text[start : start + _SLICE])))
+            if count > max(_HUGE, 2 * self._context):
+                raise InvalidRequest(
+                    f"The prompt has at least {count} tokens, but the model's maximum context "
+                    f"length is {self._context} tokens. Shorten the prompt.",
+                    param=param,
+                    code="context_length_exceeded",
+                )
 
     def _check(self, request: Request) -> list[str]:
         """Refuse, or warn of, what the request asks and this model cannot give."""

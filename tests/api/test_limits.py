@@ -3,6 +3,7 @@ import resource
 from pathlib import Path
 
 import pytest
+from openai import BadRequestError
 
 from proxy.testing import ScriptedWorker
 from tests.harness import ASK, clients, model_table, server, tool
@@ -15,7 +16,7 @@ def chat(**fields):
 
 
 async def endless():
-    for _ in range(400):
+    for _ in range(100):
         yield b" " * MB
 
 
@@ -44,4 +45,6 @@ async def test_every_default_limit_holds_under_a_memory_cap(model, tmp_path, htt
                 async with proxy.http.post("/v1/chat/completions", data=data, headers=headers) as r:
                     assert r.status == expected, cause
                     assert cause in (await r.json())["error"]["message"]
+            with pytest.raises(BadRequestError, match="context"):
+                await proxy.client.completions.create(model="m", prompt="x" * 30 * MB)
             assert (await proxy.chat()).choices[0].message.content == "Noon."
