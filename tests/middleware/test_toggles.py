@@ -22,6 +22,7 @@ CLOCK = [{"type": "mcp", "server_label": "time"}]
 
 def configured(model, on, *replies, **tables):
     middleware = {name: {"enabled": name in on} for name in NAMES}
+    middleware["constraints"]["compile_seconds"] = 0  # Spares a child process for each.
     return stack(model, *replies, middleware=middleware, **tables)
 
 
