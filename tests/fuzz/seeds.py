@@ -1,0 +1,127 @@
+"""A valid body for each API, with as many of its shapes as fit together."""
+
+PORT = {"type": "string", "pattern": "^[A-Z]+$"}
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "port": {"$ref": "#/$defs/port"},
+        "days": {
+            "type": "array",
+            "items": {"type": "integer", "minimum": 0, "maximum": 9},
+            "minItems": 1,
+        },
+        "unit": {"anyOf": [{"enum": ["m", 1]}, {"const": None}]},
+    },
+    "required": ["port"],
+    "additionalProperties": False,
+    "$defs": {"port": PORT},
+}
+FUNCTION = {"name": "tide", "description": "Tides.", "parameters": SCHEMA, "strict": True}
+NAMED = {"type": "function", "function": {"name": "tide"}}
+CALL = {"name": "tide", "arguments": '{"port": "Cork"}'}
+TEXT = {"type": "text", "text": "When?"}
+SAMPLING = {"model": "m", "stream": True, "temperature": 1, "seed": 1, "stop": ["x"]}
+MCP = {"type": "mcp", "server_label": "s", "require_approval": {"never": {"tool_names": ["t"]}}}
+
+SEEDS = {
+    "chat": SAMPLING
+    | {
+        "messages": [
+            {"role": "system", "content": "Be brief."},
+            {"role": "user", "content": [TEXT], "name": "ann"},
+            {"role": "assistant", "reasoning": "Hm", "tool_calls": [{"id": "c", "function": CALL}]},
+            {"role": "tool", "tool_call_id": "c", "content": "Noon"},
+        ],
+        "tools": [{"type": "function", "function": FUNCTION}],
+        "tool_choice": {
+            "type": "allowed_tools",
+            "allowed_tools": {"mode": "auto", "tools": [NAMED]},
+        },
+        "response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}},
+        "chat_template_kwargs": {"enable_thinking": True},
+        "reasoning_effort": "low",
+        "continue_final_message": False,
+    },
+    "completions": SAMPLING
+    | {
+        "prompt": ["High", "Low"],
+        "echo": True,
+        "n": 2,
+        "logit_bias": {"1": 1},
+        "structured_outputs": {"json": SCHEMA},
+    },
+    "responses": SAMPLING
+    | {
+        "instructions": "Be brief.",
+        "input": [
+            {"role": "user", "content": [{"type": "input_text", "text": "When?"}]},
+            {"type": "reasoning", "summary": [TEXT], "encrypted_content": "thought.v1.SG0="},
+            {"type": "function_call", "call_id": "c", "namespace": "sea"} | CALL,
+            {"type": "custom_tool_call", "call_id": "d", "name": "patch", "input": "+"},
+            {"type": "function_call_output", "call_id": "c", "output": [TEXT]},
+            {"type": "custom_tool_call_output", "call_id": "d", "output": "Done"},
+            {"type": "mcp_call", "id": "e", "error": {"content": [TEXT]}} | CALL,
+            {"type": "additional_tools", "tools": [{"type": "function", "name": "wind"}]},
+        ],
+        "tools": [
+            {"type": "namespace", "name": "sea", "tools": [{"type": "function"} | FUNCTION]},
+            {"type": "custom", "name": "patch", "format": {"type": "grammar", "definition": "a"}},
+            {"type": "web_search"},
+        ],
+        "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "web_search"}]},
+        "text": {"format": {"type": "json_schema", "schema": SCHEMA}},
+        "reasoning": {"effort": "low"},
+        "include": ["reasoning.encrypted_content"],
+    },
+    "messages": SAMPLING
+    | {
+        "max_tokens": 100,
+        "system": [{"type": "text", "text": "x-anthropic-billing-header: 1\nBe brief."}],
+        "messages": [
+            {
+                "role": "user",
+                "content": [{"type": "document", "source": {"type": "text", "data": "a"}}],
+            },
+            {
+                "role": "assistant",
+                "content": [
+                    {"type": "thinking", "thinking": "", "signature": "thought.v1.SG0="},
+                    {"type": "tool_use", "id": "c", "name": "tide", "input": {"port": "Cork"}},
+                ],
+            },
+            {
+                "role": "user",
+                "content": [{"type": "tool_result", "tool_use_id": "c", "content": [TEXT]}],
+            },
+            {"role": "assistant", "content": "It is"},
+        ],
+        "tools": [{"name": "tide", "input_schema": SCHEMA}, {"type": "web_search_20250305"}],
+        "tool_choice": {"type": "auto", "name": "tide"},
+        "thinking": {"type": "adaptive", "display": "omitted"},
+        "output_config": {"format": {"type": "json_schema", "schema": SCHEMA}},
+    },
+}
+
+# What a seed cannot hold and stay valid, for mutations to put in.
+SPARE = {
+    "tools": [MCP, {"type": "mcp_toolset", "mcp_server_name": "s", "configs": {"t": {}}}],
+    "mcp_servers": [{"name": "s", "tool_configuration": {"allowed_tools": ["t"]}}],
+    "tool_choice": NAMED,
+    "input": [
+        {"type": "item_reference", "id": f"msg_{'0' * 32}_0"},
+        {"type": "mcp_approval_request", "id": "a"},
+        {"type": "mcp_approval_response", "approval_request_id": "a", "approve": True},
+    ],
+    "content": [
+        {"type": "input_image", "image_url": "data:,"},
+        {"type": "image", "source": {"type": "base64", "data": ""}},
+        {"type": "search_result", "title": "", "source": "", "content": [TEXT]},
+    ],
+    "prompt": [[1, 2], [3]],
+    "previous_response_id": f"resp_{'0' * 32}",
+    "structured_outputs": {"regex": "a+", "choice": ["a"], "grammar": 'root ::= "a"'},
+    "response_format": {"type": "structural_tag", "format": {"type": "any_text"}},
+    "schema": {"allOf": [PORT, {"maxLength": 3}], "oneOf": [{"format": "date"}], "not": {}},
+    "odd": [None, True, -1, 0.5, 2**31, 2**70, 1e308, "", "\0", "<|im_end|>", "[" * 5000, "#", []],
+    "words": ["required", "none", "any", "tool", "developer", "json_object", "disabled", "null"],
+}
