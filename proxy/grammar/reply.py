@@ -16,6 +16,7 @@ from proxy.grammar.wanted import Start
 _SLOTS = {"index": "[0-9]{1,4}", "id": "[A-Za-z0-9]{9}", "word": "[a-z]{1,16}"}
 _SLOT = re.compile(r"\{(index|id|word)\}")
 _LINES = tags.regex(r"\n{0,2}")
+_INDENT = tags.regex(r"\n {0,4}")
 
 
 class Reply:
@@ -35,7 +36,9 @@ class Reply:
         thought = tags.sequence(words, tags.either(reasoning.closers), between or _LINES)
         if self._start == "open":
             return tags.sequence(thought, body)
-        return tags.sequence(tags.optional(tags.either(reasoning.openers), thought), body)
+        # GLM starts a new line first. Were that left to `body`, it would never think.
+        opener = tags.sequence("" if between else _LINES, tags.either(reasoning.openers))
+        return tags.sequence(tags.optional(opener, thought), body)
 
     def answer(self, content: Piece) -> Piece:
         return tags.sequence(tags.optional(self._opening()), content, self._closing())
@@ -46,11 +49,16 @@ class Reply:
         closer = tool.tail + tool.block[1] if self._wrapper.between else ""
         one = []
         for name, piece in arguments.items():
-            before, after = tool.frame(name, None)
-            one.append(tags.sequence(*_slotted(before), piece, after.removesuffix(closer)))
-        run = tags.separated(tags.either(one), closer + tool.separator, 1, most)
+            before = tags.either(_slotted(form.frame(name, None)[0]) for form in _heads(tool))
+            one.append(tags.sequence(before, piece, tool.frame(name)[1].removesuffix(closer)))
+        separator: Piece = closer + tool.separator
+        line: Piece = ""
+        if tool.listed and tool.envelope:  # Cohere puts each call of the list on its own line.
+            separator = tags.either([separator, tags.sequence(tool.separator.strip(), _INDENT)])
+            line = tags.optional(_INDENT)
+        run = tags.separated(tags.either(one), separator, 1, most)
         return tags.either(
-            tags.sequence(form.opening, run, tags.optional(closer), form.closing)
+            tags.sequence(form.opening, line, run, line, tags.optional(closer), form.closing)
             for form in _spellings(tool)
         )
 
@@ -87,7 +95,7 @@ class Reply:
     def _either(self, usual: str) -> Piece:
         """A wrapper does not say which of its other spellings open and which close."""
         spellings = filter(None, (usual, *self._wrapper.others))
-        return usual and tags.either(tags.sequence(*_slotted(text)) for text in spellings)
+        return usual and tags.either(map(_slotted, spellings))
 
 
 def call_starts(tool: ToolFormat, names: list[str]) -> list[str]:
@@ -109,6 +117,12 @@ def _spellings(tool: ToolFormat) -> list[ToolFormat]:
     return [tool, *(replace(tool, section=variant.section) for variant in framed)]
 
 
-def _slotted(template: str) -> list[Piece]:
-    parts = _SLOT.split(template)
-    return [tags.regex(_SLOTS[part]) if at % 2 else part for at, part in enumerate(parts)]
+def _heads(tool: ToolFormat) -> list[ToolFormat]:
+    """Some of a family's models write an id beside the name, as Mistral Small 3.2 does."""
+    alike = (x for x in tool.variants if x.section == tool.section)
+    return [tool, *(x for x in alike if "{name}" in x.head and "{id}" in x.head)]
+
+
+def _slotted(template: str) -> Piece:
+    parts = enumerate(_SLOT.split(template))
+    return tags.sequence(*(tags.regex(_SLOTS[part]) if at % 2 else part for at, part in parts))

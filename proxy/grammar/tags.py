@@ -43,7 +43,7 @@ def repeat(piece: Piece, least: int = 0, most: int | None = None) -> Piece:
     return {"type": "repeat", "min": least, "max": most or -1, "content": sequence(piece)}
 
 
-def separated(piece: Piece, separator: str, least: int = 1, most: int | None = None) -> Piece:
+def separated(piece: Piece, separator: Piece, least: int = 1, most: int | None = None) -> Piece:
     if most == 0:
         return ""
     rest = repeat(sequence(separator, piece), max(least - 1, 0), most and most - 1)

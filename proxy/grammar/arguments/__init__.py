@@ -24,8 +24,15 @@ def arguments(tool: ToolFormat, schema: Fitted) -> tags.Piece:
     match tool.syntax:
         case ParameterSyntax() as syntax:
             return tags.either(parameters(syntax, schema, node) for node in roots(schema))
-        case PythonSyntax() | GemmaSyntax() as syntax:
-            return tags.either(map(Literals(syntax, schema).arguments, roots(schema)))
+        case PythonSyntax() as syntax:
+            return tags.either(map(Literals(syntax, schema, sort=False).arguments, roots(schema)))
+        case GemmaSyntax() as syntax:
+            # Gemma's template sorts keys. A model held to another order would have to skip some.
+            declared, ordered = (
+                tags.either(map(Literals(syntax, schema, sort).arguments, roots(schema)))
+                for sort in (False, True)
+            )
+            return declared if declared == ordered else tags.either([declared, ordered])
         case ElementSyntax() as syntax:
             elements, closer = Elements(syntax, schema), (tool.tail + tool.block[1]) or tool.closing
             return tags.either(elements.members(node, closer) for node in roots(schema))

@@ -40,8 +40,10 @@ key ::= {key} ":"
 
 
 class Literals:
-    def __init__(self, syntax: PythonSyntax | GemmaSyntax, schema: Fitted) -> None:
+    def __init__(self, syntax: PythonSyntax | GemmaSyntax, schema: Fitted, sort: bool) -> None:
+        """`sort` puts keys in alphabetical order, in place of the schema's."""
         self._schema = schema
+        self._sort = sort
         self._keywords = isinstance(syntax, PythonSyntax) and syntax.keywords
         self._gemma = syntax if isinstance(syntax, GemmaSyntax) else None
         self._comma = "," if self._gemma else ", "
@@ -61,9 +63,10 @@ class Literals:
         def member(key: Piece, value: Node) -> Json:
             return tags.sequence(key, colon, self._value(value, depth + 1))
 
+        declared = node.get("properties", {})
         members = {
-            name: member(tags.either([repr(name), dump(name)]) if marks[0] else name, value)
-            for name, value in node.get("properties", {}).items()
+            key: member(tags.either([repr(key), dump(key)]) if marks[0] else key, declared[key])
+            for key in (sorted(declared, key=str.lower) if self._sort else declared)
         }
         more: Piece = ""
         if others := undeclared(node, r"[^'\"\\\n]*" if marks[0] else any_key):
