@@ -14,9 +14,13 @@ from proxy.grammar.cache import Cache
 from proxy.grammar.schema import MAX_BYTES, Node, SchemaError, deeper_than, export, levels, read
 
 TRUNCATED = "not valid JSON: it ends too soon"
+_UNEXPLAINED = "the value does not fit the schema"
 _MAX_NESTING = 64
 _MAX_MESSAGE = 300
 _FUEL = 500_000
+_MAX_TRIALS = 10_000_000
+"""Branches times values. Explaining a failed trial costs 500 times as much as making it."""
+_BRANCHING = ("anyOf", "oneOf", "allOf", "required")
 _PATTERNS = jsonschema_rs.FancyRegexOptions(backtrack_limit=20_000, size_limit=2 * 1024 * 1024)
 
 
@@ -42,9 +46,13 @@ class _Validator:
             body = schema.defs[pointer]
             return {"if": {"toll": 10 + sum(map(len, levels(body)))}, "then": body}
 
+        document = export(schema.root, metered)
+        nodes = (node for level in levels(document) for node in level if isinstance(node, dict))
+        lists = (node.get(key) for node in nodes for key in _BRANCHING)
+        self._branches = sum(len(x) for x in lists if isinstance(x, list))
         try:
             self._native = jsonschema_rs.Draft202012Validator(
-                export(schema.root, metered),
+                document,
                 validate_formats=formats,
                 pattern_options=_PATTERNS,
                 keywords={"toll": Toll},
@@ -58,9 +66,12 @@ class _Validator:
         return [value for value in values if self._native.is_valid(value) or self._fuel < 0]
 
     def violation(self, value: Any) -> str | None:
-        self._fuel = _FUEL
-        if self._native.is_valid(value) or self._fuel < 0:
+        size = 1 + sum(len(held) for level in levels(value) for held in level)
+        self._fuel, trials = _FUEL, self._branches * size
+        if trials > _MAX_TRIALS or self._native.is_valid(value) or self._fuel < 0:
             return None
+        if trials > _MAX_TRIALS // 500:
+            return _UNEXPLAINED
         self._fuel = _FUEL // 10
         try:
             self._native.validate(value)
@@ -69,7 +80,7 @@ class _Validator:
                 return None
             if self._fuel >= 0:
                 return _describe(error)
-        return "the value does not fit the schema"
+        return _UNEXPLAINED
 
 
 _validators: Cache[_Validator | str] = Cache("validators")

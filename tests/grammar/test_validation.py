@@ -90,3 +90,10 @@ def test_exponential_schemas_and_patterns_end():
     text = json.dumps("a" * 60 + "b")
     assert "does not match" in violation({"pattern": "^(a+)+$"}, text)
     assert violation({"pattern": r"^(?=a)(a+)+\1$"}, text) is None
+
+
+def test_wide_schemas_on_long_values_end():
+    wide = {"anyOf": [{"items": {"minimum": 2 + at}} for at in range(1000)]}
+    assert "minimum" in violation(wide, "[1]")
+    assert violation(wide, json.dumps([1] * 5000)) == "the value does not fit the schema"
+    assert violation(wide, json.dumps([1] * 50_000)) is None, "it takes too long to decide"
