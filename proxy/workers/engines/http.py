@@ -10,6 +10,7 @@ import re
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import aiohttp
@@ -87,10 +88,17 @@ class HttpTransport:
         self, method: str, path: str, data: bytes | None, headers: Mapping[str, str]
     ) -> aiohttp.ClientResponse:
         url = self._base + (path.removeprefix("/v1") if self._versioned else path)
+        send = partial(
+            self._session.request, method, url, data=data, headers=headers, **self._options
+        )
         try:
-            response = await self._session.request(
-                method, url, data=data, headers=headers, **self._options
-            )
+            try:
+                response = await send()
+            except aiohttp.ClientConnectorError:
+                raise
+            except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
+                # A server may close an idle connection just as a request is written to it.
+                response = await send()
         except _FAULTS as error:
             raise Unavailable(f"The worker cannot be reached: {_cause(error)}") from None
         if response.status < 300:

@@ -26,7 +26,8 @@ _OPTIONS = {
     # A long error message travels in the trailers.
     "grpc.max_metadata_size": 1 << 20,
     "grpc.enable_http_proxy": 0,
-    "grpc.enable_retries": 0,
+    # With no policy, this resends only a call that the server never saw, as after a GOAWAY.
+    "grpc.enable_retries": 1,
     "grpc.service_config_disable_resolution": 1,
     # The default back-off grows to two minutes, and channels would share it.
     "grpc.initial_reconnect_backoff_ms": 100,

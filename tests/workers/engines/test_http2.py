@@ -14,8 +14,6 @@ from proxy.workers.engines.endpoint import Endpoint
 from proxy.workers.engines.rpc import GrpcTransport
 
 both = pytest.mark.parametrize("reader", ["grpcio", "lean"])
-# grpcio reads no padding, and leaves a refused call to the pool's retry.
-lean = pytest.mark.parametrize("reader", ["lean"])
 
 
 @asynccontextmanager
@@ -79,8 +77,7 @@ async def test_an_unread_stream_holds_back_its_worker_and_no_other(reader):
         assert len(await answers(stalled)) == 2999
 
 
-@lean
-async def test_calls_wait_for_the_servers_limit_on_streams(reader):
+async def test_calls_wait_for_the_servers_limit_on_streams():
     active = set()
 
     async def count(request, _):
@@ -89,7 +86,7 @@ async def test_calls_wait_for_the_servers_limit_on_streams(reader):
         yield b"%d" % len(active)
         active.remove(request)
 
-    async with serving(reader, count, max_concurrent_streams=2) as call:
+    async with serving("lean", count, max_concurrent_streams=2) as call:
         calls = [call(b"%d" % n) for n in range(12)]
         calls.pop().cancel()
         assert {each for [each] in await asyncio.gather(*map(answers, calls))} <= {b"1", b"2"}
@@ -207,8 +204,9 @@ async def test_a_load_balancers_own_error_page(reader):
             await answers(call())
 
 
-@pytest.mark.parametrize("refusal", ["reset", "goaway"])
-@lean
+@pytest.mark.parametrize(
+    ("reader", "refusal"), [("lean", "reset"), ("lean", "goaway"), ("grpcio", "goaway")]
+)
 async def test_a_call_that_was_not_processed_is_sent_again_once(reader, refusal):
     verdicts = [False, True, False, False]
 
@@ -217,14 +215,16 @@ async def test_a_call_that_was_not_processed_is_sent_again_once(reader, refusal)
             return None
         stream = got.stream_id
         if verdicts.pop(0):
-            padded = frame.DataFrame(stream, got.data, flags=["PADDED"], pad_length=9)
-            return answer(stream, padded)
+            # grpcio reads no padding.
+            padding = {"flags": ["PADDED"], "pad_length": 9} if reader == "lean" else {}
+            return answer(stream, frame.DataFrame(stream, got.data, **padding))
         if refusal == "reset":
             return [frame.RstStreamFrame(stream, error_code=7)]
         return [frame.GoAwayFrame(last_stream_id=max(stream - 2, 0))]
 
     async with framing(reader, respond) as call:
         assert await answers(call(b"again")) == [b"again"]
-        with pytest.raises(Unavailable, match="turned the call away"):
+        words = "turned the call away" if reader == "lean" else None
+        with pytest.raises(Unavailable, match=words):
             await answers(call())
     assert verdicts == []

@@ -206,6 +206,24 @@ async def serving(folder, handler, path=""):
             await transport.aclose()
 
 
+async def test_a_request_that_meets_a_closing_connection_is_sent_again_once(folder):
+    closes = [False, True, False, True, True]
+
+    async def handler(http):
+        if closes.pop(0):
+            http.transport.close()
+        return web.Response(text="data: ok\n\n")
+
+    async with serving(folder, handler) as transport:
+        for _ in range(2):
+            events = await transport.stream("/", {}, {})
+            assert await events.read() == b"ok"
+            await events.drain()
+        with pytest.raises(Unavailable):
+            await transport.stream("/", {}, {})
+    assert closes == []
+
+
 async def events_of(folder, *pieces):
     async def handler(http):
         response = web.StreamResponse()
