@@ -51,6 +51,8 @@ _KEYWORDS = {
 _LABELS = frozenset(["path", "file-path", "directory-path", "binary", "password"])
 """pydantic's formats for strings that may be anything."""
 _UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-V[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
+_DECIMAL = r"^(?!^[-+.]*$)[+-]?0*"
+"""How the pattern starts that some versions of pydantic write for a `Decimal` in a string."""
 _URL_LENGTH = 2083
 """pydantic bounds every URL by this, which no real value of any format comes near."""
 _INT64 = 2**63 - 1024
@@ -160,7 +162,7 @@ class Fitted:
         node = without(node, "then", "else")
         for key in ("anyOf", "oneOf"):
             if key in node:
-                branches = [all_of(without(node, key), branch) for branch in node[key]]
+                branches = [all_of(without(node, key), branch) for branch in _usable(node[key])]
                 if key == "oneOf" and len(branches) > 1:
                     branches = self._exclusive(branches, path)
                 return any_of(self._fit(b, f"{path}/{key}/{at}") for at, b in enumerate(branches))
@@ -375,6 +377,15 @@ class Fitted:
                 node["additionalProperties"] = True
             else:
                 node["patternProperties"] = {patterns.anchored(pattern): value}
+
+
+def _usable(branches: list[Node]) -> list[Node]:
+    """A `Decimal` is a number or a string with lookahead, and the number can say it all."""
+    nodes = [branch if isinstance(branch, dict) else {} for branch in branches]
+    if not any(node.get("type") == "number" for node in nodes):
+        return branches
+    spelled = [node for node in nodes if node.get("pattern", "").startswith(_DECIMAL)]
+    return [False if branch in spelled else branch for branch in branches]
 
 
 def _whole_bounds(node: Json) -> None:

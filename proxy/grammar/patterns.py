@@ -6,7 +6,13 @@ _TOKEN = re.compile(r"\\.|\[\^?(?:\\.|[^\]\\])*+\]?|\(\?<?[=!]|\(\?P=|\(\?[a-z]+
 _IRREGULAR = re.compile(r"\(\?.*[=!]|\\[1-9bBkAzZG]|\x00")
 _UNICODE_CLASS = re.compile(r"(?<!\\)(?:\\\\)*+\\[pP]")
 _BREAKS_JSON = re.compile(r'["\n\r\t]|\\["\\nrt]|\(\?[a-z]+\)')
+_FALSE_RANGE = re.compile(r"(?<!\\)((?:\\\\)*+\\[dswDSW])-")
 _ANYTHING = r'[^"\\\n]*'
+
+
+def portable(pattern: str) -> str:
+    r"""JavaScript takes the hyphen in `[\w-.]` for itself, where others see a bad range."""
+    return _FALSE_RANGE.sub(r"\1\\-", pattern)
 
 
 def obstacle(pattern: str, *, unicode_classes: bool, in_json: bool = False) -> str | None:

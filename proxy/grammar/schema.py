@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 from urllib.parse import unquote
 
 from proxy.core.request import Json
+from proxy.grammar.patterns import portable
 
 Node: TypeAlias = Json | bool
 
@@ -241,6 +242,11 @@ def _modern(given: Json) -> Json:
             node[key] = int(value)
     if node.get("uniqueItems") is False:
         del node["uniqueItems"]
+    if isinstance(pattern := node.get("pattern"), str):
+        node["pattern"] = portable(pattern)
+        # zod's pattern says whether a time has seconds and an offset, which the format demands.
+        if node.get("format") in ("time", "date-time") and pattern[:1] + pattern[-1:] == "^$":
+            del node["format"]
     # Serializers of typed languages write null for what is unset.
     return {key: value for key, value in node.items() if value is not None or key == "const"}
 

@@ -74,6 +74,7 @@ ZOD = obj(
     pair={"type": "array", "items": [INT, {"type": ["boolean", "null"]}], "minItems": 2},
 ) | {"$schema": "http://json-schema.org/draft-07/schema#", "additionalProperties": False}
 TREE = {"properties": {"next": {"type": "object", "anyOf": [{"$ref": "#"}, obj(end=INT)]}}}
+DECIMAL = r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,3}|(?=[\d.]{1,6}0*$)\d{0,3}\.\d{0,2}0*$)"
 SHUT = {"additionalProperties": False}
 
 ENFORCED = [
@@ -105,6 +106,8 @@ ENFORCED = [
     ({"minimum": 1, "maximum": 2}, 1.5, 3),
     ({"pattern": "^https://"}, "https://a.b", "ftp://a"),
     ({"pattern": "^a$|b"}, "xbx", "ax"),
+    ({"pattern": r"^[\w-.]{1,4}\d-$"}, "a-b.1-", "a/1-"),
+    ({"anyOf": [{"type": "number"}, {**STR, "pattern": DECIMAL}, {"type": "null"}]}, 1.25, "+"),
     ({"type": "integer", "format": "int32", "pattern": "(?=a)"}, 1, "a"),
 ]
 

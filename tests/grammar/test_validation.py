@@ -33,6 +33,7 @@ ORDER = {
         (None, "[]", "not a JSON object"),
         ({"minimum": 1, "exclusiveMinimum": True}, "1", "minimum of 1"),
         ({"items": [{"type": "string"}], "additionalItems": False}, '["a", 1]', "at [1]"),
+        ({"pattern": r"^[\w-.]+$"}, '"a/b"', "does not match"),
         ({"type": "string", "nullable": True}, "null", None),
         ({"dependencies": {"a": ["b"]}}, '{"a": 1}', '"b" is a required property'),
         ({"$id": "T", "type": "array", "items": {"$ref": "T"}}, "[[1]]", "at [0][0]"),
@@ -54,6 +55,13 @@ def test_a_long_value_is_shortened_and_the_reason_kept():
 def test_formats_bind_only_when_asked():
     assert violation({"format": "date"}, '"2026-02-30"') is None
     assert "date" in violation({"format": "date"}, '"2026-02-30"', formats=True)
+
+
+def test_zods_pattern_says_what_a_time_is():
+    time = {"format": "time", "pattern": r"^\d\d:\d\d(?::\d\d)?$"}
+    assert violation(time, '"12:30"', formats=True) is None
+    assert "does not match" in violation(time, '"noon"', formats=True)
+    assert "time" in violation(time | {"pattern": "^12"}, '"12:30"', formats=True)
 
 
 @pytest.mark.parametrize(
