@@ -15,7 +15,7 @@ from typing import Protocol
 import structlog
 
 from proxy.config.models import ModelSettings
-from proxy.core.errors import ConfigError, ProxyError
+from proxy.core.errors import ConfigError, Overloaded, ProxyError
 from proxy.telemetry.metrics import WORKER_ACTIVE, WORKER_HEALTHY
 from proxy.workers import engines
 from proxy.workers.adapter import Adapter, WorkerInfo
@@ -150,7 +150,8 @@ class Worker:
                 return None
             return f"no answer to a health check in {limit:g} s (health_timeout)"
         except (ProxyError, ConfigError) as error:
-            return str(error)
+            # A full queue or a rate limit turns checks away too, and only a live worker has one.
+            return None if isinstance(error, Overloaded) and self.error is None else str(error)
         except Exception as error:
             # Whatever answers at that address, the checks must go on.
             log.debug("health check raised", worker=self.key, exc_info=True)

@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import get_args
 
 from proxy.config.models import ModelSettings
-from proxy.core.errors import InvalidRequest, Overloaded
+from proxy.core.errors import InvalidRequest
 from proxy.core.request import GrammarKind, Json
 from proxy.workers.adapter import Chunks, Job, WorkerInfo
 from proxy.workers.engines.endpoint import NoSuchRoute
@@ -44,9 +43,7 @@ class ChatAdapter:
         )
 
     async def check(self) -> None:
-        # A rate limit is an answer too.
-        with suppress(Overloaded):
-            await self._models()
+        await self._models()
 
     async def fetch_tokenizer(self, folder: Path) -> bool:
         return False

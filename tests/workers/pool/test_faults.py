@@ -250,19 +250,29 @@ async def test_waiting_in_the_queue_has_a_deadline(folder, one):
 
 
 class SlowToCheck(ScriptedWorker):
-    stalled = False
+    stalled = busy = False
     missed = 0
 
     def handlers(self):
         handlers, name = super().handlers(), "vllm.grpc.engine.VllmEngine/HealthCheck"
 
         async def check(*arguments):
+            if self.busy:
+                self.missed += 1
+                raise Failure(429, "Concurrent RPC limit exceeded!")
             if self.stalled:
                 self.missed += 1
                 await asyncio.Event().wait()
             return await handlers[name](*arguments)
 
         return handlers | {name: check}
+
+
+async def test_a_worker_too_busy_for_its_checks_stays(folder):
+    async with SlowToCheck(folder) as worker, rig(folder, worker) as stage:
+        worker.busy = True
+        await until(lambda: worker.missed > 2)
+        assert await stage.up() == [True]
 
 
 async def test_output_makes_up_for_a_check_that_times_out(folder):
