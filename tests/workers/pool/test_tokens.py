@@ -1,13 +1,17 @@
 """The token stage: what a worker is sent, and what its ids become."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
+from proxy.config.models import ModelSettings
 from proxy.core.errors import InvalidRequest
 from proxy.core.events import Finish, Logprobs, Span, Started, TextDelta, ThoughtDelta, Usage
 from proxy.core.request import Prompt, Tool
+from proxy.formats import Formats, OpaqueFormat
 from proxy.testing import Reply, ScriptedWorker, write_model
+from proxy.workers import TokenStage
 from tests.workers.engines.grpc_servers import SglangGrpc
 from tests.workers.pool.rig import content, drain, rig, spelled
 
@@ -135,6 +139,23 @@ async def test_special_tokens_show_only_when_they_are_markers(tmp_path):
     async with ScriptedWorker(folder, text) as worker, rig(folder, worker) as stage:
         events = await stage.run()
     assert (spelled(events), content(events)) == ("<think>a</think>bc", "bc")
+
+
+async def test_a_plugin_may_ask_for_every_special_token(folder, one):
+    class Parser:
+        def feed(self, text):
+            return [TextDelta(text)]
+
+        def finish(self, *_):
+            return []
+
+    one.queue("a<|im_start|>b")
+    plugin = OpaqueFormat(name="x", parser=lambda _: Parser(), special_tokens=True)
+    async with rig(folder, one) as made:
+        model = replace(made.model, formats=Formats(plugin))
+        settings = ModelSettings(name="m", workers=[one.url])
+        made.stage = TokenStage(made.pool, model, await made.pool.info(), settings)
+        assert content(await made.run(request=TOOLS)) == "a<|im_start|>b"
 
 
 async def test_a_completion_is_not_parsed(stage, one):
