@@ -36,6 +36,8 @@ _MAX_HEADERS = 1 << 20
 _HEAD = struct.Struct(">IBI")  # The length and the type share the first word.
 _WORD = struct.Struct(">I")
 _PREFIX = struct.Struct(">BI")
+_NO_TABLE = b"\x20"
+"""Sets HPACK's table size to 0. A server that lowers its limit demands this (RFC 7541, 4.2)."""
 _CLOSED = "The connection to the worker was closed."
 
 
@@ -60,7 +62,8 @@ class Channel:
         self.connections: set[_Connection] = set()
         self._current: _Connection | None = None
         self._closed = False
-        self._headers = _literals(
+        self.tls = endpoint.tls_context("h2") if endpoint.tls else None
+        self._headers = _NO_TABLE + _literals(
             {":method": "POST", ":scheme": "https" if endpoint.tls else "http"}
         )
         self._common = _literals(
@@ -201,7 +204,7 @@ class _Connection(asyncio.Protocol):
                         lambda: self,
                         endpoint.address or endpoint.host,
                         endpoint.port,
-                        ssl=endpoint.tls_context("h2") if endpoint.tls else None,
+                        ssl=self._channel.tls,
                         server_hostname=endpoint.host if endpoint.tls else None,
                     )
                 await self._greeted.wait()
@@ -327,9 +330,9 @@ class _Connection(asyncio.Protocol):
         if kind in (_HEADERS, _CONTINUATION):
             self._on_headers(kind, flags, call, payload)
         elif kind == _RESET and call:
+            code = _WORD.unpack(payload)[0]
             self._sending.pop(stream, None)
             self.release(call, reset=False)
-            code = _WORD.unpack(payload)[0]
             if code == _REFUSED:
                 self._resend(call)
             else:

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import asynccontextmanager
+from types import SimpleNamespace
 
 import grpc
 import hpack
@@ -178,10 +179,11 @@ async def test_a_ping_is_answered_and_frames_may_be_cut_anywhere(reader):
     [
         [frame.RstStreamFrame(1, error_code=2)],
         [frame.RstStreamFrame(1, error_code=0)],
+        [SimpleNamespace(serialize=lambda: bytes.fromhex("000001 03 00 00000001 02"))],
         [frame.DataFrame(1, b"", flags=["END_STREAM"])],
         [headers(1, {"grpc-status": "13", "grpc-message": "out%20of%20memory"}, "END_STREAM")],
     ],
-    ids=["reset", "quiet reset", "no trailers", "status"],
+    ids=["reset", "quiet reset", "short reset", "no trailers", "status"],
 )
 @both
 async def test_a_stream_that_ends_badly_is_an_error(reader, ending):
@@ -192,6 +194,20 @@ async def test_a_stream_that_ends_badly_is_an_error(reader, ending):
         with pytest.raises((Unavailable, WorkerFailed)) as failure:
             await answers(call())
     assert "%20" not in failure.value.message
+
+
+async def test_a_server_may_allow_no_header_table():
+    decoder, paths = hpack.Decoder(), []
+    decoder.max_allowed_table_size = 0
+
+    def respond(got):
+        if isinstance(got, frame.HeadersFrame):
+            paths.append(dict(decoder.decode(got.data))[":path"])
+        return answer(1) * ends_request(got)
+
+    async with framing("lean", respond) as call, asyncio.timeout(30):
+        assert await answers(call()) == []
+    assert paths == ["/Test/Run"]
 
 
 @both
