@@ -55,6 +55,7 @@ _DECIMAL = r"^(?!^[-+.]*$)[+-]?0*"
 """How the pattern starts that some versions of pydantic write for a `Decimal` in a string."""
 _URL_LENGTH = 2083
 """pydantic bounds every URL by this, which no real value of any format comes near."""
+_LINE_LENGTH = 256
 _INT64 = 2**63 - 1024
 
 
@@ -280,7 +281,8 @@ class Fitted:
         if "format" in node and least <= 1 and most >= _URL_LENGTH:
             return without(node, *_LENGTHS)
         # In xgrammar a string with a length can hold no escape, so no quote and no line break.
-        if not full and (not self._strict or node.keys() & {"pattern", "format"}):
+        prose = not self._strict and most > _LINE_LENGTH
+        if not full and (prose or node.keys() & {"pattern", "format"}):
             for key in _LENGTHS:
                 self._drop(node, key, path, " beside `pattern` or `format`")
         return node

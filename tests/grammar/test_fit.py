@@ -176,8 +176,12 @@ def test_what_would_be_ignored_is_refused_when_strict_and_else_loosened(keyword,
     assert not grammar.accepts(json.dumps({"x": {"y": good}, "n": "1"}, ensure_ascii=False))
 
 
-def test_a_loose_string_keeps_its_line_breaks_and_quotes():
-    assert oracle({**STR, "minLength": 1}, strict=False).accepts(json.dumps('a\n"b"'))
+def test_a_loose_string_keeps_its_line_breaks_and_quotes_unless_it_must_be_short():
+    for lengths in ({"minLength": 1}, {"maxLength": 4000}):
+        assert oracle(STR | lengths, strict=False).accepts(json.dumps('a\n"b"'))
+    short = oracle({**STR, "maxLength": 3}, strict=False)
+    assert short.accepts('"abc"')
+    assert not short.accepts('"abcd"')
 
 
 def test_names_and_values_that_look_like_keywords_are_left_alone():
