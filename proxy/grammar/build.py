@@ -19,7 +19,15 @@ from proxy.grammar.arguments import arguments, expressible
 from proxy.grammar.backends import BACKENDS, BASIC, GUIDANCE, OUTLINES, XGRAMMAR
 from proxy.grammar.fit import Budget, Fitted
 from proxy.grammar.reply import Reply, call_starts
-from proxy.grammar.schema import MAX_BYTES, MAX_VALUES, SchemaError, deeper_than, levels, read
+from proxy.grammar.schema import (
+    MAX_BYTES,
+    MAX_VALUES,
+    Schema,
+    SchemaError,
+    deeper_than,
+    levels,
+    read,
+)
 from proxy.grammar.tags import Piece
 from proxy.grammar.validation import unusable
 from proxy.grammar.wanted import Callee, Wanted
@@ -235,7 +243,9 @@ def screen(wanted: Wanted) -> None:
         return
     if answer.kind == "json_schema":
         with _blaming(answer):
-            _screen_schema(answer.value, answer.strict)
+            # Loosening is for agents' tools. A broken schema for an answer is the caller's slip.
+            if faults := _screen_schema(answer.value, answer.strict).faults:
+                raise SchemaError(faults[0])
     elif answer.kind == "choice" and not 0 < len(answer.value) <= MAX_VALUES:
         raise refusal(f"Give between 1 and {MAX_VALUES} choices", answer.param)
     elif answer.kind in ("regex", "grammar") and not 0 < len(answer.value) <= MAX_TEXT:
@@ -244,12 +254,12 @@ def screen(wanted: Wanted) -> None:
         raise refusal(f"The tag nests more than {_MAX_TAG_DEPTH} levels deep", answer.param)
 
 
-def _screen_schema(schema: Json, strict: bool) -> None:
+def _screen_schema(schema: Json, strict: bool) -> Schema:
     if len(msgspec.json.encode(schema)) > MAX_BYTES:
         raise SchemaError(f"is larger than {MAX_BYTES} bytes")
-    read(schema)
     if strict and (fault := unusable(schema)):
         raise SchemaError(fault)
+    return read(schema)
 
 
 def _grammar(kind: GrammarKind, value: Json, wanted: Wanted, as_json: bool) -> Grammar:

@@ -138,6 +138,8 @@ async def test_what_cannot_be_enforced_is_refused_before_a_worker_is_asked(model
         ({"tools": [strict(unique)]}, "tool 'go' uses `uniqueItems` at #/properties/ids"),
         ({"response_format": tag}, "at /format/json_schema uses `uniqueItems`"),
         ({"response_format": answer({"$ref": "other.json"})}, "is not local"),
+        ({"response_format": answer({"$ref": "other.json"}, strict=False)}, "is not local"),
+        ({"response_format": answer({"type": "str"}, strict=False)}, "unusable `type` at #"),
         ({"response_format": answer({"$ref": "#"}, strict=False)}, "leads back to itself"),
         ({"response_format": answer({"pattern": "("})}, "is not valid"),
         ({"response_format": answer(large)}, "larger than"),
