@@ -5,7 +5,7 @@ proxy does for a token, and so do the state machines of the HTTP/2 libraries. So
 here; only header compression is left to a library.
 
 A stream's window reopens only once its messages have been read, so a slow reader holds its worker
-back. A call that the server did not process is sent again once, on a new connection if need be.
+back. A call that the server did not process is sent again, on a new connection if need be.
 """
 
 from __future__ import annotations
@@ -33,6 +33,8 @@ _FRAME_SIZE = 16_384
 _DEFAULT_WINDOW = 65_535
 _LARGEST = 2**31 - 1
 _MAX_HEADERS = 1 << 20
+_PAUSES = (0, 0.005, 0.02, 0.08, 0.3)
+"""Before each resend. gRPC's servers refuse streams within their limit while they clear old ones."""
 _HEAD = struct.Struct(">IBI")  # The length and the type share the first word.
 _WORD = struct.Struct(">I")
 _PREFIX = struct.Struct(">BI")
@@ -77,7 +79,16 @@ class Channel:
         self.send(call)
         return call
 
+    def resend(self, call: Call) -> None:
+        call.connection = None
+        if call.request is None or (pause := next(call.pauses, None)) is None:
+            call.end(Unavailable("The worker turned the call away."))
+        else:
+            asyncio.get_running_loop().call_later(pause, self.send, call)
+
     def send(self, call: Call) -> None:
+        if call.request is None:
+            return  # It was cancelled during its pause.
         if self._closed:
             call.end(Unavailable(_CLOSED))
             return
@@ -97,7 +108,7 @@ class Call:
     def __init__(self, block: bytes, body: bytes) -> None:
         self.request: tuple[bytes, bytes] | None = block, body
         """Kept until the server answers, in case it must be sent again."""
-        self.resent = False
+        self.pauses = iter(_PAUSES)
         self.connection: _Connection | None = None
         self.id = 0
         self.unsent = memoryview(b"")
@@ -159,6 +170,7 @@ class Call:
     def _fail(self, error: ProxyError) -> None:
         if self.connection:
             self.connection.release(self, reset=True)
+        if not self._ended:
             self.end(error)
 
     def end(self, error: ProxyError | None) -> None:
@@ -334,7 +346,7 @@ class _Connection(asyncio.Protocol):
             self._sending.pop(stream, None)
             self.release(call, reset=False)
             if code == _REFUSED:
-                self._resend(call)
+                self._channel.resend(call)
             else:
                 call.end(Unavailable(f"The worker reset the stream (HTTP/2 error {code})."))
         elif kind == _SETTINGS and not flags & _ACK:
@@ -346,7 +358,7 @@ class _Connection(asyncio.Protocol):
             last = _WORD.unpack_from(payload)[0] & _LARGEST
             for unprocessed in [each for each in self._calls.values() if each.id > last]:
                 self.release(unprocessed, reset=False)
-                self._resend(unprocessed)
+                self._channel.resend(unprocessed)
             self._advance()
         elif kind == _WINDOW:
             increment = _WORD.unpack(payload)[0] & _LARGEST
@@ -392,13 +404,6 @@ class _Connection(asyncio.Protocol):
     def _finish(self, call: Call) -> None:
         self.release(call, reset=not self._block_ends_stream)
         call.end(self._channel.verdict(call.headers))
-
-    def _resend(self, call: Call) -> None:
-        if call.resent or call.request is None:
-            call.end(Unavailable("The worker turned the call away."))
-            return
-        call.resent = True
-        self._channel.send(call)
 
 
 def _unpadded(payload: bytes) -> bytes:

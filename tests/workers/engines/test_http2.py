@@ -88,7 +88,7 @@ async def test_calls_wait_for_the_servers_limit_on_streams():
         active.remove(request)
 
     async with serving("lean", count, max_concurrent_streams=2) as call:
-        calls = [call(b"%d" % n) for n in range(12)]
+        calls = [call(b"%d" % n) for n in range(40)]
         calls.pop().cancel()
         assert {each for [each] in await asyncio.gather(*map(answers, calls))} <= {b"1", b"2"}
 
@@ -223,8 +223,8 @@ async def test_a_load_balancers_own_error_page(reader):
 @pytest.mark.parametrize(
     ("reader", "refusal"), [("lean", "reset"), ("lean", "goaway"), ("grpcio", "goaway")]
 )
-async def test_a_call_that_was_not_processed_is_sent_again_once(reader, refusal):
-    verdicts = [False, True, False, False]
+async def test_a_call_that_was_not_processed_is_sent_again_but_not_for_ever(reader, refusal):
+    verdicts = [False, True, *[False] * (6 if reader == "lean" else 2)]
 
     def respond(got):
         if not ends_request(got):
