@@ -35,13 +35,15 @@ async def serve(settings: Settings, sock: socket.socket, *, supervised: bool = F
                 task.cancel()
         if supervised:
             loop.remove_reader(sys.stdin)
-        else:
-            # A second Ctrl-C does not wait for the drain.
-            loop.remove_signal_handler(signal.SIGINT)
-            signal.signal(signal.SIGINT, signal.SIG_DFL)
 
-    for number in signal.SIGTERM, signal.SIGINT:
-        loop.add_signal_handler(number, stop)
+    def interrupt() -> None:
+        stop()
+        # A second Ctrl-C does not wait for the drain.
+        loop.remove_signal_handler(signal.SIGINT)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    loop.add_signal_handler(signal.SIGTERM, stop)
+    loop.add_signal_handler(signal.SIGINT, interrupt)
     if supervised:
         loop.add_reader(sys.stdin, stop)
     with suppress(asyncio.CancelledError):

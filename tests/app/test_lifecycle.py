@@ -131,6 +131,7 @@ async def test_several_processes_report_one_sum_and_end_together(model, tmp_path
                 return not any(path.exists() and path.read_bytes() for path in states)
 
             assert len(left) == 2 and await eventually(gone)
+            await served.process.communicate()
 
 
 async def test_replicas_on_one_redis_continue_each_other(model, redis_server):  # noqa: F811
