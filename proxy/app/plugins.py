@@ -53,7 +53,10 @@ def _find(use: str, folder: Path) -> Any:
         installed = entry_points(group=GROUP)
         if use not in installed.names:
             known = ", ".join(sorted(installed.names)) or "none"
-            raise LookupError(f"no such entry point in {GROUP} (installed: {known})")
+            raise LookupError(
+                f"no such entry point in {GROUP} (installed: {known}); "
+                "a path is written package.module:Name or file.py:Name"
+            )
         return installed[use].load()
     if not module.endswith(".py"):
         return pkgutil.resolve_name(use)

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
+from io import TextIOWrapper
 from pathlib import Path
 
 from proxy.core.errors import ConfigError
@@ -21,6 +22,8 @@ A variable such as PROXY_SERVER__PORT=9000 overrides a key of the file."""
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     options = _parser().parse_args(argv)
+    if isinstance(sys.stdout, TextIOWrapper):  # A prompt may hold what the locale cannot show.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if options.command == "demo":
             from proxy.cli import demo

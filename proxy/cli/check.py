@@ -61,8 +61,10 @@ async def _model(served: ServedModel) -> AsyncIterator[_Finding]:
     else:
         if served.formats:
             found, model = describe_formats(served.formats), served.model
-            reasons = [model.tool_reason, model.reasoning_reason] if model else []
-            yield subject, "\n        ".join([found, *reasons]), None
+            if model:
+                found += f"\n        tool_format: {model.tool_reason}"
+                found += f"\n        reasoning_format: {model.reasoning_reason}"
+            yield subject, found, None
         elif served.ready:
             yield subject, "the upstream renders and parses", None
 

@@ -6,6 +6,7 @@ A message never repeats a value, since values may be secrets.
 import os
 import re
 import tomllib
+import unicodedata
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
 from pathlib import Path
@@ -21,10 +22,17 @@ from proxy.core.errors import ConfigError
 
 
 def read_file(path: Path) -> dict[str, Any]:
+    text = read_text(path)
     try:
-        return tomllib.loads(read_text(path))
+        return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"{path} is not valid TOML: {error}") from None
+        message = f"{path} is not valid TOML: {error}"
+    # Pasted text brings curly quotes and spaces that look like plain ones.
+    if place := re.search(r"line (\d+), column (\d+)\)$", message):
+        found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
+        if not found.isascii():
+            message += f"; the character there is a {unicodedata.name(found, 'control code')}"
+    raise ConfigError(message)
 
 
 def validate(values: dict[str, Any], folder: Path) -> Settings:

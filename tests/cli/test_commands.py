@@ -89,17 +89,18 @@ async def test_explain_shows_what_a_worker_would_get(model, tmp_path):
     request = {"model": "m", "messages": ASK, "tools": [TIDE], "tool_choice": "auto"}
     request["response_format"] = {"type": "json_object"}
     (tmp_path / "request.json").write_text("\ufeff" + json.dumps(request))
-    (tmp_path / "output.txt").write_text("<think>Hm.</think>" + call("get_tide", port=4))
+    (tmp_path / "output.txt").write_text("<think>Hm…</think>" + call("get_tide", port=4))
     async with ScriptedWorker(model, "{}") as worker:
         config = model_table(worker, model)
         async with server(tmp_path, config=config) as served, clients(served.url, worker) as proxy:
             await proxy.chat(**{k: v for k, v in request.items() if k != "model"})
-    code, out, _ = await command("explain", "request.json", "--output", "output.txt", cwd=tmp_path)
+    arguments = "explain", "request.json", "--output", "output.txt"
+    code, out, _ = await command(*arguments, cwd=tmp_path, env={"PYTHONIOENCODING": "ascii"})
     [sent] = worker.requests
     assert code == 0
     assert f"--- prompt: {len(sent.ids)} tokens ---\n{sent.text}\n" in out
     assert json.dumps(json.loads(sent.grammar.value), indent=2) in out
-    assert "--- reasoning ---\nHm.\n" in out
+    assert "--- reasoning ---\nHm\\u2026\n" in out
     assert "--- call: get_tide (invalid: " in out and '{"port": 4}' in out
 
 

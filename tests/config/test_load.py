@@ -50,6 +50,11 @@ def test_relative_paths_start_at_the_file(tmp_path):
     [
         ("", "models: this key is required"),
         ("[server\n", "is not valid TOML"),
+        (
+            MODEL.replace(" = ", " =\xa0"),
+            "(at line 2, column 7); the character there is a NO-BREAK",
+        ),
+        (MODEL.replace('"m"', "“m”"), "LEFT DOUBLE QUOTATION MARK"),
         (MODEL.encode("utf-16"), "is not UTF-8 text"),
         (MODEL + "[sever]\n", "sever: unknown key; did you mean server?"),
         (
