@@ -76,8 +76,8 @@ class Calls:
         if offer is None or not allowed:
             self.refuse(job, "not_offered", f"No tool named {call.name} is available")
         elif not complete:
-            fault = _fault(call, offer) or TRUNCATED
-            self.refuse(job, "incomplete", f"The arguments are invalid: {fault}")
+            fault = _fault(call, offer)
+            self.refuse(job, "incomplete", f"The arguments are invalid: {fault or TRUNCATED}")
         elif self.spent:
             self.refuse(job, "over_budget", "The limit on tool use is reached")
         elif fault := _fault(call, offer):
