@@ -34,7 +34,7 @@ _DEFAULT_WINDOW = 65_535
 _LARGEST = 2**31 - 1
 _MAX_HEADERS = 1 << 20
 _PAUSES = (0, 0.005, 0.02, 0.08, 0.3)
-"""Before each resend. gRPC's servers refuse streams within their limit while they clear old ones."""
+"""Before each resend. gRPC servers refuse streams within their limit while they clear old ones."""
 _HEAD = struct.Struct(">IBI")  # The length and the type share the first word.
 _WORD = struct.Struct(">I")
 _PREFIX = struct.Struct(">BI")
