@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager, nullcontext
 from typing import Any
 
 from starlette.applications import Starlette
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from proxy.api.responder import Responder
 from proxy.app.gateway import Gateway
@@ -76,7 +77,30 @@ def _hypercorn(
     if settings.server.cert_file:
         config.certfile = str(settings.server.cert_file)
         config.keyfile = str(settings.server.key_file)
-    return serve(app, config, shutdown_trigger=stop.wait, mode="asgi")  # type: ignore[arg-type]
+    return serve(_discarding(app), config, shutdown_trigger=stop.wait, mode="asgi")  # type: ignore[arg-type]
+
+
+def _discarding(app: ASGIApp) -> ASGIApp:
+    """hypercorn never closes a connection whose body is left unread, as probes and preflights leave
+    it. Every POST goes to the responder, which reads it."""
+
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        async def discard() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        async def send_and_discard(message: Message) -> None:
+            if message["type"] != "http.response.body" or message.get("more_body"):
+                return await send(message)
+            task = asyncio.create_task(discard())
+            try:
+                await send(message)
+            finally:
+                task.cancel()
+
+        await app(scope, receive, send if scope.get("method") == "POST" else send_and_discard)
+
+    return serve
 
 
 def _uvicorn(

@@ -125,6 +125,13 @@ async def test_headers_have_a_size_limit(model, http):
         assert (await reader.readline()).startswith(b"HTTP/1.1 4")
 
 
+async def test_a_body_that_no_route_reads_does_not_hold_the_connection(model, http):
+    async with stack(model, server={"http": http}) as proxy, connected(proxy) as (reader, writer):
+        head = HEALTH[:-2] + b"connection: close\r\ntransfer-encoding: chunked\r\n\r\n"
+        writer.write(head + b"1\r\nx\r\n" * 50 + b"0\r\n\r\n")
+        assert (await reader.read()).startswith(b"HTTP/1.1 200")
+
+
 async def test_a_reply_may_outlast_the_idle_timeout(model, http):
     reply = Reply("Noon.", pace=0.3)
     async with stack(model, reply, server={"http": http}, limits={"idle_timeout": 1}) as proxy:
