@@ -18,6 +18,7 @@ _TOOL_NAME = re.compile(r"[\w.:/-]{1,256}")
 
 
 def parse(data: bytes, limits: Limits) -> Json:
+    """The fields that are set. Clients send null for the others."""
     # Decoded, a small value takes some twenty times its bytes, so they are counted first.
     if len(data) > limits.values and sum(map(data.count, (b",", b"[", b"{"))) > limits.values:
         raise _over("JSON values in the body", "values", limits.values)
@@ -29,6 +30,10 @@ def parse(data: bytes, limits: Limits) -> Json:
         raise InvalidRequest(f"The body is not valid JSON: {error}", code="invalid_json") from None
     if not isinstance(body, dict):
         raise InvalidRequest("The body must be a JSON object.", code="invalid_json")
+    # `check` has the last word on these, but decoding a long list would hold the loop for seconds.
+    for field, key in ("messages", "messages"), ("input", "messages"), ("tools", "tools"):
+        if isinstance(body.get(field), list) and len(body[field]) > getattr(limits, key):
+            raise _over(key, key, getattr(limits, key), field)
     level: list[Any] = [body]
     for _ in range(limits.nesting):
         level = [
@@ -38,7 +43,7 @@ def parse(data: bytes, limits: Limits) -> Json:
             if type(member) is dict or type(member) is list
         ]
         if not level:
-            return body
+            return {key: value for key, value in body.items() if value is not None}
     raise _over("levels of nesting", "nesting", limits.nesting)
 
 
@@ -57,11 +62,6 @@ def convert(value: object, shape: type[T], path: str = "") -> T:
 
 def invalid(param: str, message: str) -> InvalidRequest:
     return InvalidRequest(f"{param}: {message}", param=param)
-
-
-def given(body: Json) -> Json:
-    """The fields that are set. Clients send null for the others."""
-    return {key: value for key, value in body.items() if value is not None}
 
 
 def unused(body: Json, shape: type[msgspec.Struct]) -> Json:

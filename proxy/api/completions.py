@@ -1,6 +1,6 @@
 """`/v1/completions`: the prompt goes to the model as it is, and its output comes back unparsed."""
 
-from proxy.api.body import convert, given, invalid, unused
+from proxy.api.body import convert, invalid, unused
 from proxy.api.chunks import ChunkEncoder
 from proxy.api.openai import error_body, scored
 from proxy.api.operation import Exchange, Incoming, Operation
@@ -26,8 +26,7 @@ def operations() -> list[Operation]:
 
 
 async def _create(incoming: Incoming) -> Exchange:
-    fields = given(incoming.body)
-    body = convert(fields, _Body)
+    body = convert(incoming.body, _Body)
     prompts = _prompts(body)
     if body.suffix:
         raise invalid("suffix", "It is not supported; write the model's own markers in the prompt.")
@@ -36,7 +35,7 @@ async def _create(incoming: Incoming) -> Exchange:
     if body.echo and (body.logprobs is not None or not isinstance(prompts[0], str)):
         raise invalid("echo", "It works with a text prompt and without logprobs.")
     sampling = body.sampling(body.max_tokens or _DEFAULT_LENGTH, body.logprobs)
-    constraint, extra = body.constraint(), unused(fields, _Body)
+    constraint, extra = body.constraint(), unused(incoming.body, _Body)
     requests = [
         Request(
             incoming.id,

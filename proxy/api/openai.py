@@ -7,7 +7,9 @@ from msgspec import Meta, Struct
 from proxy.api.body import convert
 from proxy.core.errors import ProxyError
 from proxy.core.events import Logprob
-from proxy.core.request import Json, McpSource
+from proxy.core.request import Json, McpSource, Thinking
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -22,6 +24,12 @@ def error_body(error: ProxyError) -> Json:
             "code": error.code,
         }
     }
+
+
+def thinking(effort: Effort | None, separate: bool = True) -> Thinking:
+    if effort == "none":
+        return Thinking(False, None, separate)
+    return Thinking(True if effort else None, effort, separate)
 
 
 def logprob_body(token: Logprob) -> Json:

@@ -31,7 +31,7 @@ class Incoming:
     """32 hex digits, also in the logs and the `x-request-id` header."""
     caller: Caller
     body: Json
-    """Empty unless the method is POST."""
+    """Without its null fields. Empty unless the method is POST."""
     path: Mapping[str, str]
     query: Mapping[str, str]
 
@@ -60,6 +60,8 @@ class Exchange:
     encoder: Encoder
     streamed: bool
     warnings: Sequence[str] = ()
+    fields: Mapping[str, str] = field(default_factory=dict)
+    """Adds to `Operation.fields`, where this request chose between two names."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -65,7 +65,7 @@ class Responder:
         self._open.add(connection)
         with Visit(request_id, operation.method, operation.path, headers) as visit:
             try:
-                incoming = await self._read(request_id, scope, headers, connection)
+                incoming = await self._read(operation, request_id, scope, headers, connection)
                 async with connection.watched():
                     outcome = await operation.handle(incoming)
                     del incoming  # A long stream need not keep its body.
@@ -78,7 +78,9 @@ class Responder:
             except ClientGone as error:
                 visit.fail(error)
             except Exception as cause:
-                failure = _for_client(cause, operation)
+                failure = _for_client(
+                    cause, {**operation.fields, **(exchange.fields if exchange else {})}
+                )
                 visit.fail(failure)
                 if exchange is not None and connection.committed:
                     await connection.end(await exchange.encoder.fail(failure))
@@ -92,13 +94,18 @@ class Responder:
                 self._open.discard(connection)
 
     async def _read(
-        self, request_id: str, scope: Scope, headers: Mapping[str, str], connection: Connection
+        self,
+        operation: Operation,
+        request_id: str,
+        scope: Scope,
+        headers: Mapping[str, str],
+        connection: Connection,
     ) -> Incoming:
         if self._closed:
             raise _shutting_down()
-        caller = self._guard.admit(scope["method"], headers)
+        caller = self._guard.admit(operation.method, headers)
         data = await connection.read(headers.get("content-length", ""))
-        parsed = body.parse(data, self._settings.limits) if scope["method"] == "POST" else {}
+        parsed = body.parse(data, self._settings.limits) if operation.method == "POST" else {}
         query = QueryParams(scope["query_string"]) if scope["query_string"] else {}
         return Incoming(request_id, caller, parsed, scope["path_params"], query)
 
@@ -144,10 +151,10 @@ def _shutting_down() -> Unavailable:
     return Unavailable("The server is shutting down.", code="shutting_down")
 
 
-def _for_client(error: Exception, operation: Operation) -> ProxyError:
+def _for_client(error: Exception, fields: Mapping[str, str]) -> ProxyError:
     if not isinstance(error, ProxyError):
         log.exception("request failed unexpectedly")
         return ProxyError("The proxy failed. Its log has the cause, under this x-request-id.")
     if error.param is not None:
-        error.param = operation.fields.get(error.param, error.param)
+        error.param = fields.get(error.param, error.param)
     return error

@@ -1,4 +1,4 @@
-"""The fields that Chat Completions and Completions share."""
+"""The fields that every API takes: its own, or Chat Completions' as extensions."""
 
 from typing import Annotated, Any
 
@@ -15,6 +15,7 @@ Alternatives = Annotated[int, Meta(ge=0, le=20)]
 _Fraction = Annotated[float, Meta(ge=0, le=1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Stop = Annotated[str, Meta(max_length=1024)]
+Stops = Annotated[list[_Stop], Meta(max_length=32)]
 _Filled = Annotated[str, Meta(min_length=1)]
 
 
@@ -58,7 +59,7 @@ class SharedBody(Struct, kw_only=True):
     repetition_penalty: Annotated[float, Meta(gt=0, le=100)] | None = None
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     logit_bias: dict[TokenId, Annotated[float, Meta(ge=-100, le=100)]] | None = None
-    stop: _Stop | Annotated[list[_Stop], Meta(max_length=32)] = ""
+    stop: _Stop | Stops = ""
     stop_token_ids: Annotated[tuple[TokenId, ...], Meta(max_length=256)] = ()
     ignore_eos: bool = False
     response_format: _ResponseFormat | None = None
@@ -88,8 +89,11 @@ class SharedBody(Struct, kw_only=True):
             ignore_eos=self.ignore_eos,
         )
 
-    def constraint(self) -> Constraint | None:
-        asked = _structured(self.structured_outputs) if self.structured_outputs else []
+    def constraint(self, own: Constraint | None = None) -> Constraint | None:
+        """The one constraint asked for. `own` is what an API's own field asks."""
+        asked = [own] if own else []
+        if self.structured_outputs:
+            asked += _structured(self.structured_outputs)
         if self.response_format and self.response_format.type != "text":
             asked.append(_response_format(self.response_format))
         if len(asked) > 1:

@@ -35,8 +35,8 @@ class ToolChoice:
     names: tuple[str, ...] | None = None
     """The only tools that may be called. None allows all."""
     parallel: bool = True
-    named: bool = False
-    """`names` forces the first call only, and does not limit the rounds after it."""
+    after: ToolChoice | None = None
+    """Set on a named choice, which forces the first call only: the choice for later rounds."""
     narrow: bool = True
     """False leaves the tools outside `names` in the prompt, for the rounds that may call them."""
 
@@ -191,6 +191,8 @@ class Request:
     """Fields that the API does not use. A chat upstream gets them; elsewhere, a warning."""
 
     # Set on the way down, each by one stage.
+    resumed: bool = False
+    """An earlier round of this reply has run tools."""
     previous: Generation | None = None
     """The round that this one continues: `items` are its items, its reply, then results."""
     prompt: Prompt | None = None

@@ -9,6 +9,7 @@ from proxy.testing import ScriptedWorker
 from tests.harness import ASK, clients, model_table, server, tool
 
 MB = 2**20
+CALL = {"id": "c", "function": {"name": "f"}}
 
 
 def chat(**fields):
@@ -30,6 +31,11 @@ async def test_every_default_limit_holds_under_a_memory_cap(model, tmp_path, htt
         (b'{"a":' + b"[" * 900_000, 400, "limits.nesting"),
         (b'{"a":[' + b"{}," * 10_000_000 + b"{}]}", 400, "limits.values"),
         (chat(messages=ASK * 10_001), 400, "limits.messages"),
+        (
+            chat(messages=[{"role": "assistant", "tool_calls": [CALL] * 10_001}]),
+            400,
+            "limits.messages",
+        ),
         (chat(tools=[tool(f"t{n}") for n in range(1025)]), 400, "limits.tools"),
         (chat(n=2**30), 400, "limits.n"),
         (chat(messages=[{"role": "user", "content": "x" * 30 * MB}]), 400, "context"),

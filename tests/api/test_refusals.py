@@ -25,6 +25,8 @@ BAD_FIELDS = [
     ({"temperature": "hot"}, "temperature"),
     ({"max_tokens": 0}, "max_tokens"),
     ({"max_tokens": 10**30}, "max_tokens"),
+    ({"max_tokens": 40_000}, "max_tokens"),
+    ({"max_completion_tokens": 40_000}, "max_completion_tokens"),
     ({"n": 0}, "n"),
     ({"stop": [1]}, "stop[0]"),
     ({"logit_bias": {"word": 1}}, "logit_bias"),
@@ -80,3 +82,4 @@ async def test_what_does_not_exist(model):
         status, error = await refusal(proxy, "/chat/completions", json={})
         assert status == 404 and CHAT in error["message"]
         assert (await refusal(proxy, method="GET"))[0] == 405
+        assert (await refusal(proxy, "/v1/responses/resp_1/cancel"))[0] == 404

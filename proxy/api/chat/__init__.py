@@ -1,6 +1,6 @@
 """`/v1/chat/completions`."""
 
-from proxy.api.body import convert, given
+from proxy.api.body import convert
 from proxy.api.chat.decoder import Body, decode
 from proxy.api.chat.writer import ChatWriter
 from proxy.api.chunks import ChunkEncoder
@@ -10,7 +10,7 @@ from proxy.api.operation import Exchange, Incoming, Operation
 
 def operations(reasoning_field: str) -> list[Operation]:
     async def create(incoming: Incoming) -> Exchange:
-        body = convert(given(incoming.body), Body)
+        body = convert(incoming.body, Body)
         request = decode(body, incoming)
         encoder = ChunkEncoder(
             request,
@@ -19,9 +19,10 @@ def operations(reasoning_field: str) -> list[Operation]:
             objects=("chat.completion", "chat.completion.chunk"),
             include_usage=body.include_usage,
         )
-        return Exchange([request], encoder, body.stream)
+        fields = {"max_tokens": "max_completion_tokens"} if body.max_completion_tokens else {}
+        return Exchange([request], encoder, body.stream, fields=fields)
 
-    fields = {
+    names = {
         "items": "messages",
         "constraint": "response_format",
         "template_args": "chat_template_kwargs",
@@ -29,4 +30,4 @@ def operations(reasoning_field: str) -> list[Operation]:
         "prefill": "continue_final_message",
         "mcp": "tools",
     }
-    return [Operation("POST", "/v1/chat/completions", create, error_body, fields)]
+    return [Operation("POST", "/v1/chat/completions", create, error_body, names)]

@@ -5,13 +5,13 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from proxy.api.body import convert, given, invalid, unused
+from proxy.api.body import convert, invalid, unused
 from proxy.api.history import joined
-from proxy.api.openai import mcp_source
+from proxy.api.openai import Effort, mcp_source, thinking
 from proxy.api.operation import Incoming, encode
 from proxy.api.sampling import Alternatives, Count, SharedBody
 from proxy.core.items import Call, Item, Media, Result, Text, Thought
-from proxy.core.request import Json, Mcp, McpSource, Request, Thinking, Tool, ToolChoice
+from proxy.core.request import Json, Mcp, McpSource, Request, Tool, ToolChoice
 
 
 class _CalledFunction(Struct):
@@ -66,9 +66,7 @@ class Body(SharedBody, kw_only=True):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
-        None
-    )
+    reasoning_effort: Effort | None = None
     separate_reasoning: bool = True
     chat_template_kwargs: Json = {}
     continue_final_message: bool = False
@@ -76,7 +74,7 @@ class Body(SharedBody, kw_only=True):
 
 
 def decode(body: Body, incoming: Incoming) -> Request:
-    extra = unused(given(incoming.body), Body)
+    extra = unused(incoming.body, Body)
     for old, new in ("functions", "tools"), ("function_call", "tool_choice"):
         if old in extra:
             raise invalid(old, f"This older field is not supported; use {new}.")
@@ -87,7 +85,6 @@ def decode(body: Body, incoming: Incoming) -> Request:
     if body.add_generation_prompt == body.continue_final_message:
         raise invalid("add_generation_prompt", "It must be the opposite of continue_final_message.")
     tools, sources = _tools(body.tools)
-    effort = body.reasoning_effort
     return Request(
         incoming.id,
         body.model,
@@ -104,11 +101,7 @@ def decode(body: Body, incoming: Incoming) -> Request:
             body.top_logprobs if body.logprobs else None,
         ),
         n=body.n,
-        thinking=Thinking(
-            None if effort is None else effort != "none",
-            None if effort == "none" else effort,
-            body.separate_reasoning,
-        ),
+        thinking=thinking(body.reasoning_effort, body.separate_reasoning),
         prefill=body.continue_final_message,
         template_args=body.chat_template_kwargs,
         mcp=Mcp(sources),
@@ -172,7 +165,8 @@ def _tool_choice(body: Body) -> ToolChoice:
     if isinstance(choice, str):
         return ToolChoice(choice, None, body.parallel_tool_calls)
     if choice.type == "function" and choice.function:
-        return ToolChoice("required", (choice.function.name,), parallel=False, named=True)
+        after = ToolChoice(parallel=body.parallel_tool_calls)
+        return ToolChoice("required", (choice.function.name,), parallel=False, after=after)
     if choice.type == "allowed_tools" and (allowed := choice.allowed_tools):
         names = tuple(tool.function.name for tool in allowed.tools)
         return ToolChoice(allowed.mode, names, body.parallel_tool_calls)

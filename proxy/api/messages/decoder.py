@@ -5,11 +5,11 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
-from proxy.api.body import convert, given, invalid, unused
+from proxy.api.body import convert, invalid, unused
 from proxy.api.history import paired
 from proxy.api.messages.blocks import message_items, system_items
 from proxy.api.operation import Incoming
-from proxy.api.sampling import SharedBody
+from proxy.api.sampling import SharedBody, Stops
 from proxy.api.toolbox import Toolbox
 from proxy.config.hosted import HostedTools
 from proxy.core.items import Text
@@ -26,6 +26,7 @@ from proxy.core.request import (
 
 # Hints for the vendor's own routing, caching and accounts, which change no answer.
 _HINTS = frozenset({"cache_control", "inference_geo", "metadata", "service_tier", "speed"})
+_FORMAT = "output_config.format"
 
 
 class _Message(Struct):
@@ -88,7 +89,7 @@ class Body(SharedBody, kw_only=True):
     tools: tuple[Json, ...] = ()
     tool_choice: _Choice = field(default_factory=_Choice)
     mcp_servers: tuple[_Server, ...] = ()
-    stop_sequences: Annotated[list[Annotated[str, Meta(max_length=1024)]], Meta(max_length=32)] = []
+    stop_sequences: Stops = []
     thinking: _Thinking | None = None
     output_config: _OutputConfig = field(default_factory=_OutputConfig)
     output_format: _Format | None = None
@@ -110,13 +111,14 @@ def decode(body: Body, incoming: Incoming, hosted: HostedTools) -> tuple[Request
     choice, served = _choice(body.tool_choice, kinds, toolbox)
     sampling = body.sampling(body.max_tokens, None)
     stop = (*sampling.stop, *filter(None, body.stop_sequences))
+    shape = body.output_config.format or body.output_format
     request = Request(
         incoming.id,
         body.model,
         tuple(paired(items, "messages")),
         tools=tools,
         tool_choice=choice,
-        constraint=_constraint(body),
+        constraint=body.constraint(shape and Constraint("json_schema", shape.schema, _FORMAT)),
         # The field is required, so clients send their vendor's maximum and mean "no limit".
         sampling=replace(sampling, stop=stop, clamp=True),
         thinking=Thinking(
@@ -135,22 +137,13 @@ def decode(body: Body, incoming: Incoming, hosted: HostedTools) -> tuple[Request
 def _unhonoured(body: Body, incoming: Incoming) -> list[str]:
     if body.n > 1:
         raise invalid("n", "A message has one answer.")
-    fields = unused(given(incoming.body), Body)
+    fields = unused(incoming.body, Body)
     names = [key[:80] for key, value in fields.items() if value and key not in _HINTS]
     if body.thinking and body.thinking.budget_tokens:
         names.append("thinking.budget_tokens")
     if body.output_config.task_budget:
         names.append("output_config.task_budget")
     return [f"not supported, and ignored: {', '.join(names)}"] if names else []
-
-
-def _constraint(body: Body) -> Constraint | None:
-    shape, extension = body.output_config.format or body.output_format, body.constraint()
-    if shape is None:
-        return extension
-    if extension:
-        raise invalid("output_config.format", f"It cannot be combined with {extension.param}.")
-    return Constraint("json_schema", shape.schema, "output_config.format")
 
 
 def _tools(body: Body, toolbox: Toolbox) -> tuple[tuple[Tool, ...], dict[str, str]]:
@@ -196,7 +189,8 @@ def _choice(
         mode: Literal["none", "auto", "required"] = "required" if wire.type == "any" else wire.type
         return ToolChoice(mode, None, not wire.disable_parallel_tool_use), ()
     name = convert(wire.name, str, "tool_choice.name")
+    after = ToolChoice(parallel=not wire.disable_parallel_tool_use)
     if name in kinds:
         served = tuple(toolbox.chosen(kinds[name], forced=True))
-        return ToolChoice("required", (), parallel=False, named=True), served
-    return ToolChoice("required", (name,), parallel=False, named=True), ()
+        return ToolChoice("required", (), parallel=False, after=after), served
+    return ToolChoice("required", (name,), parallel=False, after=after), ()

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from proxy.api.body import check, convert, given, invalid
+from proxy.api.body import check, convert, invalid
 from proxy.api.openai import error_body
 from proxy.api.operation import Exchange, Incoming, Operation, Service
 from proxy.api.responses.decoder import Body, Decoded, decode
@@ -43,7 +43,7 @@ def operations(
     records = Records(store, limits)
 
     async def read(incoming: Incoming) -> tuple[Body, list[Json], Decoded]:
-        body = convert(given(incoming.body), Body)
+        body = convert(incoming.body, Body)
         earlier, new = await records.gather(incoming.caller, body.previous_response_id, body.items)
         return body, earlier + new, decode(body, earlier, new, incoming, hosted)
 

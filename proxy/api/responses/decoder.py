@@ -6,15 +6,16 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from proxy.api.body import given, invalid, unused
+from proxy.api.body import invalid, unused
 from proxy.api.history import paired
+from proxy.api.openai import Effort, thinking
 from proxy.api.operation import Incoming
 from proxy.api.responses.items import Conversation, added_tools
 from proxy.api.responses.tools import Target, Tools, without_secrets
 from proxy.api.sampling import Alternatives, Count, SharedBody
 from proxy.config.hosted import HostedTools
 from proxy.core.items import Text
-from proxy.core.request import Constraint, Json, Mcp, Request, Thinking
+from proxy.core.request import Constraint, Json, Mcp, Request
 
 # Hints for the vendor's own routing, caching and accounts, which change no answer.
 _HINTS = frozenset(
@@ -51,7 +52,7 @@ class _Text(Struct, omit_defaults=True):
 
 
 class _Reasoning(Struct):
-    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    effort: Effort | None = None
 
 
 class Body(SharedBody, kw_only=True):
@@ -107,18 +108,17 @@ def decode(
     # but the loop has to keep the rounds.
     visible = bool(tools.named) or any(item.get("type") in _MCP_ITEMS for _, item in history)
     logprobs = body.top_logprobs or "message.output_text.logprobs" in body.include
-    effort = body.reasoning.effort
     request = Request(
         incoming.id,
         body.model,
         items,
         tools=tools.offered,
         tool_choice=choice,
-        constraint=_constraint(body),
+        constraint=body.constraint(_constraint(body.text.format)),
         sampling=body.sampling(
             body.max_output_tokens or body.max_tokens, body.top_logprobs if logprobs else None
         ),
-        thinking=Thinking(False) if effort == "none" else Thinking(effort and True, effort),
+        thinking=thinking(body.reasoning.effort),
         template_args=body.chat_template_kwargs,
         mcp=Mcp(
             tools.sources(),
@@ -137,7 +137,7 @@ def decode(
 def _unhonoured(body: Body, incoming: Incoming) -> list[str]:
     if body.n > 1:
         raise invalid("n", "A response has one answer.")
-    fields = {key: value for key, value in unused(given(incoming.body), Body).items() if value}
+    fields = {key: value for key, value in unused(incoming.body, Body).items() if value}
     for key, message in _REFUSED.items():
         if key in fields:
             raise invalid(key, message)
@@ -149,12 +149,9 @@ def _unhonoured(body: Body, incoming: Incoming) -> list[str]:
     return [f"not supported, and ignored: {', '.join(names)}"] if names else []
 
 
-def _constraint(body: Body) -> Constraint | None:
-    shape, extension = body.text.format, body.constraint()
+def _constraint(shape: _Format | None) -> Constraint | None:
     if shape is None or shape.type == "text":
-        return extension
-    if extension:
-        raise invalid("text.format", f"It cannot be combined with {extension.param}.")
+        return None
     if shape.type == "json_object":
         return Constraint("json_object", None, "text.format")
     if shape.schema is None:
