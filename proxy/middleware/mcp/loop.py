@@ -67,7 +67,7 @@ def _resolve_choice(request: Request, toolset: Toolset) -> ToolChoice:
                 param="tool_choice",
             )
         choice = replace(choice, names=(*(choice.names or ()), *names))
-    if choice.named and any(map(choice.allows, toolset.offered)):
+    if choice.after and any(map(choice.allows, toolset.offered)):
         # The next round may call any tool, and can extend this prompt only if it shows them all.
         choice = replace(choice, narrow=False)
     if down and choice.mode == "required":

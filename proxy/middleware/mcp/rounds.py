@@ -74,7 +74,7 @@ class Rounds:
         choice = self._request.tool_choice
         if choice.mode != "required" or not any(map(choice.allows, self._toolset.offered)):
             return choice
-        return ToolChoice("auto", None if choice.named else choice.names, choice.parallel)
+        return choice.after or replace(choice, mode="auto")
 
     async def _generate(self) -> Stream:
         """Start a round, cutting MCP results until they leave room for an answer."""
@@ -102,5 +102,6 @@ class Rounds:
             tool_choice=self.choice,
             sampling=sampling,
             prefill=request.prefill and not self.resumed,
+            resumed=self.resumed,
             previous=self._previous,
         )

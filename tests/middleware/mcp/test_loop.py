@@ -166,14 +166,33 @@ async def test_a_forced_choice_relaxes_but_allowed_tools_stays(model, harbour):
         with pytest.raises(openai.BadRequestError, match="tool_choice"):
             await s.chat(tool_choice=named("invented"))
     forced, relaxed = s.worker.requests[:2]
-    assert "book" not in forced.grammar.value and "book" in relaxed.grammar.value
+    assert "book" not in forced.grammar.value and relaxed.grammar is None
     assert relaxed.text.startswith(forced.text + script(free)[0])
     assert (harbour.count(f"booked {free}"), harbour.count(f"booked {barred}")) == (1, 0)
 
 
+@pytest.mark.parametrize("parallel", [True, False])
+async def test_after_a_named_call_the_clients_wish_for_parallel_calls_holds(
+    model, harbour, parallel
+):
+    replies = [call("echo", text="a"), call("echo", text="b") + call("echo", text="c"), "Done."]
+    async with with_tools(model, harbour, *replies * 3, server=FEW) as s:
+        await s.chat(tool_choice=named("echo"), parallel_tool_calls=parallel)
+        choice = {"type": "mcp", "server_label": "harbour", "name": "echo"}
+        await s.client.responses.create(
+            model="m", input="Hi", tool_choice=choice, parallel_tool_calls=parallel
+        )
+        choice = {"type": "tool", "name": "echo", "disable_parallel_tool_use": not parallel}
+        body = {"model": "m", "max_tokens": 999, "messages": ASK, "tool_choice": choice}
+        async with s.http.post("/v1/messages", json=body) as reply:
+            assert reply.ok, await reply.text()
+    results = [each.text.count("<tool_response>") for each in s.worker.requests[2::3]]
+    assert results == [2 + parallel] * 3
+
+
 async def test_a_50_mb_result_is_cut_visibly_and_leaves_room_to_answer(tmp_path, harbour):
     model = write_model(tmp_path / "small", context_length=4000)
-    replies = [call("echo", text="0123456789", times=5_000_000), "a" * 900]
+    replies = [call("echo", text="0123456789", times=5_000_000), Reply("a" * 900, per_chunk=300)]
     async with with_tools(model, harbour, *replies, server=FEW) as s:
         reply = await s.chat()
     [shown] = outputs(reply)
@@ -190,10 +209,11 @@ async def test_earlier_results_give_way_and_a_full_context_ends_in_length(tmp_pa
         assert s.worker.requests[2].text.count("[Result cut") == 2
 
         room = 4000 - len(s.worker.requests[0].ids)
-        s.worker.queue("z" * (room - 900) + call("echo", text="x", times=300), "Done.")
+        s.worker.queue(Reply("z" * (room - 900) + call("echo", text="x", times=300), per_chunk=500))
+        s.worker.queue("Done.")
         assert outputs(await s.chat()) == ["x" * 300]
 
-        s.worker.queue("z" * (room - 80) + call("echo", text="x", times=100))
+        s.worker.queue(Reply("z" * (room - 80) + call("echo", text="x", times=100), per_chunk=500))
         reply = await s.chat()
     assert (outputs(reply), reply.choices[0].finish_reason) == (["x" * 100], "length")
 
@@ -288,9 +308,9 @@ async def test_200_loops_at_once_keep_their_results_apart(model, harbour):
         token = re.search(r"ticket-\d+", received.text)[0]
         if results := re.findall(r"<tool_response>\s*(ticket\S+|receipt \S+)", received.text):
             if len(results) == 2:
-                return Reply(" ".join(results), per_chunk=50)
-            return Reply(call("book", key=token), per_chunk=50)
-        return Reply(call("echo", text=token), per_chunk=50)
+                return Reply(" ".join(results), per_chunk=100)
+            return Reply(call("book", key=token), per_chunk=100)
+        return Reply(call("echo", text=token), per_chunk=100)
 
     async def ask(s, number):
         messages = [{"role": "user", "content": f"ticket-{number}"}]
@@ -331,3 +351,22 @@ async def test_a_chat_upstream_gets_the_loop_and_its_overflow_cuts_the_result(ha
     assert asked["tool_calls"][0]["id"] == answer["tool_call_id"]
     assert [answer["content"]] == outputs(reply) and "first 2000 of 3000" in answer["content"]
     assert reply.choices[0].message.content == "Done."
+
+
+async def test_a_chat_upstream_is_held_to_the_server_that_is_forced(harbour, upstream):  # noqa: F811
+    upstream.replies = [
+        [chat.call(0, "echo", '{"text": "x"}', "call_0"), *chat.ending("tool_calls")],
+        [chat.delta(content="Done."), *chat.ending()],
+    ]
+    entry = {"name": "m", "workers": [upstream.url], "protocol": "chat"}
+    settings = {"models": [entry], "mcp": {"servers": {"h": harbour.table(**FEW)}}}
+    async with running_proxy(settings) as url, clients(url, None) as s:
+        await s.client.responses.create(
+            model="m",
+            input="Hi",
+            tools=[{"type": "function", **TIDE["function"]}],
+            tool_choice={"type": "mcp", "server_label": "h"},
+        )
+    offered = [[tool["function"]["name"] for tool in body["tools"]] for body in upstream.bodies]
+    assert offered == [["book", "echo"], ["get_tide", "book", "echo"]]
+    assert [body.get("tool_choice") for body in upstream.bodies] == ["required", None]
