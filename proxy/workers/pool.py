@@ -108,7 +108,7 @@ class Pool:
 
     async def lease(self, request: Request, send: Send[Piece]) -> Lease[Piece]:
         """Start a round, and return once it has output. The caller must close the lease."""
-        await self._admission.enter(resumed=request.previous is not None)
+        await self._admission.enter(request.resumed)
         try:
             lease = await self._attempt(request, send)
         except BaseException:

@@ -7,7 +7,6 @@ from prometheus_client import REGISTRY
 
 from proxy.config.models import ModelSettings
 from proxy.core.errors import InvalidRequest, Overloaded, Unavailable, WorkerFailed, WorkerTimeout
-from proxy.core.request import Generation
 from proxy.testing import Reply, ScriptedWorker, running_proxy
 from proxy.testing.script import Failure
 from proxy.workers import Pool
@@ -232,8 +231,7 @@ async def test_the_queue_is_bounded_and_in_order(folder, one):
         await until(lambda: metric("proxy_queued_requests") == 3)
         with pytest.raises(Overloaded):
             await stage.run("e")
-        resumed = {"previous": Generation(stage.request(), [1], one.url)}
-        waiting.append(asyncio.create_task(stage.run("f", request=resumed)))
+        waiting.append(asyncio.create_task(stage.run("f", request={"resumed": True})))
         waiting.pop(1).cancel()
         await running.aclose()
         await asyncio.gather(*waiting)
