@@ -26,7 +26,6 @@ from proxy.core.request import (
 
 # Hints for the vendor's own routing, caching and accounts, which change no answer.
 _HINTS = frozenset({"cache_control", "inference_geo", "metadata", "service_tier", "speed"})
-_FORMAT = "output_config.format"
 
 
 class _Message(Struct):
@@ -112,13 +111,14 @@ def decode(body: Body, incoming: Incoming, hosted: HostedTools) -> tuple[Request
     sampling = body.sampling(body.max_tokens, None)
     stop = (*sampling.stop, *filter(None, body.stop_sequences))
     shape = body.output_config.format or body.output_format
+    own = Constraint("json_schema", shape.schema, "output_config.format") if shape else None
     request = Request(
         incoming.id,
         body.model,
         tuple(paired(items, "messages")),
         tools=tools,
         tool_choice=choice,
-        constraint=body.constraint(shape and Constraint("json_schema", shape.schema, _FORMAT)),
+        constraint=body.constraint(own),
         # The field is required, so clients send their vendor's maximum and mean "no limit".
         sampling=replace(sampling, stop=stop, clamp=True),
         thinking=Thinking(
