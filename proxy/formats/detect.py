@@ -24,7 +24,9 @@ from proxy.formats import (
     from_response_template,
 )
 
-PROBE_THOUGHT, PROBE_VALUE = "Zthought", "Zvalue"
+PROBE_THOUGHT = "Zthought"
+PROBE_VALUE = "7391468"
+"""Digits, since some templates write Python calls without quoting strings."""
 PROBE_CALL = Call("a1B2c3D4e", "zprobe", json.dumps({"zkey": PROBE_VALUE}))
 PROBE_TOOL = Tool(
     PROBE_CALL.name,
@@ -44,6 +46,8 @@ Score: TypeAlias = tuple[float, ...]
 _SLOT = re.compile(r"\{\w+\}")
 _WORD = re.compile(r"<[^<>\s]+>?|\w+")
 _TAG = re.compile(r"<[^<>\s]+>")
+_FRAME = re.compile(r"<(?![^<>]*(?:tool|call|function|action))[^<>\s]+>", re.IGNORECASE)
+"""A tag that says nothing of calls."""
 _SHIPPED = frozenset({"response_template", "hf"})
 _MOST = 0.75
 
@@ -113,10 +117,18 @@ def _tool(evidence: Evidence, registry: Registry) -> Choice[ToolFormat | OpaqueF
     called = cache(evidence.called)
     text = evidence.prompt + evidence.source
 
-    def read_back(format: ToolFormat) -> Score:
+    def read(format: ToolFormat) -> list[str]:
         call = replace(PROBE_CALL, id=Formats(format, None).history_id(PROBE_CALL, 0))
-        read = (output for output in called(call) if _reads(format, output))
-        return max(map(format.likeness, read), default=())
+        return [output for output in called(call) if _reads(format, output)]
+
+    def read_back(format: ToolFormat) -> Score:
+        # A format without markers also finds its JSON among another's markers.
+        return max(((format.marked, *format.likeness(x)) for x in read(format)), default=())
+
+    def taught(format: ToolFormat) -> Score:
+        # Phi-4 mini's instructions show its marker, but its history has bare JSON.
+        shown = format.marked and any(opener in evidence.prompt for opener in format.openers)
+        return marked(format) if shown and not any(f.marked and read(f) for f in known) else ()
 
     def opens(format: ToolFormat) -> Score:
         return (1,) * any(opener in text for opener in format.openers)
@@ -127,9 +139,10 @@ def _tool(evidence: Evidence, registry: Registry) -> Choice[ToolFormat | OpaqueF
         share = sum(word in text for word in words) / max(len(words), 1)
         return (share, *format.likeness(text)) if share >= _MOST and opens(format) else ()
 
-    tests: dict[str, Callable[[ToolFormat], Score]] = {
-        "it reads back a call that the chat template wrote": read_back
-    }
+    tests: dict[str, Callable[[ToolFormat], Score]] = {}
+    if any(read(format) for format in known if not format.marked):
+        tests["the chat template asks for its markers"] = taught
+    tests["it reads back a call that the chat template wrote"] = read_back
     # If the template writes calls that no format reads, a look-alike would misread the model too.
     if not called(PROBE_CALL):
         tests["its markers are in the chat template"] = marked
@@ -147,18 +160,20 @@ def _tool(evidence: Evidence, registry: Registry) -> Choice[ToolFormat | OpaqueF
 
 
 def _reads(format: ToolFormat, output: str) -> bool:
+    # Readers forgive missing markup, and find bare JSON inside markup that they do not know.
+    if format.marked:
+        forms = (form for form in (format, *format.variants) if form.marked)
+        firsts = (_TAG.search(form.write([PROBE_CALL])) for form in forms)
+        if all(first and first[0] not in output for first in firsts):
+            return False
+    elif not _FRAME.sub("", output).lstrip().startswith(("{", "[", *format.openers)):
+        return False
     scanner = Formats(format, None).scanner("", [PROBE_TOOL])
     events = [*scanner.feed(output), *scanner.finish(False)]
-    # Readers forgive missing markup, and find bare JSON inside markup that they do not know.
-    first = _TAG.search(format.write([PROBE_CALL]))
-    if format.marked and first and first[0] not in output:
-        return False
-    if not format.marked and _TAG.sub("", output).lstrip()[:1] not in ("{", "["):
-        return False
     spans = [event for event in events if isinstance(event, Span)]
     ends = [event for span in spans for event in span.events if isinstance(event, CallEnd)]
     read = [(end.call.name, json.loads(end.call.arguments)) for end in ends if end.complete]
-    return read == [(PROBE_CALL.name, json.loads(PROBE_CALL.arguments))]
+    return read in ([(PROBE_CALL.name, {"zkey": x})] for x in (PROBE_VALUE, int(PROBE_VALUE)))
 
 
 def _reasoning(evidence: Evidence, registry: Registry, tool: str) -> Choice[ReasoningFormat]:

@@ -94,6 +94,7 @@ def writing(call):
     return CHATML.replace("{{ m.content }}", "{{ m.content }}" + calls)
 
 
+OBJECT = '{"name": "NAME", "arguments": ARGS}'
 EXAMPLE = '<tool_call>\n{"name": <function-name>, "arguments": <args>}\n</tool_call>'
 
 
@@ -112,6 +113,13 @@ EXAMPLE = '<tool_call>\n{"name": <function-name>, "arguments": <args>}\n</tool_c
         ("<tool_call>" + CHATML, "Qwen2.5-7B", "qwen", "opening marker"),
         (writing("<tool_call>NAME => ARGS</tool_call>"), "Qwen2.5-7B", None, "no known format"),
         (writing('invoke {"name": "NAME", "arguments": ARGS}'), "m", None, "no known format"),
+        (writing(f"<tool_calls_v9>{OBJECT}</tool_calls_v9>"), "m", None, "no known format"),
+        (writing(OBJECT), "m", "json", "reads back"),
+        (writing(f"[TOOL_CALLS] [{OBJECT}]"), "m", "mistral", "reads back"),
+        (writing(f"<|action_start|><|plugin|>\n{OBJECT}<|action_end|>"), "m", "internlm", "reads"),
+        (writing(f"<|message_sep|>\n\nfunction call<|role_sep|>\n{OBJECT}"), "m", "gigachat3", ""),
+        (writing("[NAME(zkey={{ c.function.arguments.zkey }})]"), "m", "pythonic", "reads back"),
+        ('functools[{"name": .., "arguments": ..}]' + writing(OBJECT), "m", "phi4", "asks for"),
         (CHATML, "m", None, "has no tools"),
     ],
 )
