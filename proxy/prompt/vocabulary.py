@@ -83,17 +83,21 @@ class _HuggingFace:
         document = path.read_bytes()
         head = msgspec.json.decode(document, type=_Head)
         self._decoder = json.dumps(head.decoder)
-        family = str(files.tokenizer.get("tokenizer_class"))
-        if family.startswith("LlamaTokenizer") and "ByteFallback" in self._decoder:
-            document, head.normalizer = _as_transformers_reads_llama(document, files), None
+        if splitter := _splitter_in_transformers(head, files):
+            parts = msgspec.json.decode(document, type=dict[str, msgspec.Raw])
+            document = msgspec.json.encode({**parts, "normalizer": None, "pre_tokenizer": splitter})
+            head.normalizer = None
+            del parts
+        listed = {entry["id"]: entry for entry in head.added_tokens}
+        # transformers also adds the tokens that only the configuration lists or names.
+        configured = {id: entry for id, entry in files.added_tokens.items() if id not in listed}
+        known = {entry["content"] for entry in (listed | configured).values()}
+        configured |= _find(document, {*files.named_tokens.values()} - known)
+        entries = dict(sorted((listed | configured).items()))
         spec = library.Tokenizer.from_str(document.decode())
         del document
         # Only 1.x has `compile`, and only its compiled form can be asked about tokens.
         modern = hasattr(spec, "compile")
-        listed = {entry["id"]: entry for entry in head.added_tokens}
-        # transformers also adds the tokens that only the configuration lists.
-        configured = {id: entry for id, entry in files.added_tokens.items() if id not in listed}
-        entries = dict(sorted((listed | configured).items()))
 
         def token(entry: Json, **changes: bool) -> Any:
             flags = {flag: entry[flag] for flag in _FLAGS if flag in entry}
@@ -173,20 +177,30 @@ class _Head(msgspec.Struct):
 
     added_tokens: list[Json] = []
     normalizer: Any = None
+    pre_tokenizer: Any = None
     decoder: Any = None
 
 
-def _as_transformers_reads_llama(document: bytes, files: ModelFiles) -> bytes:
-    """It takes where spaces go from tokenizer_config.json, whatever tokenizer.json says."""
-    scheme = "always" if files.tokenizer.get("legacy") else "first"
-    spaces = {
-        "type": "Metaspace",
-        "replacement": "▁",
-        "prepend_scheme": "never" if files.tokenizer.get("add_prefix_space") is False else scheme,
-        "split": False,
-    }
-    parts = msgspec.json.decode(document, type=dict[str, msgspec.Raw])
-    return msgspec.json.encode({**parts, "normalizer": None, "pre_tokenizer": spaces})
+def _find(document: bytes, texts: set[str]) -> dict[int, Json]:
+    """Those of `texts` that the base vocabulary has, as special tokens."""
+    vocab = msgspec.json.decode(document)["model"]["vocab"] if texts else {}
+    ids = vocab if isinstance(vocab, dict) else {pair[0]: id for id, pair in enumerate(vocab)}
+    flags = {"special": True, "normalized": False}
+    return {ids[text]: {"content": text, **flags} for text in texts if text in ids}
+
+
+def _splitter_in_transformers(head: _Head, files: ModelFiles) -> Json | None:
+    """transformers 5 builds some classes' pre-tokenizers itself, whatever tokenizer.json says."""
+    family = str(files.tokenizer.get("tokenizer_class"))
+    if family.startswith("LlamaTokenizer") and "ByteFallback" in str(head.decoder):
+        scheme = "always" if files.tokenizer.get("legacy") else "first"
+        scheme = "never" if files.tokenizer.get("add_prefix_space") is False else scheme
+        return {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
+    # SmolLM2 loses its splitting of digits, which changes the spaces before a number.
+    steps: list[Json] = (head.pre_tokenizer or {}).get("pretokenizers", [])
+    if family.startswith("GPT2Tokenizer") and [s["type"] for s in steps] == ["Digits", "ByteLevel"]:
+        return steps[1]
+    return None
 
 
 class _Tiktoken:
