@@ -78,6 +78,7 @@ def load_model(settings: ModelSettings, source: str, registry: Registry) -> Mode
     evidence = _gather(probes[1], files, settings)
     tool, reasoning = detect(evidence, registry, settings.tool_format, settings.reasoning_format)
     formats = Formats(tool.format, reasoning.format)
+    formats.warm()
     for kind, choice in (("tool", tool), ("reasoning", reasoning)):
         (log.warning if choice.doubtful else log.info)(
             f"{kind} format chosen",
@@ -92,14 +93,20 @@ def load_model(settings: ModelSettings, source: str, registry: Registry) -> Mode
     first, second = (Template(probe, formats, escaper, configured) for probe in probes)
     config = files.config | (files.config.get("text_config") or {})
     eos = tokens.get("eos_token")
-    listed = _ids(files.generation.get("eos_token_id")) or _ids(config.get("eos_token_id"))
+    ends, listed = [eos], _ids(files.generation.get("eos_token_id"))
+    if not listed:
+        # Without that list, the only token named may be the base model's end of text.
+        ending = probes[0].reply(say("assistant", ANSWER)).partition(ANSWER)[2]
+        ends += {ending.removesuffix(eos or "").strip()} - formats.markers
+        listed = _ids(config.get("eos_token_id"))
+    named = [controls[end] for end in ends if end in controls]
     return Model(
         tokenizer,
         ChatTemplate(first, second, eos),
         formats,
         tool.reason,
         reasoning.reason,
-        eos_ids=tuple(dict.fromkeys([*([controls[eos]] if eos in controls else []), *listed])),
+        eos_ids=tuple(dict.fromkeys(named + listed)),
         sampling=_numbers(files.generation, _SAMPLING),
         context_length=_context_length(config, files.tokenizer),
         controls=controls,

@@ -58,6 +58,18 @@ async def test_tokens_and_defaults_come_from_the_configuration(tmp_path):
     )
 
 
+@pytest.mark.parametrize("after", ["", "{{ eos_token if not add_generation_prompt }}"])
+def test_without_a_list_of_stop_tokens_the_end_of_a_turn_is_one(tmp_path, after):
+    def stops():
+        model = Served(tmp_path).model
+        return model.tokenizer.decode(model.eos_ids)
+
+    write_model(tmp_path, CHATML + after, eos_token="<|endoftext|>")
+    assert stops() == "<|endoftext|><|im_end|>"
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [0]}')
+    assert stops() == "<|endoftext|>!"
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [

@@ -128,7 +128,7 @@ async def test_look_alike_characters_do_not_normalize_into_a_token(tmp_path):
 async def test_tekken_starts_a_document_with_its_first_token(tmp_path):
     served = Served(write_tekken(tmp_path))
     assert (await served.prompt(raw="the")).ids == [1, 8 + 257]
-    assert served.model.eos_ids == (2,)
+    assert served.model.eos_ids == (2, 4)
 
 
 def test_tiktoken_takes_a_very_long_run(tmp_path):
@@ -143,3 +143,28 @@ def test_ids_carry_their_protobuf_form(count):
     assert ids == values and len(ids) == count and ids[3:9] == values[3:9]
     field = SourceCodeInfo.Location(path=values).SerializeToString()
     assert field.endswith(ids.varints) and len(field) - len(ids.varints) <= 4
+
+
+async def test_a_named_token_of_the_base_vocabulary_is_special(tmp_path):
+    write_model(tmp_path, "{{ messages[0].content }}{{ eos_token }}", eos_token="<end>")
+    vocab = {word: id for id, word in enumerate(["?", "<end>", "<", "end", ">"])}
+    spec = {
+        "version": "1.0",
+        "added_tokens": [],
+        "pre_tokenizer": {"type": "Whitespace"},
+        "model": {"type": "WordLevel", "vocab": vocab, "unk_token": "?"},
+    }
+    (tmp_path / "tokenizer.json").write_text(json.dumps(spec))
+    served = Served(tmp_path)
+    assert served.model.eos_ids == (1,)
+    assert (await served.prompt(user("<end>"))).ids == [2, 3, 4, 1]
+
+
+@pytest.mark.parametrize(("family", "count"), [("GPT2Tokenizer", 3), ("TokenizersBackend", 2)])
+def test_the_gpt2_class_does_not_split_at_digits_as_in_transformers(tmp_path, family, count):
+    path = write_model(tmp_path, tokenizer_class=family) / "tokenizer.json"
+    spec = json.loads(path.read_text())
+    steps = [{"type": "Digits", "individual_digits": True}, spec["pre_tokenizer"]]
+    spec["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
+    path.write_text(json.dumps(spec))
+    assert len(Served(tmp_path).model.tokenizer.encode("\n\n1")) == count
