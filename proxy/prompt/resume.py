@@ -64,7 +64,11 @@ def _after_calls(model: Model, request: Request, earlier: Request) -> tuple[str,
     ending = write_calls(calls[-1:], model.formats).partition(_MARK)[2]
     closer = "".join(ATOM.findall(ending)[-1:])
     parts = text.partition(_MARK)[2].split(closer, ending.count(closer)) if closer else []
-    if len(parts) <= ending.count(closer) or len("".join(parts[:-1])) > len(ending) + _SLACK:
+    skipped = closer.join(parts[:-1])
+    if len(parts) <= ending.count(closer) or len(skipped) > len(ending) + _SLACK:
+        return None
+    # If the template writes calls in another format, the closer found is a later message's.
+    if any(token not in ending for token in model.escaper.control.findall(skipped)):
         return None
     return closer, parts[-1], opening
 

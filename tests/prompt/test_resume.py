@@ -94,3 +94,12 @@ async def test_a_template_for_one_call_renders_two_afresh(public):
     assert await served.stage.render(request) == await served.prompt(
         *request.items, tools=(WEATHER,)
     )
+
+
+async def test_a_result_is_not_taken_for_the_end_of_a_call(tmp_path):
+    calls = "{{ m.content }}{{ m.tool_calls[0].function | tojson if m.tool_calls }}"
+    template = "{{ tools }}" + CHATML.replace("{{ m.content }}", calls)
+    served = Served(write_model(tmp_path, template), tool_format="phi4")
+    generation = await finish(served, FIRST, served.model.formats.tool.write([call(1)]))
+    prompt = await served.stage.render(following(generation, call(1), result(1, "[Qresult]")))
+    assert "[Qresult]" in prompt.text
