@@ -8,7 +8,7 @@ import msgspec
 
 from proxy.config.models import ModelSettings
 from proxy.core.errors import InvalidRequest
-from proxy.core.items import Call
+from proxy.core.items import Call, Item
 from proxy.core.request import Prompt, Request
 from proxy.core.stream import Next, Stream
 from proxy.prompt.encoder import Encoder, well_formed
@@ -56,9 +56,12 @@ class PromptStage:
             prompt := resume(self._model, request, request.previous, self._encoder.encode_rest)
         ):
             return prompt
-        text, opening = self._model.template.choose(request.tools).render(request)
+        # Escaping can make a text fifteen times as long, so the messages are counted before it too.
+        self._refuse_huge("".join(map(_text, request.items)), "items")
+        escaped, opening = self._model.template.choose(request.tools).render(request)
+        text = well_formed(unescape(escaped))
         self._refuse_huge(text, "items")
-        return Prompt(self._encoder.encode(text), well_formed(unescape(text)), unescape(opening))
+        return Prompt(self._encoder.encode(escaped), text, unescape(opening))
 
     def _raw(self, raw: str | tuple[int, ...]) -> Prompt:
         tokenizer = self._model.tokenizer
@@ -113,10 +116,14 @@ class PromptStage:
         return warnings
 
 
+def _text(item: Item) -> str:
+    return item.arguments if isinstance(item, Call) else item.text
+
+
 def _is_short(request: Request) -> bool:
     size = len(request.raw or ())
     for item in request.items:
-        size += _ITEM_SIZE + len(item.arguments if isinstance(item, Call) else item.text)
+        size += _ITEM_SIZE + len(_text(item))
         if size > _INLINE_SIZE:
             return False
     if request.tools or request.template_args:
