@@ -5,7 +5,7 @@ import re
 from itertools import takewhile
 
 from proxy.core.items import Call
-from proxy.core.request import Json, Tool
+from proxy.core.request import Json
 from proxy.formats.detect import PROBE_CALL, PROBE_THOUGHT, PROBE_TOOL, PROBE_VALUE
 from proxy.prompt.jinja import Jinja
 from proxy.prompt.tools import as_sent
@@ -50,19 +50,34 @@ class Probe:
     def __init__(self, jinja: Jinja, variables: Json, with_tools: bool) -> None:
         self.jinja = jinja
         self._variables = variables
+        self._system: list[Json] = []
+        self._blank: Json = {}
         # transformers passes None for no tools. Hermes 3 loops over them without asking.
         self.no_tools: Json = {"tools": None}
         if not self.render([USER]):
             self.no_tools = {}
-        if with_tools and self.shows([USER], PROBE_TOOL.name, **_offer(PROBE_TOOL)):
-            self._variables = variables | _offer(PROBE_TOOL)
-        self.lists_tools = "tools" in self._variables
+        # K2 Horizon refuses an assistant's message without a thought.
+        if not self.render([USER, say("assistant", ANSWER)]):
+            self._blank = {"reasoning_content": ""}
+        self.lists_tools = False
+        offer = {"tools": [as_sent(PROBE_TOOL)]}
+        # FunctionGemma lists tools only after a system message.
+        for system in ([], [say("system", "")]) if with_tools else ():
+            if self.shows([*system, USER], PROBE_TOOL.name, **offer):
+                self.lists_tools, self._system, self._variables = True, system, variables | offer
+                break
+
+    def complete(self, messages: list[Json]) -> list[Json]:
+        """Add the empty parts that the template cannot do without."""
+        if self._blank:
+            messages = [self._blank | m if m["role"] == "assistant" else m for m in messages]
+        return messages if messages[0]["role"] == "system" else self._system + messages
 
     def render(self, messages: list[Json], prompt: bool = True, **variables: object) -> str:
         """Empty if the template fails."""
         try:
             variables = self.no_tools | self._variables | variables
-            return self.jinja.render(messages, variables, prompt=prompt)
+            return self.jinja.render(self.complete(messages), variables, prompt=prompt)
         except Exception:
             return ""
 
@@ -88,7 +103,3 @@ def past_shared(atoms: list[str], others: list[str]) -> list[str]:
     """What is left of `atoms` from where they first differ from `others`."""
     shared = takewhile(lambda pair: pair[0] == pair[1], zip(atoms, others, strict=False))
     return atoms[len(list(shared)) :]
-
-
-def _offer(tool: Tool) -> Json:
-    return {"tools": [as_sent(tool)]}

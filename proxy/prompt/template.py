@@ -34,6 +34,7 @@ _ROUND = (Text("user", ASK), CALL, Result(CALL.id, RESULT))
 class Template:
     def __init__(self, probe: Probe, formats: Formats, escaper: Escaper, configured: Json) -> None:
         self._jinja = probe.jinja
+        self._complete = probe.complete
         self._formats = formats
         self._escaper = escaper
         self.lists_tools = probe.lists_tools
@@ -41,7 +42,7 @@ class Template:
         self.quirks = learn(probe, formats, self.switches.on)
         self._thinking = settle(Thinking(), configured)
         self._variables = probe.no_tools | self.switches.variables(self._thinking) | configured
-        self._tools = Cache[tuple[Json, str]]("tools", _TOOL_CACHE_BYTES)
+        self._tools = Cache[list[Json]]("tools", _TOOL_CACHE_BYTES)
         self._own = re.compile(any_of(()))
         self._openings = dict(self._learn_openings(probe, items) for items in (_ROUND[:1], _ROUND))
         """By the last message's role, the generation prompts that thinking chooses among."""
@@ -122,7 +123,8 @@ class Template:
             escaped = {name: self._escaper.data(value) for name, value in asked.items()}
             conversation = self._conversation()
             messages = conversation.messages(request.items, f"{preamble}\n{command}".strip())
-            text = self._jinja.render(messages, self._variables | escaped | tools, prompt=prompt)
+            variables = self._variables | escaped | tools
+            text = self._jinja.render(self._complete(messages), variables, prompt=prompt)
             return conversation.restore(text), messages[-1]["role"]
 
         try:
@@ -141,20 +143,21 @@ class Template:
         self, tools: Sequence[Tool], attempt: Callable[[Json, str], tuple[str, str]]
     ) -> tuple[str, str]:
         """Offer the tools in the richest way that the template gets through."""
-        key = msgspec.json.encode(tools)
-        if known := self._tools.get(key):
-            return attempt(*known)
-        for shape in (*(SHAPES if self.lists_tools else ()), None):
-            shaped = [self._escaper.data((shape or as_sent)(tool)) for tool in tools]
-            offer = ({"tools": shaped}, "") if shape else ({}, describe(shaped, self._formats))
+        for shape in SHAPES if self.lists_tools else ():
             try:
-                rendered = attempt(*offer)
-                break
-            except Exception as error:
-                if shape is None or isinstance(error, Refusal | InvalidRequest):
-                    raise
-        self._tools.put(key, offer, len(key) * _OBJECT_BYTES)
-        return rendered
+                return attempt({"tools": self._shaped(tools, shape)}, "")
+            except InvalidRequest:
+                raise
+            except Exception:
+                continue
+        return attempt({}, describe(self._shaped(tools, as_sent), self._formats))
+
+    def _shaped(self, tools: Sequence[Tool], shape: Callable[[Tool], Json]) -> list[Json]:
+        key = msgspec.json.encode((shape.__name__, tools))
+        if (shaped := self._tools.get(key)) is None:
+            shaped = [self._escaper.data(shape(tool)) for tool in tools]
+            self._tools.put(key, shaped, len(key) * _OBJECT_BYTES)
+        return shaped
 
     def _conversation(self) -> Conversation:
         return Conversation(self.quirks, self._formats, self._escaper, self._own)

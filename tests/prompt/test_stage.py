@@ -5,7 +5,7 @@ import pytest
 from prometheus_client import REGISTRY
 
 from proxy.core.errors import InvalidRequest
-from proxy.core.items import Call, Media, Result, Text
+from proxy.core.items import Call, Media, Result, Text, Thought
 from proxy.core.request import Request, Thinking, Tool, ToolChoice
 from proxy.core.stream import Stream
 from tests.prompt.conversations import ROUND, WEATHER, assistant, call, result, system, user
@@ -69,6 +69,39 @@ async def test_a_template_that_takes_arguments_as_text_gets_text(serve, written)
     calls = "{% for c in m.tool_calls %}{{ c.function.name }}({{ " + written + " }}){% endfor %}"
     served = serve(CHATML.replace("{{ m.content }}", "{{ m.content }}" + calls))
     assert 'get_weather({"city": "Qcity1"})' in await served.text(*ROUND)
+
+
+async def test_one_conversation_does_not_change_how_tools_are_offered_to_the_next(serve):
+    trips = "{% if tools and messages[-1].content == 'odd' %}{{ 1 + '' }}{% endif %}"
+    served = serve(trips + "{{ tools }}" + CHATML)
+    for text in ("odd", "plain", "odd"):
+        assert ("# Tools" in await served.text(user(text), tools=(WEATHER,))) == (text == "odd")
+
+
+async def test_a_template_that_refuses_a_tool_without_parameters_gets_some(serve):
+    guard = "{{ raise_exception('No') if tools and not tools[0].function.parameters }}{{ tools }}"
+    assert "'properties': {}" in await serve(guard + CHATML).text(user(), tools=(Tool("f"),))
+
+
+async def test_a_template_that_lists_tools_only_in_a_system_message_gets_one(serve):
+    listing = "{{ m.content }}{{ tools[0].function.name if tools and m.role == 'system' }}"
+    served = serve(CHATML.replace("{{ m.content }}", listing))
+    for items, start in [((), "get_weather<"), ((system("Qrule"),), "Qruleget_weather<")]:
+        text = await served.text(*items, user(), tools=(WEATHER,))
+        assert text.startswith("<|im_start|>system\n" + start)
+    assert "system" not in await served.text(user())
+
+
+async def test_a_template_that_needs_a_thought_gets_an_empty_one(serve):
+    thought = "{{ '(' + m.reasoning_content + ')' if m.role == 'assistant' }}{{ m.content }}"
+    served = serve(CHATML.replace("{{ m.content }}", thought))
+    text = await served.text(user(), assistant("A"), user(), Thought("Hm"), assistant("B"), user())
+    assert "()A" in text and "(Hm)B" in text
+
+
+async def test_a_prompt_is_measured_without_its_escapes(serve):
+    prompt = await serve(context_length=100_000).prompt(user("<" * 90_000))
+    assert len(prompt.ids) < 100_000
 
 
 async def test_a_refusal_carries_the_templates_message(serve):
