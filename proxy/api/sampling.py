@@ -25,6 +25,8 @@ class _StreamOptions(Struct):
 
 class _JsonSchema(Struct):
     schema: Json
+    name: str | None = None
+    description: str | None = None
     strict: bool | None = None
 
 
@@ -107,7 +109,9 @@ def _response_format(wire: _ResponseFormat) -> Constraint:
         case _ResponseFormat(type="json_object"):
             return Constraint("json_object", None, param)
         case _ResponseFormat(type="json_schema", json_schema=_JsonSchema() as spec):
-            return Constraint("json_schema", spec.schema, param, bool(spec.strict))
+            return Constraint(
+                "json_schema", spec.schema, param, bool(spec.strict), spec.name, spec.description
+            )
         case _ResponseFormat(type="json_schema"):
             raise invalid(f"{param}.json_schema", "This field is required.")
         case _ResponseFormat(type="structural_tag", format=dict() as shape):

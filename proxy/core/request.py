@@ -55,6 +55,9 @@ class Constraint:
     """The client's name for the field, for error messages."""
     strict: bool = True
     """False lets a schema be loosened where the backend cannot enforce it."""
+    name: str | None = None
+    description: str | None = None
+    """The client's words for a schema, which a chat upstream may show its model."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -156,7 +156,10 @@ def _constraint(shape: _Format | None) -> Constraint | None:
         return Constraint("json_object", None, "text.format")
     if shape.schema is None:
         raise invalid("text.format.schema", "This field is required.")
-    return Constraint("json_schema", shape.schema, "text.format", bool(shape.strict))
+    strict = bool(shape.strict)
+    return Constraint(
+        "json_schema", shape.schema, "text.format", strict, shape.name, shape.description
+    )
 
 
 def _echo(body: Body, tools: Tools) -> Json:

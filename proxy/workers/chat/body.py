@@ -85,7 +85,10 @@ def _constraint(constraint: Constraint | None) -> Json:
     if kind == "json_object":
         return {"response_format": {"type": kind}}
     if kind == "json_schema":
-        schema = {"name": "response", "schema": value, "strict": constraint.strict}
+        schema = {"name": constraint.name or "response", "schema": value}
+        schema["strict"] = constraint.strict
+        if constraint.description:
+            schema["description"] = constraint.description
         return {"response_format": {"type": kind, "json_schema": schema}}
     if kind == "structural_tag" and not isinstance(value, str):
         value = _encode(value)

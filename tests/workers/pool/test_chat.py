@@ -128,7 +128,7 @@ async def test_a_rich_request_arrives_as_it_was_sent(upstream, client):
         {"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": [made]},
         {"role": "tool", "tool_call_id": "c1", "content": "2"},
     ]
-    schema = {"name": "response", "schema": PARAMETERS, "strict": True}
+    schema = {"name": "sum", "description": "A sum.", "schema": PARAMETERS, "strict": True}
     fields = {
         "messages": messages,
         "tools": TOOLS,
