@@ -89,6 +89,9 @@ async def run(bench: Bench, options: argparse.Namespace) -> None:
                 runs = [[await measure(server) for server in taking] for _ in range(options.runs)]
                 if medians := list(map(statistics.median, zip(*runs, strict=True))):
                     show(title, dict(zip((s.name for s in taking), medians, strict=True)))
+            await asyncio.sleep(15)  # SMG's allocator returns freed pages after ten seconds.
+            main = [server for server in servers if server.name in _MAIN.split()]
+            show("idle after the work, MiB", {server.name: server.memory() for server in main})
         # Memory is measured on new processes, which have no freed pages to reuse.
         names = [name for name in options.servers if name in _MAIN.split()]
         sizes = {}

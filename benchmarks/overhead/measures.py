@@ -60,7 +60,7 @@ async def mcp_round(server: Server) -> float:
 
 
 async def first_token(server: Server, bench: Bench) -> float:
-    """Median milliseconds to the first token, less those of a client that asks the worker itself."""
+    """Median milliseconds to the first token, less those of asking the worker directly."""
     through, direct = [], []
     async with grpc.aio.insecure_channel(bench.worker) as channel:
         generate = channel.unary_stream("/vllm.grpc.engine.VllmEngine/Generate")

@@ -1,4 +1,4 @@
-"""The floor for the default stack: hypercorn and grpc.aio, doing nothing but detokenize and write."""
+"""The floor for the default stack: hypercorn and grpc.aio, that only detokenize and write."""
 
 import sys
 from typing import Any

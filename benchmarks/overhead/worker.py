@@ -1,4 +1,4 @@
-"""The scripted worker: vLLM's gRPC protocol on one port; a chat upstream and a trace sink on another.
+"""The scripted worker: vLLM's gRPC protocol on one port, a chat API and a trace sink on another.
 
 It is leaner than the test kit's, because it shares the machine with what is being measured.
 """
