@@ -86,7 +86,6 @@ def started(name, command, ready, **env):
             env={"OMP_WAIT_POLICY": "PASSIVE"} | dict(os.environ) | env,
             stdout=output,
             stderr=output,
-            start_new_session=True,
         )
     try:
         deadline = time.monotonic() + 900
@@ -99,12 +98,19 @@ def started(name, command, ready, **env):
             time.sleep(0.5)
         yield
     finally:
-        # By session, because vLLM's Rust frontend gives its engine another process group.
-        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        # Not by process group: vLLM's Rust frontend gives its engine another.
+        for pid in [process.pid, *descendants(process.pid)]:
             with suppress(ProcessLookupError):
-                if os.getsid(pid) == process.pid:
-                    os.kill(pid, signal.SIGKILL)
+                os.kill(pid, signal.SIGKILL)
         process.wait()
+
+
+def descendants(pid):
+    children = []
+    for path in Path(f"/proc/{pid}/task").glob("*/children"):
+        with suppress(OSError):
+            children += map(int, path.read_text().split())
+    return [found for child in children for found in (child, *descendants(child))]
 
 
 def fetch(port, path):

@@ -90,7 +90,7 @@ async def ask_the_time(engine):
             reply = await stream.get_final_completion()
     (choice,) = reply.choices
     (call,) = choice.message.mcp_calls
-    assert (call["name"], call["is_error"]) == ("get_current_time", False), call
+    assert (call["name"], call["is_error"]) == ("get_current_time", False), json.dumps(call)
     result = json.loads(call["output"])
     told = datetime.fromisoformat(result["datetime"])
     assert result["timezone"] == "Asia/Tokyo"

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.engines.engine import LOCAL, SMALL, TINY, need
+from tests.engines.engine import LOCAL, SMALL, TINY, descendants, need
 
 
 @contextmanager
@@ -31,8 +31,7 @@ def demo(*options, stdout=subprocess.PIPE):
 def children(process, count):
     """Wait until the demo has started `count` of them."""
     while process.poll() is None:
-        lists = Path(f"/proc/{process.pid}/task").glob("*/children")
-        if len(pids := " ".join(path.read_text() for path in lists).split()) >= count:
+        if len(pids := descendants(process.pid)) >= count:
             return pids
         time.sleep(0.05)
     pytest.fail(process.stderr.read())

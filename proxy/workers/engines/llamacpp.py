@@ -17,6 +17,7 @@ from proxy.workers.engines.base import Decoded, Engine, cards, stated
 from proxy.workers.engines.http import HttpTransport
 
 _GBNF_SYNTAX = re.compile(r'["\\\x00-\x1f]')
+_ROOT = re.compile(r"(?<![\w-])root(?![\w-])")
 
 
 class _Odds(msgspec.Struct):
@@ -92,8 +93,26 @@ class LlamaCpp(Engine[HttpTransport]):
         }
         if self._settings.served_name:
             body["model"] = self._settings.served_name
+        if job.grammar and job.grammar.kind == "grammar":
+            await self._try_grammar(body, job)
+        return await self._send(body, job)
+
+    async def _send(self, body: dict[str, Any], job: Job) -> Chunks:
         events = await self._transport.stream("/completion", body, job.headers)
         return Decoded(events, _Reader(self._transport, job).decode)
+
+    async def _try_grammar(self, body: dict[str, Any], job: Job) -> None:
+        """Some builds only log a grammar that they cannot parse, and generate freely. So its rules
+        first go under a root that allows one unlikely character. The prompt stays in the cache."""
+        rules = _ROOT.sub("root-as-sent", body["grammar"])
+        grammar = f'root ::= "~"\nroot-is-defined ::= root-as-sent\n{rules}'
+        chunks = await self._send(body | {"grammar": grammar, "n_predict": 1}, job)
+        try:
+            chunk = await chunks.read()
+        finally:
+            chunks.cancel()
+        if chunk.text != "~":
+            raise InvalidRequest("llama.cpp cannot parse the grammar as GBNF.", param="constraint")
 
 
 class _Reader:

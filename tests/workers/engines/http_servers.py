@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 
 from aiohttp import web
 
@@ -193,6 +194,8 @@ class LlamaCpp(HttpScript):
         grammar = None
         if "json_schema" in body:
             grammar = Grammar("json_schema", json.dumps(body["json_schema"], separators=",:"))
+        elif body.get("grammar", "").startswith('root ::= "~"\n'):
+            return await self.stream(http, self.forced(body["grammar"]), done=False)
         elif "grammar" in body:
             grammar = Grammar("grammar", body["grammar"])
         values = {k: v for k, v in body.items() if k not in ("stop_token_ids", "min_tokens")}
@@ -203,6 +206,13 @@ class LlamaCpp(HttpScript):
         request = self.request("", body["prompt"], sampling, grammar, headers(http))
         with self.serving(request) as chunks:
             return await self.stream(http, self.events(body, request, chunks), done=False)
+
+    async def forced(self, grammar):
+        """The one token of such a root. A grammar with an undefined rule is silently ignored."""
+        names = set(re.findall(r"[\w-]+", re.sub(r'"[^"]*"|\[[^]]*]', "", grammar)))
+        parses = names <= set(re.findall(r"([\w-]+) *::=", grammar))
+        yield {"content": "~" if parses else "A", "tokens_predicted": 1, "stop": False}
+        yield {"content": "", "tokens_predicted": 1, "stop": True, "stop_type": "limit"}
 
     async def events(self, body, request, chunks):
         """Only for `write_model`'s tokenizer, where an id under 256 is that byte."""
