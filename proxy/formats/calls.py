@@ -14,7 +14,7 @@ from proxy.core.request import Tool
 from proxy.formats.definition import Envelope, ToolFormat
 from proxy.formats.ids import new_id
 from proxy.formats.pattern import exact, pattern
-from proxy.formats.reader import Reader, Step
+from proxy.formats.reader import Reader, Step, ignore
 from proxy.formats.shape import Shape
 from proxy.formats.syntax import PythonSyntax, Syntax
 from proxy.formats.syntax.base import load, load_object
@@ -24,7 +24,6 @@ from proxy.telemetry.metrics import PARSE_FAILURES
 _MEMBER = '"{word}" :'
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
 _IDLE_KEYS = ("id", "call_id", "tool_call_id", "type", "index")
-_SCALARS = ('"{text}"', "{word}")
 _MOST_MEMBERS = 8
 MERGED = 256
 """Deltas from one chunk are joined up to this length."""
@@ -60,8 +59,8 @@ class Calls:
         self._source: list[str] = []
         self._arguments: list[str] = []
         self._spellings = (family, *family.variants)
-        self.broken = False
-        """The last call was not complete."""
+        self.run: list[CallEnd] = []
+        """The calls that the last `read` found."""
 
     def begin(self) -> Step[tuple[ToolFormat, Head] | None]:
         """Consume the start of a call in any spelling, or nothing."""
@@ -87,10 +86,12 @@ class Calls:
         if not (begun := (yield from self.begin())):
             return False
         form, head = begun
-        reader = self._reader
+        reader, self.run = self._reader, []
         while (inside := (yield from self._call(form, head))) is not None:
             start = reader.offset
             yield from reader.take(pattern(form.separator, ",", ";"))
+            if reader.offset > start and (yield from reader.look(pattern("{end}"))):
+                break
             wrapped = yield from reader.take(pattern(form.block[0]))
             may_follow = wrapped or inside or form.lead
             if not (may_follow and (following := (yield from self._head(form, form.marked)))):
@@ -113,12 +114,12 @@ class Calls:
             return (yield from self._envelope(form, form.envelope, sure))
         slots = found.groupdict() if found else {}
         if not (name := slots.get("name", "").strip()):
-            return (yield from self._nameless(form))
+            return (yield from self._nameless(form, slots.get("id", "")))
         declared = name in self._tools
         if not (sure or declared):
             return None
         head = Head(name, form.syntax, slots.get("id", ""))
-        closers = form.bounds.closers
+        closers = form.bounds.closers or (form.openers if declared else ())
         if (yield from reader.look(pattern(*closers))):
             head.rest = "{}"
         elif not (yield from reader.look(pattern(*form.syntax.starts))):
@@ -131,8 +132,10 @@ class Calls:
             head.rest = "{}" if finished else ""
         return head
 
-    def _nameless(self, form: ToolFormat) -> Step[Head | None]:
-        """Kimi may write only a call's number. The keys must then fit exactly one tool."""
+    def _nameless(self, form: ToolFormat, id: str) -> Step[Head | None]:
+        """Kimi may write any id. Unless it is a tool's name, the keys must fit exactly one tool."""
+        if id in self._tools and (yield from self._reader.look(pattern("{"))):
+            return Head(id, form.syntax)
         text = yield from self._held(form, form.syntax)
         if (arguments := load_object(text or "")) is None:
             return None
@@ -164,7 +167,7 @@ class Calls:
                 name = _unquote(f'"{found["text"]}"') if found else None
                 if not name or not (sure or name in self._tools):
                     return None
-            elif (sure or key in _IDLE_KEYS) and (yield from reader.take(pattern(*_SCALARS))):
+            elif (sure or key in _IDLE_KEYS) and (yield from self._skip_value(form)):
                 extra |= key not in _IDLE_KEYS
             else:
                 return None
@@ -210,9 +213,11 @@ class Calls:
         else:
             yield from reader.skip_space()
             self._emit(CallStart(id, head.name))
+            reader.in_arguments = True
             yield from head.rest.read(reader, self._write, self._shape(head.name), form.bounds)
+            reader.in_arguments = False
         if form.envelope:
-            yield from self._skip_members(self._shape(head.name).keys())
+            yield from self._skip_members(form, self._shape(head.name).keys())
         # The tail's own brace, or those that a model adds when it loses count.
         while (yield from reader.take(pattern("}"))):
             pass
@@ -221,23 +226,37 @@ class Calls:
         inside = not (yield from self._close(form.block[1]))
         ended = (yield from self._close(form.section[1])) or ended
         arguments = "".join(self._arguments)
-        self.broken = load_object(arguments) is None
-        if self.broken and not reader.cut:
+        end = CallEnd(Call(id, head.name, arguments), load_object(arguments) is not None)
+        if not (end.complete or reader.cut):
             self.count_failure()
-        end = CallEnd(Call(id, head.name, arguments), not self.broken)
+        self.run.append(end)
         self._emit(end)
         end.source = "".join(self._source)
         return None if ended else inside
 
-    def _skip_members(self, parameters: set[str]) -> Step[None]:
+    def _skip_members(self, form: ToolFormat, parameters: set[str]) -> Step[None]:
         """Pass over the envelope's last members. A misplaced argument is left to show as text."""
         reader, start = self._reader, self._reader.offset
         while member := (yield from reader.take(pattern(", " + _MEMBER))):
             misplaced = member["word"] in parameters and member["word"] not in _IDLE_KEYS
-            if misplaced or not (yield from reader.take(pattern(*_SCALARS))):
+            if misplaced or not (yield from self._skip_value(form)):
                 break
             start = reader.offset
         reader.seek(start)
+
+    def _skip_value(self, form: ToolFormat) -> Step[bool]:
+        """Pass over a value of the envelope that is no part of the call."""
+        reader = self._reader
+        if (yield from reader.skip_space()) not in ('"', "{", "["):
+            return bool((yield from reader.take(pattern("{word}.{word}", "{word}", "'{text}'"))))
+        if reader.offset < reader.explored:
+            return False
+        yield from copy_json(reader, ignore, exact(*form.bounds.markers))
+        follower = pattern(",", "}")
+        if (yield from reader.look(follower)) or (reader.cut and reader.ends_in(follower)):
+            return True
+        reader.explored = reader.offset
+        return False
 
     def _close(self, *templates: str) -> Step[bool]:
         """Take a closer. The model may have left it out, or been cut off in it."""

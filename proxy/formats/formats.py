@@ -38,6 +38,16 @@ class Formats:
             return OpaqueScanner(tool, scanner, tools)
         return scanner
 
+    def warm(self) -> None:
+        """Compile the patterns that replies need, which would else stall the first of them."""
+        own = self.tool if isinstance(self.tool, ToolFormat) else None
+        tools = [Tool("f", parameters={"properties": {"list": {"type": "array"}}})]
+        call = Call("", "f", '{"text": "a <b>", "list": [1]}')
+        calls = [form.write([call, call]) for form in (own, *own.variants)] if own else []
+        for turn in (Turn("Hm.", "So."), Turn("".join(calls), "".join(calls))):
+            scanner = FormatScanner(own, self.reasoning, self.wrapper, "", tools, 0)
+            scanner.rehearse(self.write(turn))
+
     def state(self, opening: str) -> State:
         """Whether a reply that the prompt began with `opening` is inside a thought."""
         return self.reasoning.state(opening) if self.reasoning else "closed"

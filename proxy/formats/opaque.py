@@ -68,6 +68,10 @@ class OpaqueScanner:
     def thinking(self) -> bool:
         return self._thoughts.thinking
 
+    @property
+    def in_arguments(self) -> bool:
+        return False  # A parser does not say where its arguments end.
+
     def feed(self, text: str) -> list[Event]:
         self._route(self._thoughts.feed(text))
         events, self._events = self._events, []

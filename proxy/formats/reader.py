@@ -26,7 +26,7 @@ def ignore(text: str) -> None:
 class Reader:
     __slots__ = (
         *("_base", "_claimed", "_held", "_pos", "_sink", "_special", "_text"),
-        *("cut", "ended", "explored"),
+        *("cut", "ended", "explored", "in_arguments"),
     )
 
     def __init__(self) -> None:
@@ -43,6 +43,8 @@ class Reader:
         self.ended = False
         self.cut = False
         """The output was stopped from outside; the model had not finished."""
+        self.in_arguments = False
+        """Text that comes now is surely part of a call's arguments."""
         self.explored = 0
         """How far an unbounded look ahead went in vain. None may start short of this offset,
         which keeps reading linear."""
@@ -112,6 +114,14 @@ class Reader:
         if found := (yield from self.look(pattern)):
             self._pos = found.end()
         return found
+
+    def near(self, text: str, within: int) -> Step[bool]:
+        """Whether `text` lies in the next so many characters."""
+        while self._text.find(text, self._pos, self._pos + within) < 0:
+            if self.ended or len(self._text) - self._pos >= within:
+                return False
+            yield
+        return True
 
     def ends_in(self, pattern: Pattern) -> bool:
         """After a failed `look`: whether the output ended short of the pattern. If so, go there."""

@@ -8,7 +8,7 @@ neither the labels nor a byte of the arguments, and the work is linear in its le
 from collections.abc import Sequence
 from typing import Literal, Protocol
 
-from proxy.core.events import Event, Span, TextDelta, ThoughtDelta
+from proxy.core.events import CallEnd, Event, Span, TextDelta, ThoughtDelta
 from proxy.core.request import Tool
 from proxy.formats.calls import MERGED, Calls
 from proxy.formats.definition import ReasoningFormat, ToolFormat, Wrapper
@@ -21,6 +21,10 @@ class Scanner(Protocol):
     @property
     def thinking(self) -> bool:
         """Whether the output so far ends inside a thought."""
+
+    @property
+    def in_arguments(self) -> bool:
+        """Whether it ends inside a call's arguments, where every token is data."""
 
     def feed(self, text: str) -> list[Event]: ...
 
@@ -52,10 +56,14 @@ class FormatScanner:
         state = reasoning.state(opening) if reasoning else "closed"
         self.thinking = state == "open"
         self._may_think = state != "closed"
-        self._answered = False
+        self._answered = self._has_thought = False
         self._unclosed = False
         """It is known that nothing in the rest of the output ends a thought."""
         self._steps = self._scan(opening.rstrip())
+
+    @property
+    def in_arguments(self) -> bool:
+        return self._reader.in_arguments
 
     def feed(self, text: str) -> list[Event]:
         if not self._reader.add(text):
@@ -67,6 +75,11 @@ class FormatScanner:
     def finish(self, cut: bool) -> list[Event]:
         self._reader.ended, self._reader.cut = True, cut
         return self.feed("")
+
+    def rehearse(self, output: str) -> None:
+        """Read a whole output for nobody. It counts as cut off, so no failure is counted."""
+        self._reader.add(output)
+        self.finish(cut=True)
 
     def _scan(self, opening: str) -> Step[None]:
         reader, reasoning = self._reader, self._reasoning
@@ -103,14 +116,20 @@ class FormatScanner:
         """Read the calls, thought or wrapper that start here, and say whose they are."""
         reader, reasoning, wrapper = self._reader, self._reasoning, self._wrapper
         if self._calls and (yield from self._calls.read()):
-            self._may_think = True
+            self._may_think, self._has_thought = True, False
             return "call"
         blocks = bool(wrapper and wrapper.between)
         may_think = at_boundary and (blocks or (self._may_think and not self._answered))
-        if reasoning and may_think and (yield from reader.take(exact(*reasoning.openers))):
-            yield from self._thought(reasoning, fresh=True)
-            return "thought"
         start = reader.offset
+        if reasoning and may_think and (yield from reader.take(exact(*reasoning.openers))):
+            # Right after a thought, an opener that nothing closes is the answer's first word.
+            inside, doubtful = reader.offset, self._has_thought and not blocks
+            closer = exact(*reasoning.closers)
+            if not doubtful or (yield from reader.until(closer, ignore)) or reader.cut:
+                reader.seek(inside)
+                yield from self._thought(reasoning, fresh=True)
+                return "thought"
+            reader.seek(start)
         if wrapper and (yield from reader.take(exact(*wrapper.templates))):
             # In the middle of text it is a mention, unless the end or more markup follows.
             follower = pattern(*wrapper.templates, *self._marked, *self._thinkers, "{end}")
@@ -147,16 +166,24 @@ class FormatScanner:
 
     def _thought(self, reasoning: ReasoningFormat, fresh: bool) -> Step[None]:
         reader = self._reader
-        self.thinking = True
+        self.thinking = self._has_thought = True
         if fresh:
             yield from reader.skip_space()
         self._span("thought")
         closers = (*reasoning.closers, *("{newline}" + x for x in reasoning.closers))
         ends = (*closers, self._wrapper.open, self._wrapper.between) if self._wrapper else closers
-        while (yield from reader.until(exact(*ends, *self._openers), self._think)):
+        quoted = tuple(f"`{closer}`" for closer in reasoning.closers)
+        stop = exact(*quoted, *ends, *self._openers)
+        while (yield from reader.until(stop, self._think)):
             if (yield from reader.take(exact(*closers))) or (yield from reader.look(exact(*ends))):
                 break
             start, explored = reader.offset, reader.explored
+            if (yield from reader.take(exact(*quoted))):
+                # In backticks a closer is a mention, if another one comes to end the thought.
+                if not (yield from reader.until(exact(*quoted, *ends), ignore)):
+                    reader.seek(start + 1)
+                self._think(reader.since(start))
+                continue
             if not (self._calls and (yield from self._calls.begin())):
                 self._think(reader.step())
                 continue
@@ -183,11 +210,17 @@ class FormatScanner:
                 return True
             if start < reader.explored or not (yield from calls.read()):
                 reader.step()
-            elif calls.broken:
+            elif not calls.run[-1].complete or any(self._overruns(x, ends) for x in calls.run):
                 reader.explored = reader.offset
                 reader.seek(start)
                 return (yield from reader.until(exact(*ends), ignore))
         return False
+
+    def _overruns(self, end: CallEnd, ends: tuple[str, ...]) -> bool:
+        """Whether a draft that was left open took in the end of the thought and a real call."""
+        text = end.call.arguments
+        closed = exact(*ends).search(text)
+        return bool(closed and exact(*self._marked).search(text, closed.end()))
 
     def _text(self, _: str = "") -> None:
         text, events = self._reader.claim(), self._events

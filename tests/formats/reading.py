@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +13,12 @@ from proxy.formats import Formats, Registry
 from proxy.formats.families import TOOL_FORMATS
 
 REGISTRY = Registry()
+
+
+def cases(name):
+    """Outputs with their right reading, model-labelled, written after public bug reports."""
+    lines = Path(__file__).with_name(name).read_text(encoding="utf-8").splitlines()
+    return [json.loads(line) for line in lines]
 
 
 @dataclass

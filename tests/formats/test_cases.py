@@ -1,18 +1,16 @@
-"""Outputs with their right reading, model-labelled, written after public bug reports."""
+"""The cases, read by the scanner alone."""
 
-import json
 import re
-from pathlib import Path
 
 import pytest
 
 from proxy.core.request import Tool
-from tests.formats.reading import formats, read, typed
+from tests.formats.reading import cases, formats, read, typed
 
-LINES = Path(__file__).with_name("outputs.jsonl").read_text(encoding="utf-8").splitlines()
+CASES = cases("outputs.jsonl") + cases("more_outputs.jsonl")
 
 
-@pytest.mark.parametrize("case", [*map(json.loads, LINES)], ids=lambda case: case["id"])
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
 def test_case_at_every_chunking(case):
     pair = formats(case["tool_format"], case["reasoning_format"])
     tools = [Tool(**tool["function"]) for tool in case["tools"]]

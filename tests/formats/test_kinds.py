@@ -125,14 +125,26 @@ def test_unusual_names(pair):
 
 @each_tool()
 def test_a_large_argument_flows_as_it_is_written(pair):
-    text = "line <b>one</b> of a file\n" * 40
+    text = "Line <b>one</b> of a file, which goes on".ljust(499, ".").join(["\n"] * 101)
     for schema in ({"type": "string"}, {"type": ["string", "null"]}, {}, {"type": "array"}):
         sent = call("f", body=[text] if schema.get("type") == "array" else text)
         output = pair.tool.write([sent])
         scanner = pair.scanner("", [Tool("f", parameters={"properties": {"body": schema}})])
-        spans = [x for x in scanner.feed(output[: len(output) // 2]) if isinstance(x, Span)]
-        deltas = [x.text for span in spans for x in span.events if isinstance(x, CallDelta)]
-        assert len("".join(deltas)) > len(text) // 3, schema
+        for at in range(0, 50_000, 2000):
+            spans = [x for x in scanner.feed(output[at : at + 2000]) if isinstance(x, Span)]
+            deltas = [x.text for span in spans for x in span.events if isinstance(x, CallDelta)]
+            assert len("".join(deltas)) > 1500, (schema, at)
+
+
+@each_tool()
+def test_the_scanner_knows_when_it_is_inside_a_value(pair):
+    output = pair.tool.write([call("get_tide", days=2, port="Cork")])
+    scanner, at = pair.scanner("", TOOLS), output.index("rk")
+    states = []
+    for text in (said(pair, "So."), output[:at], output[at:], " Done."):
+        scanner.feed(text)
+        states.append(scanner.in_arguments)
+    assert states == [False, True, False, False]
 
 
 @each_tool()
@@ -237,6 +249,13 @@ def test_a_call_drafted_in_a_thought_is_reasoning(pair):
         assert (reading.thought, reading.text, reading.calls) == (thought + ".", "No need.", [])
 
 
+@each_tool(lambda tool: isinstance(tool.syntax, ParameterSyntax))
+def test_a_draft_left_open_does_not_swallow_the_real_call(pair):
+    thought = pair.tool.write([TIDE]).partition("Cork")[0] + " or so."
+    reading = read_any_way(pair, pair.write(Turn(thought, "", (WIND,))), TOOLS)
+    assert (reading.thought, reading.text, reading.values) == (thought, "", values(WIND))
+
+
 @each_tool()
 def test_markers_in_prose_are_prose(pair):
     markers = [x for x in sorted(pair.markers) if x not in pair.reasoning.closers]
@@ -303,6 +322,15 @@ def test_think_tags_in_the_answer_are_content(pair):
     for thought in ("", "Tags."):
         reading = read_any_way(pair, pair.write(Turn(thought, text)))
         assert (reading.thought, reading.text) == (thought, text)
+
+
+@each_reasoning
+def test_a_closer_between_backticks_ends_the_thought_only_if_no_other_does(pair):
+    closer = pair.reasoning.close
+    reading = read_any_way(pair, pair.write(Turn(f"The `{closer}` tag.", "Yes.")))
+    assert (reading.thought, reading.text) == (f"The `{closer}` tag.", "Yes.")
+    reading = read_any_way(pair, f"Use `a`{closer}`a` it is.", opening=pair.reasoning.open)
+    assert (reading.thought, reading.text) == ("Use `a`", "`a` it is.")
 
 
 @each_reasoning

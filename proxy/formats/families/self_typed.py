@@ -22,6 +22,7 @@ JSON = also(
         marked=False,
     ),
     {"section": ("```json\n", "\n```")},
+    {"section": ("```\n", "\n```")},
 )
 _OBJECTS = (
     JSON,
@@ -187,19 +188,24 @@ _DEEPSEEK = ToolFormat(
     tail="\n```",
     separator="\n",
 )
+_DEEPSEEK31 = replace(
+    _DEEPSEEK,
+    name="deepseek31",
+    aliases=("deepseek_v31", "deepseekv31", "deepseek_v3_1"),
+    models=r"deepseek-v3\.(1|2-exp)",
+    used_by="DeepSeek V3.1, V3.2-Exp",
+    head="{name}<｜tool▁sep｜>",
+    tail="",
+    separator="",
+)
 _NAMED = (
     _MISTRAL_V13,
-    also(_DEEPSEEK, {"head": "function<｜tool▁sep｜>{name}", "tail": ""}),
-    replace(
+    also(
         _DEEPSEEK,
-        name="deepseek31",
-        aliases=("deepseek_v31", "deepseekv31", "deepseek_v3_1"),
-        models=r"deepseek-v3\.(1|2-exp)",
-        used_by="DeepSeek V3.1, V3.2-Exp",
-        head="{name}<｜tool▁sep｜>",
-        tail="",
-        separator="",
+        {"head": "function<｜tool▁sep｜>{name}\n```"},
+        {"head": "function<｜tool▁sep｜>{name}", "tail": ""},
     ),
+    also(_DEEPSEEK31, {"head": _DEEPSEEK.head, "tail": _DEEPSEEK.tail}),
     also(
         ToolFormat(
             name="kimik2",
@@ -214,6 +220,8 @@ _NAMED = (
         {"head": "functions.{name}<|tool_call_argument_begin|>"},
         {"head": "{name}:{index}<|tool_call_argument_begin|>"},
         {"head": "{id}<|tool_call_argument_begin|>"},
+        {"head": "functions.{name}:{index}"},
+        {"section": ("<|tool_call_section_begin|>", "<|tool_call_section_end|>")},
     ),
     also(
         ToolFormat(
@@ -231,6 +239,10 @@ _NAMED = (
             {"head": channel + " to=" + namespace + "{name}{any}<|message|>"}
             for channel in ("<|channel|>commentary", "<|channel|>analysis", "")
             for namespace in ("functions.", "")
+        ),
+        *(
+            {"head": "<|channel|>" + channel + " to=functions.{name}{any}<|message|>"}
+            for channel in ("final", "commentary json", "commentary <|constrain|>json")
         ),
     ),
     ToolFormat(
@@ -259,7 +271,11 @@ _PYTHONIC = ToolFormat(
     marked=False,
 )
 _LITERALS = (
-    also(_PYTHONIC, {"section": ("<|python_start|>", "<|python_end|>"), "marked": True}),
+    also(
+        _PYTHONIC,
+        {"section": ("<|python_start|>", "<|python_end|>"), "marked": True},
+        {"section": ("<|python_tag|>", ""), "marked": True},
+    ),
     replace(
         _PYTHONIC,
         name="lfm2.5",
@@ -278,14 +294,17 @@ _LITERALS = (
         syntax=PythonSyntax(),
         separator="\n",
     ),
-    ToolFormat(
-        name="gemma4",
-        aliases=("gemma-4", "gemma_4"),
-        models="gemma-?4",
-        used_by="Gemma 4",
-        block=("<|tool_call>", "<tool_call|>"),
-        head="call:{name}",
-        syntax=GemmaSyntax('<|"|>'),
+    also(
+        ToolFormat(
+            name="gemma4",
+            aliases=("gemma-4", "gemma_4"),
+            models="gemma-?4",
+            used_by="Gemma 4",
+            block=("<|tool_call>", "<tool_call|>"),
+            head="call:{name}",
+            syntax=GemmaSyntax('<|"|>'),
+        ),
+        {"head": ":{name}"},
     ),
     ToolFormat(
         name="functiongemma",

@@ -59,8 +59,13 @@ _FUNCTIONS = (
 # <invoke name="f"><parameter name="k">
 
 
+def _empty(form: ToolFormat) -> dict[str, str]:
+    """A call without arguments as one tag that closes itself."""
+    return {"head": form.head.removesuffix(">\n"), "tail": "/>"}
+
+
 def _invoke(name: str, section: str, used_by: str, models: str, *aliases: str) -> ToolFormat:
-    return ToolFormat(
+    form = ToolFormat(
         name=name,
         aliases=aliases,
         models=models,
@@ -71,13 +76,15 @@ def _invoke(name: str, section: str, used_by: str, models: str, *aliases: str) -
         tail="</invoke>",
         separator="\n",
     )
+    unquoted = ParameterSyntax("<parameter name={key}>", "</parameter>", "\n")
+    return also(form, _empty(form), {"head": "<invoke name={name}>", "syntax": unquoted})
 
 
 def _dsml(
     token: str, name: str, section: str, used_by: str, models: str, *aliases: str
 ) -> ToolFormat:
     """The same with a token in every tag, and a type on every value."""
-    return replace(
+    form = replace(
         _invoke(name, token + section, used_by, models, *aliases),
         head=f'<{token}invoke name="{{name}}">\n',
         syntax=ParameterSyntax(
@@ -87,7 +94,13 @@ def _dsml(
             types=("true", "false"),
         ),
         tail=f"</{token}invoke>",
+        variants=(),
     )
+    untyped = ParameterSyntax(f'<{token}parameter name="{{key}}">', f"</{token}parameter>", "\n")
+    # Each generation also writes the wrapper of its neighbours.
+    others = [x for x in ("tool_calls", "function_calls") if x != section]
+    wrappers = ({"section": tags(token + other, "\n")} for other in others)
+    return also(form, *wrappers, _empty(form), {"syntax": untyped})
 
 
 _M3 = "]<]minimax[>["
@@ -102,12 +115,9 @@ _INVOKES = (
     _dsml(
         "｜DSML｜", "deepseek_v4", "tool_calls", "DeepSeek V4", r"deepseek-v4(?!\.)", "deepseekv4"
     ),
-    also(
-        _dsml(
-            *("｜DSML｜ ", "deepseek_v41", "calls", "DeepSeek V4.1", r"deepseek-v4\.1"),
-            *("deepseek_v4.1", "deepseekv41"),
-        ),
-        {"section": tags("｜DSML｜ tool_calls", "\n")},
+    _dsml(
+        *("｜DSML｜ ", "deepseek_v41", "calls", "DeepSeek V4.1", r"deepseek-v4\.1"),
+        *("deepseek_v4.1", "deepseekv41"),
     ),
     _dsml(
         "｜GCML｜",

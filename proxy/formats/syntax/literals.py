@@ -52,14 +52,15 @@ class GemmaSyntax:
     """Bare keys, and strings without escapes between two `quote` tokens."""
 
     quote: str
-    starts = ("{",)
+    starts = ("{", "( )", "( {word} =", "( {word} :")
+    """In long conversations the model drifts to round brackets."""
 
     @property
     def templates(self) -> tuple[str, ...]:
         return (self.quote,)
 
     def read(self, reader: Reader, write: Sink, shape: Shape, bounds: Bounds) -> Step[None]:
-        return translate(reader, write, exact(*bounds.markers), quote=self.quote)
+        return translate(reader, write, exact(*bounds.markers), keywords=True, quote=self.quote)
 
     def write(self, arguments: Any) -> str:
         if isinstance(arguments, dict):
@@ -78,6 +79,9 @@ def translate(
     closers: list[str] = []
     gap = ""  # Written only once a value follows, so that a trailing comma is dropped.
     at_key = False
+    # Gemma's bare values are text, and may have spaces and round brackets in them.
+    bare_text = quote and (yield from reader.skip_space()) == "{"
+    stop_of_value = _TEXT_STOP if bare_text else _WORD_STOP
     while char := (yield from reader.skip_space()):
         if (yield from reader.look(stop)):
             return
@@ -99,15 +103,14 @@ def translate(
             continue
         else:
             write(gap)
-            yield from _scalar(reader, write, at_key, quote)
+            yield from _scalar(reader, write, _KEY_STOP if at_key else stop_of_value, quote)
         gap = " "
 
 
-def _scalar(reader: Reader, write: Sink, at_key: bool, quote: str) -> Step[None]:
+def _scalar(reader: Reader, write: Sink, stop: re.Pattern[str], quote: str) -> Step[None]:
     if (yield from reader.take(exact(quote))):
         return (yield from _token_string(reader, write, quote))
-    start = reader.offset
-    stop = _KEY_STOP if at_key else _TEXT_STOP if quote else _WORD_STOP
+    start, at_key = reader.offset, stop is _KEY_STOP
     char = yield from reader.peek()
     if char not in "\"'":
         char = yield from reader.flow(stop, ignore)
@@ -122,23 +125,24 @@ def _scalar(reader: Reader, write: Sink, at_key: bool, quote: str) -> Step[None]
     elif at_key:
         write(dump(word))
     else:
-        write(CONSTANTS.get(word.lower()) or _number(word) or (dump(word) if quote else word))
+        write(CONSTANTS.get(word.lower()) or number(word) or (dump(word) if quote else word))
 
 
-def _number(word: str) -> str | None:
+def number(word: str) -> str | None:
+    """A number as Python writes it, in JSON."""
     if _NUMBER.fullmatch(word):
         return word
     with suppress(ValueError):
         return str(int(word, 0))
     with suppress(ValueError):
-        if not word.isdigit() and math.isfinite(number := float(word)):
-            return repr(number)
+        if not word.isdigit() and math.isfinite(value := float(word)):
+            return repr(value)
     return None
 
 
 def _token_string(reader: Reader, write: Sink, quote: str) -> Step[None]:
     write('"')
-    close = exact(*(f"{quote} {after}" for after in (",", ":", "]", "}", "{end}")))
+    close = exact(*(f"{quote} {after}" for after in (",", ":", "]", "}", ") <", "{end}")))
     if (yield from reader.until(close, lambda text: write(escape(text)), torn=True)):
         yield from reader.take(exact(quote))
         write('"')

@@ -15,6 +15,9 @@ from proxy.formats.syntax.json import copy_json
 from proxy.formats.syntax.literals import translate
 from proxy.formats.syntax.values import Value
 
+_SHORT = 1024
+"""A list or object of up to this length is held, so that a malformed one can become a string."""
+
 
 @dataclass(frozen=True, slots=True)
 class ParameterSyntax:
@@ -68,6 +71,7 @@ class ParameterSyntax:
             if self.escapes_keys:
                 key = key.replace("&quot;", '"').replace("&amp;", "&")
             missing.discard(key)
+            reader.in_arguments = True
             write(f"{gap}{dump(key)}: ")
             gap = ", "
             member = shape.member(key)
@@ -77,7 +81,8 @@ class ParameterSyntax:
                 kinds = frozenset({"string"}) if is_raw else KINDS - {"string"}
             if self.open.endswith("\n"):
                 yield from reader.take(exact("{newline}"))
-            if kinds and "string" not in kinds and (yield from reader.look(pattern("{", "["))):
+            nested = kinds and "string" not in kinds and (yield from reader.look(pattern("{", "[")))
+            if nested and not (yield from reader.near(self.close.strip(), _SHORT)):
                 yield from translate(reader, write, exact(self.close, *bounds.markers))
                 # Anything but whitespace after the brackets must break the JSON, not vanish.
                 closed = yield from self._text(
@@ -108,6 +113,7 @@ class ParameterSyntax:
         quoted = 0  # Opening tags inside the value that are not closed yet.
         while (yield from reader.until(stop, sink, torn=True)):
             start = reader.offset
+            reader.in_arguments = False  # Deciding may take a look beyond the call.
             if (yield from reader.take(exact(*self._closes))):
                 if not (yield from self._fits(reader, bounds)):
                     quoted = max(quoted - 1, 0)
@@ -126,6 +132,7 @@ class ParameterSyntax:
             else:
                 missing = set()  # The value is about calls, so its tags are not this call's.
                 reader.step()
+            reader.in_arguments = True
             sink(reader.since(start))
         return False
 

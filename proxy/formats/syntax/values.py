@@ -4,6 +4,7 @@ A string is never trimmed or unescaped. Text that fits none of the allowed types
 for validation to report.
 """
 
+import re
 from collections.abc import Collection
 from contextlib import suppress
 
@@ -11,9 +12,10 @@ from proxy.formats.pattern import exact
 from proxy.formats.reader import Reader, Sink
 from proxy.formats.shape import KINDS, kind_of
 from proxy.formats.syntax.base import dump, escape, load
-from proxy.formats.syntax.literals import CONSTANTS, translate
+from proxy.formats.syntax.literals import CONSTANTS, number, translate
 
 _LONGEST_SCALAR = 64
+_PADDING = re.compile(r"^0+(?=[0-9])")
 _BRACKETS = {"{": "object", "[": "array"}
 
 
@@ -62,7 +64,7 @@ class Value:
         may_be_string = "string" in self._kinds
         # Templates print scalars as JSON or as Python does. A lower-case "none" is just a word.
         if not may_be_string or text in ("True", "False", "None"):
-            text = CONSTANTS.get(text.lower(), text)
+            text = CONSTANTS.get(text.lower()) or number(_PADDING.sub("", text)) or text
         for candidate in (text, _from_python(text)):
             with suppress(ValueError):
                 kind = kind_of(load(candidate))
