@@ -38,7 +38,7 @@ class Decoder:
         ends: Set[int],
         hidden: Set[int],
     ) -> None:
-        """`ends` are the ids that end the round, and `hidden` those that never show."""
+        """`ends` are the ids that end the round, and `hidden` those that show only in arguments."""
         self._request, self._job, self._worker = request, job, worker
         self._tokenizer, self._scanner = tokenizer, scanner
         self._ends, self._hidden = ends, hidden
@@ -86,7 +86,8 @@ class Decoder:
                 continue
             if self._count >= self._limit:
                 self._end = "length"
-            if self._scan("" if token in self._hidden else self._text.step(token), 1, events):
+            hidden = token in self._hidden and not (self._scanner and self._scanner.in_arguments)
+            if self._scan("" if hidden else self._text.step(token), 1, events):
                 return True
         return False
 
