@@ -12,7 +12,7 @@ from proxy.core.events import CallEnd, Event, Finish, Span
 from proxy.core.items import Call
 from proxy.core.request import Request
 from proxy.core.stream import Next, Stream
-from proxy.grammar.validation import violation
+from proxy.grammar.validation import TRUNCATED, violation
 from proxy.telemetry import metrics, tracing
 
 log = structlog.get_logger(__name__)
@@ -22,11 +22,16 @@ async def extract_tool_calls(request: Request, call_next: Next) -> Stream:
     return (await call_next(request)).pipe(_Calls(request))
 
 
+def _is_malformed(arguments: str) -> bool:
+    """Whether broken arguments were written to their end."""
+    return arguments.rstrip().endswith("}") and violation(None, arguments) != TRUNCATED
+
+
 class _Calls:
     def __init__(self, request: Request) -> None:
         self._request = request
         self._called = False
-        self._broken = False
+        self._unfinished = False
 
     def feed(self, events: list[Event]) -> list[Event]:
         out: list[Event] = []
@@ -38,11 +43,11 @@ class _Calls:
         for index, event in enumerate(out):
             if type(event) is CallEnd:
                 self._called = True
-                self._broken = not event.complete
-                if event.complete:
+                self._unfinished = not (event.complete or _is_malformed(event.call.arguments))
+                if not self._unfinished:
                     self._validate(event.call)
             elif type(event) is Finish and event.reason == "stop" and self._called:
-                out[index] = replace(event, reason="length" if self._broken else "tool_calls")
+                out[index] = replace(event, reason="length" if self._unfinished else "tool_calls")
         return out
 
     def finish(self) -> list[Event]:
