@@ -14,6 +14,7 @@ from proxy.formats.calls import MERGED, Calls
 from proxy.formats.definition import ReasoningFormat, ToolFormat, Wrapper
 from proxy.formats.pattern import exact, pattern
 from proxy.formats.reader import Reader, Step, ignore
+from proxy.formats.syntax.base import escape
 from proxy.formats.syntax.json import copy_json
 
 
@@ -220,7 +221,7 @@ class FormatScanner:
         """Whether a draft that was left open took in the end of the thought and a real call."""
         text = end.call.arguments
         closed = exact(*ends).search(text)
-        return bool(closed and exact(*self._marked).search(text, closed.end()))
+        return bool(closed and exact(*map(escape, self._marked)).search(text, closed.end()))
 
     def _text(self, _: str = "") -> None:
         text, events = self._reader.claim(), self._events
