@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from proxy.core.errors import InvalidRequest, WorkerFailed
 from proxy.workers.adapter import Chunk, Chunks, Job, TokenLogprob, WorkerInfo
 from proxy.workers.engines import fields
 from proxy.workers.engines.base import Decoded, GrpcEngine
@@ -115,7 +116,31 @@ class VllmNative(GrpcEngine):
 
         body = request.SerializeToString() + ids_field(job.prompt.ids, 4, 1)
         messages = self._transport.stream("/vllm.Inference/GenerateStream", body, job.headers)
-        return Decoded(messages, decode)
+        chunks = Decoded(messages, decode)
+        return _Constrained(chunks) if job.grammar else chunks
+
+
+class _Constrained:
+    """The frontend does not check grammars. One that the engine cannot compile ends as an internal
+    error before the first token, which must cost the worker nothing."""
+
+    def __init__(self, chunks: Chunks) -> None:
+        self._chunks = chunks
+        self._begun = False
+
+    async def read(self) -> Chunk:
+        try:
+            chunk = await self._chunks.read()
+        except WorkerFailed as error:
+            if self._begun or "engine failed during generation" not in error.message:
+                raise
+            message = "The worker could not start under this grammar; its log says why."
+            raise InvalidRequest(message, param="constraint") from None
+        self._begun = True
+        return chunk
+
+    def cancel(self) -> None:
+        self._chunks.cancel()
 
 
 def _logprobs(output: Any, count: int) -> list[TokenLogprob]:
