@@ -11,9 +11,10 @@ import pytest
 from proxy.cli import demo
 
 COUNT = "Count from 1 to 30, separated by commas: 1, 2, 3,"
+NAME = {"enum": ["Paris", "Rome"]}
 CITY = {
     "type": "object",
-    "properties": {"city": {"enum": ["Paris", "Rome"]}, "sunny": {"type": "boolean"}},
+    "properties": {"city": NAME, "sunny": {"type": "boolean"}},
     "required": ["city", "sunny"],
     "additionalProperties": False,
 }
@@ -22,8 +23,7 @@ WEATHER = {
     "function": {
         "name": "get_weather",
         "description": "Get the weather in a city",
-        "parameters": {**CITY, "properties": {"city": CITY["properties"]["city"]}}
-        | {"required": ["city"]},
+        "parameters": CITY | {"properties": {"city": NAME}, "required": ["city"]},
     },
 }
 STRICT_WEATHER = {"type": "function", "function": WEATHER["function"] | {"strict": True}}
@@ -82,10 +82,10 @@ async def check_schema(client):
 SEQUENCE = [check_choice, check_call, check_schema, check_strict_call, check_regex]
 
 
-async def ask_the_time(engine):
-    """The demo's own request. Gives the reply, once it is shown to come from the real tool."""
+async def ask_the_time(engine, question):
+    """The demo's own request must be answered from the real tool."""
     async with engine.client(**demo.MCP) as client:
-        request = demo.request(demo.QUESTION) | {"stream_options": {"include_usage": True}}
+        request = demo.request(question) | {"stream_options": {"include_usage": True}}
         async with client.chat.completions.stream(**request) as stream:
             reply = await stream.get_final_completion()
     (choice,) = reply.choices
@@ -97,10 +97,11 @@ async def ask_the_time(engine):
     assert abs(datetime.now(UTC) - told).total_seconds() < 1200
     assert f"{told:%M}" in choice.message.content
     assert (choice.finish_reason, choice.message.tool_calls) == ("stop", None)
-    return reply
 
 
 class Basics:
+    question = demo.QUESTION
+
     async def test_streamed_and_whole_replies_agree(self, client):
         question = "What is the capital of France?"
         whole = await chat(client, question)
@@ -205,7 +206,7 @@ class Basics:
         )
 
     async def test_the_demos_question(self, engine):
-        await ask_the_time(engine)
+        await ask_the_time(engine, self.question)
 
 
 class Tags:

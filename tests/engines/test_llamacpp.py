@@ -30,6 +30,9 @@ def engine():
 
 
 class TestBasics(suite.Basics):
+    # Asked about Tokyo alone, the 8-bit model writes "America/Tokyo".
+    question = "What time is it in the Asia/Tokyo timezone?"
+
     async def test_a_choice_and_a_grammar(self, client):
         await suite.check_choice(client)
         assert await suite.constrained(client, "Say", grammar='root ::= "a" [0-9]') in {

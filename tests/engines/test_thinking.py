@@ -17,21 +17,25 @@ def engine():
         yield engine
 
 
-async def test_a_thought_is_followed_by_an_unforced_call(client):
+async def test_a_forced_call_follows_a_free_thought(client):
+    """Unforced, this model may think, and then make up the weather."""
     messages = [
         {"role": "system", "content": "Think in two short sentences at most, then call the tool."},
-        {"role": "user", "content": "What is the weather in Paris?"},
+        {"role": "user", "content": "Call get_weather for Paris."},
     ]
     async with client.chat.completions.stream(
         model="demo",
         messages=messages,
         tools=[suite.WEATHER],
+        tool_choice="required",
+        parallel_tool_calls=False,
         temperature=0,
         max_tokens=600,
         stream_options={"include_usage": True},
     ) as stream:
         reply = await stream.get_final_completion()
     (choice,) = reply.choices
+    print(choice.message)
     assert "Paris" in choice.message.reasoning_content
     assert "think>" not in choice.message.reasoning_content + (choice.message.content or "")
     (call,) = choice.message.tool_calls
