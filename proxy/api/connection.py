@@ -137,6 +137,10 @@ class Connection:
             else:
                 self._headers.append((b"x-proxy-warning", text))
 
+    def hold(self, data: bytes) -> None:
+        """Add to the next write."""
+        self._pending += data
+
     async def write(self, data: bytes, *, urgent: bool) -> None:
         """Send more of the stream. Unless urgent, it may wait for the flush interval."""
         self._pending += data

@@ -19,7 +19,7 @@ from proxy.api.guard import Guard
 from proxy.api.operation import Exchange, Incoming, Operation, Service, encode
 from proxy.config.settings import Settings
 from proxy.core.errors import ProxyError, Unavailable
-from proxy.core.events import Event, Finish, McpCall, Started
+from proxy.core.events import Choice, Event, Finish, McpCall, Started
 from proxy.middleware.fan_out import fan_out
 from proxy.telemetry.visits import Visit
 
@@ -130,6 +130,8 @@ class Responder:
                     visit.usage += last.usage
                 if not exchange.streamed:
                     held += events
+                elif type(last) is Finish and type(events[0]) is not Choice:
+                    connection.hold(encoder.feed(events))  # It shares the last write.
                 elif data := encoder.feed(events):
                     await connection.write(data, urgent=unseen)
                     unseen = unseen and type(last) is Started

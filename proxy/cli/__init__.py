@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -22,6 +23,7 @@ A variable such as PROXY_SERVER__PORT=9000 overrides a key of the file."""
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     options = _parser().parse_args(argv)
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Its own lines would break a JSON log.
     if isinstance(sys.stdout, TextIOWrapper):  # A prompt may hold what the locale cannot show.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

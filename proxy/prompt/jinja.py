@@ -84,6 +84,8 @@ class Jinja:
             raise ConfigError(
                 f"the chat template is not valid Jinja, at line {error.lineno}: {error.message}"
             ) from None
+        # Jinja would copy its chain of globals, slowly, for each rendering.
+        self._template.globals = dict(self._template.globals)
         self.reserved = {"messages", "tools", "add_generation_prompt", "chat_template"}
         """The variables that a request may not set."""
         self.reserved.update(tokens, _ENVIRONMENT.globals)
