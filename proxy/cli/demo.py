@@ -71,7 +71,9 @@ async def _demo(model: str, port: int | None) -> int:
     # Bound first, so that a port in use is reported before any download.
     with TemporaryDirectory() as folder, _listener(port, folder) as sock:
         size = " (0.7 GB)" if model == DEFAULT_MODEL else ""
-        _say(f"Loading {model} on the CPU. The first run downloads it{size}.\n")
+        on_disk = await asyncio.to_thread(Path(model).is_dir)
+        note = "" if on_disk else f" The first run downloads it{size}."
+        _say(f"Loading {model} on the CPU.{note}\n")
         async with _worker(model) as worker:
             settings = _settings(worker, port, folder)
             logs.configure(settings.logging)

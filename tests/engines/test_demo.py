@@ -20,7 +20,8 @@ from tests.engines.engine import LOCAL, SMALL, TINY, descendants, need
 @contextmanager
 def demo(*options, stdout=subprocess.PIPE):
     need(LOCAL / "proxy", SMALL)
-    command = [LOCAL / "proxy", "demo", *map(str, options)]
+    # A background job ignores Ctrl-C, and so would its children.
+    command = ["env", "--default-signal=INT", LOCAL / "proxy", "demo", *map(str, options)]
     with subprocess.Popen(command, stdout=stdout, stderr=subprocess.PIPE, text=True) as process:
         try:
             yield process
@@ -51,9 +52,9 @@ def test_off_a_terminal_it_answers_from_the_real_tool_and_exits():
     assert process.returncode == 0, errors
     assert "call is forced" in output
     assert re.search(r'Call +get_current_time {"timezone": ?"Asia/Tokyo"}', output)
-    told = datetime.fromisoformat(re.search(r'"datetime": "(.*?)"', output)[1])
+    told = datetime.fromisoformat(re.search(r'"datetime": ?"(.*?)"', output)[1])
     assert abs(datetime.now(UTC) - told).total_seconds() < 1200
-    assert f"{told:%M}" in output.partition("\nAnswer")[2]
+    assert f"{told:%M}" in output.partition("\nAnswer")[2], output
     assert not any(map(alive, pids))
 
 
