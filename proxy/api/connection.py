@@ -5,13 +5,16 @@ responses notice one only while streaming, and cancel the clean-up as well.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Coroutine, Iterable
+from contextlib import suppress
+from typing import Any, TypeVar
 
 from starlette.types import Receive, Send
 
 from proxy.config.server import Limits, ServerSettings
 from proxy.core.errors import InvalidRequest, ProxyError
+
+T = TypeVar("T")
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -49,15 +52,16 @@ class Connection:
         self._server = server
         self._limits = limits
         self._headers = [(b"x-request-id", request_id.encode())]
-        self._now = asyncio.get_running_loop().time
-        self._writing = asyncio.Lock()
+        self._loop = asyncio.get_running_loop()
+        self._now = self._loop.time
+        self._sending = False
         self._last_write = self._now()
         self._pending = b""
         self._flush_at = 0.0
         self._flusher: asyncio.Task[None] | None = None
         self._unread = True
         self._read_by = self._last_write + limits.receive_timeout
-        self._scope: asyncio.Timeout | None = None
+        self._work: asyncio.Task[Any] | None = None
         self._interruption: ProxyError | None = None
         self.streamed = False
         """Set once the reply is known to be a stream, which lets keep-alives begin."""
@@ -87,20 +91,25 @@ class Connection:
             raise ClientGone("The client hung up.")
         return bytes(message.get("body", b""))
 
-    @asynccontextmanager
-    async def watched(self) -> AsyncIterator[None]:
-        """Run a block that `interrupt` can end, with that error raised from here."""
-        watcher = asyncio.create_task(self._watch())
+    async def watch(self, work: Coroutine[Any, Any, T]) -> T:
+        """Do work that `interrupt` can end, with that error raised from here.
+
+        It has a task of its own, so that a token does not resume every caller above it.
+        """
+        self._work = self._loop.create_task(work)
+        listener = self._loop.create_task(self._listen())
+        self._schedule_check()
         try:
-            async with asyncio.timeout(None) as self._scope:
-                yield
-        except TimeoutError:
+            result: T = await self._work
+            return result
+        except asyncio.CancelledError:
             if self._interruption is None:
                 raise
             raise self._interruption from None
         finally:
-            self._scope = None
-            watcher.cancel()
+            self._work = None
+            self._timer.cancel()
+            listener.cancel()
 
     def close(self) -> None:
         """Drop what waits to be sent. `end` must come first: a cancelled write loses its bytes."""
@@ -108,26 +117,29 @@ class Connection:
             self._flusher.cancel()
 
     def interrupt(self, error: ProxyError) -> None:
-        if self._scope is not None and self._interruption is None:
+        if self._work is not None and self._interruption is None:
             self._interruption = error
-            self._scope.reschedule(0)
+            self._work.cancel()
 
-    async def _watch(self) -> None:
-        """Notice a hang-up or a stalled reader, and break long silences."""
-        interval, patience = self._server.keep_alive_interval, self._limits.send_timeout
-        while True:
-            try:
-                async with asyncio.timeout(min(interval, patience) / 4):
-                    if (await self._receive())["type"] == "http.disconnect":
-                        return self.interrupt(ClientGone("The client hung up."))
-            except TimeoutError:
-                silence = self._now() - self._last_write
-                if self._writing.locked():
-                    if silence > patience:
-                        return self.interrupt(ClientGone("The client stopped reading."))
-                elif self.streamed and silence >= interval:
-                    self._pending += b": keep-alive\n\n"
-                    self._flush_later()
+    async def _listen(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        self.interrupt(ClientGone("The client hung up."))
+
+    def _schedule_check(self) -> None:
+        period = min(self._server.keep_alive_interval, self._limits.send_timeout) / 4
+        self._timer = self._loop.call_later(period, self._check)
+
+    def _check(self) -> None:
+        """Drop a reader that has stalled, and break a long silence."""
+        silence = self._now() - self._last_write
+        if self._sending:
+            if silence > self._limits.send_timeout:
+                self.interrupt(ClientGone("The client stopped reading."))
+        elif self.streamed and silence >= self._server.keep_alive_interval:
+            self._pending += b": keep-alive\n\n"
+            self._flush_later()
+        self._schedule_check()
 
     def warn(self, warnings: Iterable[str]) -> None:
         for warning in list(dict.fromkeys(warnings))[:_MAX_WARNINGS]:
@@ -137,28 +149,31 @@ class Connection:
             else:
                 self._headers.append((b"x-proxy-warning", text))
 
-    def hold(self, data: bytes) -> None:
-        """Add to the next write."""
+    def add(self, data: bytes) -> None:
+        """Add to the stream's next write."""
         self._pending += data
 
-    async def write(self, data: bytes, *, urgent: bool) -> None:
-        """Send more of the stream. Unless urgent, it may wait for the flush interval."""
-        self._pending += data
-        if urgent or len(self._pending) > _MAX_PENDING or self._now() >= self._flush_at:
-            await self._flush()
-        else:
-            self._flush_later()
+    def due(self) -> bool:
+        """Whether to `flush` now. If not, what was added goes out after the flush interval."""
+        if self._now() >= self._flush_at or len(self._pending) > _MAX_PENDING:
+            return True
+        self._flush_later()
+        return False
 
     def _flush_later(self) -> None:
         async def flush() -> None:
             await asyncio.sleep(self._flush_at - self._now())
-            await self._flush()
+            if not self._sending:  # Otherwise that write takes these bytes too.
+                await self.flush()
 
         if self._flusher is None or self._flusher.done():
-            self._flusher = asyncio.create_task(flush())
+            self._flusher = self._loop.create_task(flush())
 
-    async def _flush(self, more: bool = True) -> None:
-        async with self._writing:
+    async def flush(self, more: bool = True) -> None:
+        if self._sending and self._flusher:
+            await asyncio.wait([self._flusher])
+        self._sending = True
+        try:
             while self._pending or not more:
                 self._last_write = self._now()
                 self._flush_at = self._last_write + self._server.flush_interval
@@ -169,13 +184,15 @@ class Connection:
                 await self._send({"type": "http.response.body", "body": data, "more_body": more})
                 if not more:
                     return
+        finally:
+            self._sending = False
 
     async def end(self, data: bytes) -> None:
         """Send the end of the stream."""
         self._pending += data
         with suppress(TimeoutError):
             async with asyncio.timeout(self._limits.send_timeout):
-                await self._flush(more=False)
+                await self.flush(more=False)
 
     async def reply(self, status: int, body: bytes, *, retry: bool = True) -> None:
         """Send a whole JSON reply."""

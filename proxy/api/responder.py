@@ -7,7 +7,7 @@ event, never a normal finish. The worker is freed before the last bytes are writ
 import asyncio
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import structlog
 from starlette.datastructures import QueryParams
@@ -20,6 +20,7 @@ from proxy.api.operation import Exchange, Incoming, Operation, Service, encode
 from proxy.config.settings import Settings
 from proxy.core.errors import ProxyError, Unavailable
 from proxy.core.events import Choice, Event, Finish, McpCall, Started
+from proxy.core.request import Caller
 from proxy.middleware.fan_out import fan_out
 from proxy.telemetry.visits import Visit
 
@@ -60,82 +61,92 @@ class Responder:
             key.decode("latin-1"): value.decode("latin-1") for key, value in scope["headers"]
         }
         connection = Connection(receive, send, request_id, settings.server, settings.limits)
-        exchange = None
-        held: list[Event] = []
         self._open.add(connection)
         with Visit(request_id, operation.method, operation.path, headers) as visit:
+            reply = _Reply(operation, self._service, settings, connection, visit)
             try:
-                incoming = await self._read(operation, request_id, scope, headers, connection)
-                async with connection.watched():
-                    outcome = await operation.handle(incoming)
-                    del incoming  # A long stream need not keep its body.
-                    if isinstance(outcome, Exchange):
-                        exchange = outcome
-                        last = await self._run(exchange, connection, visit, held)
-                    else:
-                        last = encode(outcome)
-                await (connection.end(last) if connection.streamed else connection.reply(200, last))
+                if self._closed:
+                    raise _shutting_down()
+                caller = self._guard.admit(operation.method, headers)
+                await reply.send(request_id, caller, scope)
             except ClientGone as error:
                 visit.fail(error)
-            except Exception as cause:
-                failure = _for_client(
-                    cause, {**operation.fields, **(exchange.fields if exchange else {})}
-                )
-                visit.fail(failure)
-                if exchange is not None and connection.committed:
-                    await connection.end(await exchange.encoder.fail(failure))
-                else:
-                    data = encode(operation.error_body(failure))
-                    # The official SDKs resend a request that failed, which would run tools again.
-                    retry = not any(type(event) is McpCall for event in held)
-                    await connection.reply(failure.status, data, retry=retry)
+            except Exception as error:
+                await reply.fail(error)
             finally:
                 connection.close()
                 self._open.discard(connection)
 
-    async def _read(
-        self,
-        operation: Operation,
-        request_id: str,
-        scope: Scope,
-        headers: Mapping[str, str],
-        connection: Connection,
-    ) -> Incoming:
-        if self._closed:
-            raise _shutting_down()
-        caller = self._guard.admit(operation.method, headers)
-        data = await connection.read(headers.get("content-length", ""))
-        parsed = body.parse(data, self._settings.limits) if operation.method == "POST" else {}
+
+@dataclass(slots=True)
+class _Reply:
+    operation: Operation
+    service: Service
+    settings: Settings
+    connection: Connection
+    visit: Visit
+    exchange: Exchange | None = None
+    held: list[Event] = field(default_factory=list)
+    """The events of an unstreamed reply."""
+
+    async def send(self, request_id: str, caller: Caller, scope: Scope) -> None:
+        connection = self.connection
+        data = await connection.read(caller.headers.get("content-length", ""))
+        parsed = body.parse(data, self.settings.limits) if self.operation.method == "POST" else {}
         query = QueryParams(scope["query_string"]) if scope["query_string"] else {}
-        return Incoming(request_id, caller, parsed, scope["path_params"], query)
+        work = self._handle(Incoming(request_id, caller, parsed, scope["path_params"], query))
+        del data, parsed  # A long stream need not keep its body.
+        last = await connection.watch(work)
+        await (connection.end(last) if connection.streamed else connection.reply(200, last))
 
-    async def _run(
-        self, exchange: Exchange, connection: Connection, visit: Visit, held: list[Event]
-    ) -> bytes:
-        """Generate and write the reply, but for its last bytes, which are returned.
-
-        The events of an unstreamed reply gather in `held`.
-        """
-        body.check(exchange.requests, self._settings.limits)
-        visit.model = exchange.requests[0].model
+    async def _handle(self, incoming: Incoming) -> bytes:
+        """Generate and write the reply, but for its last bytes, which are returned."""
+        exchange = await self.operation.handle(incoming)
+        del incoming
+        if not isinstance(exchange, Exchange):
+            return encode(exchange)
+        self.exchange = exchange
+        connection, encoder = self.connection, exchange.encoder
+        body.check(exchange.requests, self.settings.limits)
+        self.visit.model = exchange.requests[0].model
         connection.warn(exchange.warnings)
         connection.streamed = exchange.streamed
-        encoder = exchange.encoder
-        async with await fan_out(exchange.requests, self._service.generate) as stream:
+        async with await fan_out(exchange.requests, self.service.generate) as stream:
             connection.warn(stream.warnings)
+            interval = self.settings.server.flush_interval
             unseen = True  # No token has gone out yet, and the first never waits.
             async for events in stream:
                 last = events[-1]
                 if type(last) is Finish:
-                    visit.usage += last.usage
+                    self.visit.usage += last.usage
                 if not exchange.streamed:
-                    held += events
-                elif type(last) is Finish and type(events[0]) is not Choice:
-                    connection.hold(encoder.feed(events))  # It shares the last write.
-                elif data := encoder.feed(events):
-                    await connection.write(data, urgent=unseen)
-                    unseen = unseen and type(last) is Started
-        return await encoder.end() if exchange.streamed else encode(await encoder.fold(held))
+                    self.held += events
+                    continue
+                connection.add(data := encoder.feed(events))
+                if type(last) is Finish and type(events[0]) is not Choice:
+                    continue  # It shares the last write.
+                if unseen or not interval:
+                    await connection.flush()
+                    unseen = unseen and (not data or type(last) is Started)
+                elif stream.caught_up():
+                    # Tokens that gather below cost far less than those that come up one by one.
+                    await connection.flush()
+                    await asyncio.sleep(interval)
+                elif connection.due():
+                    await connection.flush()
+        return await encoder.end() if exchange.streamed else encode(await encoder.fold(self.held))
+
+    async def fail(self, cause: Exception) -> None:
+        operation, exchange = self.operation, self.exchange
+        error = _for_client(cause, {**operation.fields, **(exchange.fields if exchange else {})})
+        self.visit.fail(error)
+        if exchange is not None and self.connection.committed:
+            await self.connection.end(await exchange.encoder.fail(error))
+        else:
+            # The official SDKs resend a request that failed, which would run tools again.
+            retry = not any(type(event) is McpCall for event in self.held)
+            data = encode(operation.error_body(error))
+            await self.connection.reply(error.status, data, retry=retry)
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,11 @@
 import asyncio
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.applications import Starlette
-from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
+from starlette.routing import Route, Router
+from starlette.types import ASGIApp
 
 from proxy.api import chat, completions, messages, models, responses
 from proxy.api.fallback import fallback
@@ -29,7 +28,7 @@ def operations(gateway: Gateway) -> list[Operation]:
     ]
 
 
-def application(gateway: Gateway, responder: Responder) -> Starlette:
+def application(gateway: Gateway, responder: Responder) -> ASGIApp:
     async def health(_: Request) -> Response:
         return JSONResponse({"status": "ok"})
 
@@ -52,15 +51,14 @@ def application(gateway: Gateway, responder: Responder) -> Starlette:
         Route("/metrics", scrape),
         Route("/{path:path}", Endpoint(responder, fallback(known))),
     ]
-    middleware = []
-    if origins := gateway.settings.server.cors_origins:
-        middleware.append(
-            Middleware(
-                CORSMiddleware,
-                allow_origins=origins,
-                allow_methods=["*"],
-                allow_headers=["*"],
-                expose_headers=["x-request-id", "x-proxy-warning", "retry-after"],
-            )
-        )
-    return Starlette(routes=routes, middleware=middleware)
+    # The responder handles every error, and Starlette's own handlers would wrap each write.
+    router = Router(routes, redirect_slashes=False)
+    if not (origins := gateway.settings.server.cors_origins):
+        return router
+    return CORSMiddleware(
+        router,
+        allow_origins=origins,
+        allow_methods=["*"],
+        allow_headers=["*"],
+        expose_headers=["x-request-id", "x-proxy-warning", "retry-after"],
+    )

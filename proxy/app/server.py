@@ -8,7 +8,6 @@ from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager, nullcontext
 from typing import Any
 
-from starlette.applications import Starlette
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from proxy.api.responder import Responder
@@ -59,7 +58,7 @@ async def serving(settings: Settings, sock: socket.socket) -> AsyncIterator[Gate
 
 
 def _hypercorn(
-    app: Starlette, settings: Settings, sock: socket.socket, stop: asyncio.Event
+    app: ASGIApp, settings: Settings, sock: socket.socket, stop: asyncio.Event
 ) -> Coroutine[Any, Any, None]:
     from hypercorn.asyncio import serve
     from hypercorn.config import Config
@@ -104,7 +103,7 @@ def _discarding(app: ASGIApp) -> ASGIApp:
 
 
 def _uvicorn(
-    app: Starlette, settings: Settings, sock: socket.socket, stop: asyncio.Event
+    app: ASGIApp, settings: Settings, sock: socket.socket, stop: asyncio.Event
 ) -> Coroutine[Any, Any, None]:
     try:
         import uvicorn

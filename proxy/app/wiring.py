@@ -71,14 +71,15 @@ class Wiring:
             *stage("prompt", PromptStage(model, settings, info.context_length) if model else None),
             *stage("constraints", self._constraints, plumbing.without_constraints),
         ]
+        tool_calls = extract_tool_calls if on.tool_calls.enabled else None
+        reasoning = split_reasoning if on.reasoning.enabled else None
         self.round: list[Link] = [
             (None, plumbing.check_tool_choice),
             *stage("tool_choice", filter_tool_choice if on.tool_choice.enabled else None),
             *prompting,
             *stage("workers", None),
-            (None, plumbing.keep_unclaimed),
-            *stage("tool_calls", extract_tool_calls if on.tool_calls.enabled else None),
-            *stage("reasoning", split_reasoning if on.reasoning.enabled else None),
+            *stage("tool_calls", tool_calls, plumbing.without_tool_calls),
+            *stage("reasoning", reasoning, plumbing.without_reasoning),
         ]
         """The links below the MCP loop."""
         self.loop = stage("mcp", shared.mcp, plumbing.without_mcp)

@@ -1,5 +1,6 @@
 """`[server]` and `[limits]`: the side that faces clients."""
 
+from functools import lru_cache
 from ipaddress import ip_address
 from typing import Annotated, Literal, Self
 
@@ -49,6 +50,7 @@ class Limits(Table):
     """Longer than load balancers keep an idle connection, so that they close first."""
 
 
+@lru_cache(maxsize=64)
 def is_loopback(host: str) -> bool:
     try:
         return ip_address(host).is_loopback

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack
-from typing import Protocol, Self, TypeAlias
+from typing import Protocol, Self, TypeAlias, cast
 
 from proxy.core.events import Event, Finish
 from proxy.core.request import Request
@@ -27,18 +27,27 @@ class Transform(Protocol):
 class Stream:
     """Batches of events, in order. A batch is never empty, and `Finish` ends its batch."""
 
-    __slots__ = ("_cleanup", "_source", "_transforms", "warnings")
+    __slots__ = ("_cleanup", "_observers", "_source", "_transforms", "caught_up", "warnings")
 
     def __init__(self, source: AsyncIterator[list[Event]]) -> None:
         self._source = source
         self._transforms: list[Transform] = []
+        self._observers: list[Callable[[Finish], object]] = []
         self._cleanup: list[Callable[[], Awaitable[object]]] = []
         self.warnings: list[str] = []
         """What the request asked for and does not get. Sent as `x-proxy-warning` headers."""
+        self.caught_up: Callable[[], bool] = lambda: False
+        """True only if it is known that no output waits. A reader may then rest, and let the next
+        batch gather."""
 
     def pipe(self, transform: Transform) -> Self:
         """Pass every batch through `transform`, after those added earlier."""
         self._transforms.append(transform)
+        return self
+
+    def on_finish(self, observer: Callable[[Finish], object]) -> Self:
+        """Show `observer` the `Finish`. Unlike a transform, it costs nothing for each token."""
+        self._observers.append(observer)
         return self
 
     def on_close(self, cleanup: Callable[[], Awaitable[object]]) -> Self:
@@ -52,15 +61,22 @@ class Stream:
     async def __anext__(self) -> list[Event]:
         while True:
             events = await self._source.__anext__()
-            last = bool(events) and type(events[-1]) is Finish
+            if events and type(events[-1]) is Finish:
+                return self._finish(events)
             for transform in self._transforms:
                 if not events:
                     break
                 events = transform.feed(events)
-                if last:
-                    events = [*events[:-1], *transform.finish(), events[-1]]
             if events:
                 return events
+
+    def _finish(self, events: list[Event]) -> list[Event]:
+        for transform in self._transforms:
+            events = transform.feed(events)
+            events = [*events[:-1], *transform.finish(), events[-1]]
+        for observer in self._observers:
+            observer(cast(Finish, events[-1]))
+        return events
 
     async def aclose(self) -> None:
         """Free the worker and all else behind this stream. Closing twice does nothing more."""

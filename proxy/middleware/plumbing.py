@@ -23,24 +23,31 @@ async def check_tool_choice(request: Request, call_next: Next) -> Stream:
     return await call_next(request)
 
 
-async def keep_unclaimed(request: Request, call_next: Next) -> Stream:
-    """Turn the spans that no middleware claimed into content, verbatim."""
-    return (await call_next(request)).pipe(_Unclaimed())
+class Verbatim:
+    """Keeps one owner's spans in the content, as the model wrote them."""
 
+    def __init__(self, owner: str) -> None:
+        self._owner = owner
 
-class _Unclaimed:
     def feed(self, events: list[Event]) -> list[Event]:
+        out: list[Event] = []
         for event in events:
-            if type(event) is Span:
-                return [
-                    TextDelta(event.raw) if type(event) is Span else event
-                    for event in events
-                    if type(event) is not Span or event.raw
-                ]
-        return events
+            if type(event) is not Span or event.owner != self._owner:
+                out.append(event)
+            elif event.raw:
+                out.append(TextDelta(event.raw))
+        return out
 
     def finish(self) -> list[Event]:
         return []
+
+
+async def without_reasoning(request: Request, call_next: Next) -> Stream:
+    return (await call_next(request)).pipe(Verbatim("thought"))
+
+
+async def without_tool_calls(request: Request, call_next: Next) -> Stream:
+    return (await call_next(request)).pipe(Verbatim("call"))
 
 
 async def without_constraints(request: Request, call_next: Next) -> Stream:

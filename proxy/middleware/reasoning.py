@@ -3,11 +3,12 @@
 from proxy.core.events import Event, Span
 from proxy.core.request import Request
 from proxy.core.stream import Next, Stream
+from proxy.middleware.plumbing import Verbatim
 
 
 async def split_reasoning(request: Request, call_next: Next) -> Stream:
     stream = await call_next(request)
-    return stream.pipe(_Thoughts()) if request.thinking.separate else stream
+    return stream.pipe(_Thoughts() if request.thinking.separate else Verbatim("thought"))
 
 
 class _Thoughts:

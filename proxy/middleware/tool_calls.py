@@ -37,18 +37,21 @@ class _Calls:
         out: list[Event] = []
         for event in events:
             if type(event) is Span and event.owner == "call":
+                for each in event.events:
+                    if type(each) is CallEnd:
+                        self._note(each)
                 out += event.events
+            elif type(event) is Finish and event.reason == "stop" and self._called:
+                out.append(replace(event, reason="length" if self._unfinished else "tool_calls"))
             else:
                 out.append(event)
-        for index, event in enumerate(out):
-            if type(event) is CallEnd:
-                self._called = True
-                self._unfinished = not (event.complete or _is_malformed(event.call.arguments))
-                if not self._unfinished:
-                    self._validate(event.call)
-            elif type(event) is Finish and event.reason == "stop" and self._called:
-                out[index] = replace(event, reason="length" if self._unfinished else "tool_calls")
         return out
+
+    def _note(self, end: CallEnd) -> None:
+        self._called = True
+        self._unfinished = not (end.complete or _is_malformed(end.call.arguments))
+        if not self._unfinished:
+            self._validate(end.call)
 
     def finish(self) -> list[Event]:
         return []

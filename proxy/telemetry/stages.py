@@ -6,7 +6,7 @@ from typing import Self
 
 from prometheus_client import Histogram
 
-from proxy.core.events import Event, Finish, McpListed, Started
+from proxy.core.events import Usage
 from proxy.core.request import Request
 from proxy.core.stream import Next, Stream
 from proxy.telemetry import metrics, tracing
@@ -54,54 +54,27 @@ class Meter:
     """
 
     def __init__(self, model: str) -> None:
-        self.first_token = metrics.TIME_TO_FIRST_TOKEN.labels(model)
-        self.duration = metrics.REQUEST_DURATION.labels(model)
-        self.per_token = metrics.TIME_PER_TOKEN.labels(model)
+        self._first_token = metrics.TIME_TO_FIRST_TOKEN.labels(model)
+        self._duration = metrics.REQUEST_DURATION.labels(model)
+        self._per_token = metrics.TIME_PER_TOKEN.labels(model)
         kinds = "input", "cached", "output", "reasoning"
-        self.tokens = [metrics.TOKENS.labels(model, kind) for kind in kinds]
+        self._tokens = [metrics.TOKENS.labels(model, kind) for kind in kinds]
 
     async def run(self, request: Request, call_next: Next) -> Stream:
-        clock = _RunClock(self)
-        return (await call_next(request)).pipe(clock)
+        began = perf_counter()
+        stream = await call_next(request)  # It returns with the worker's first output.
+        self._first_token.observe(perf_counter() - began)
+        return stream.on_finish(lambda _: self._duration.observe(perf_counter() - began))
 
     async def round(self, request: Request, call_next: Next) -> Stream:
-        return (await call_next(request)).pipe(_RoundClock(self))
+        stream = await call_next(request)
+        began = perf_counter()
+        return stream.on_finish(lambda finish: self._count(finish.usage, perf_counter() - began))
 
-
-class _RunClock:
-    def __init__(self, meter: Meter) -> None:
-        self._meter = meter
-        self._began = perf_counter()
-        self._waiting = True
-
-    def feed(self, events: list[Event]) -> list[Event]:
-        if self._waiting and not isinstance(events[-1], Started | McpListed):
-            self._waiting = False
-            self._meter.first_token.observe(perf_counter() - self._began)
-        return events
-
-    def finish(self) -> list[Event]:
-        self._meter.duration.observe(perf_counter() - self._began)
-        return []
-
-
-class _RoundClock:
-    def __init__(self, meter: Meter) -> None:
-        self._meter = meter
-        self._began = perf_counter()
-
-    def feed(self, events: list[Event]) -> list[Event]:
-        last = events[-1]
-        if type(last) is Finish:
-            usage = last.usage
-            counts = usage.prompt, usage.cached, usage.completion, usage.reasoning
-            for counter, count in zip(self._meter.tokens, counts, strict=True):
+    def _count(self, usage: Usage, seconds: float) -> None:
+        counts = usage.prompt, usage.cached, usage.completion, usage.reasoning
+        for counter, count in zip(self._tokens, counts, strict=True):
+            if count:
                 counter.inc(count)
-            if usage.completion > 1:
-                self._meter.per_token.observe(
-                    (perf_counter() - self._began) / (usage.completion - 1)
-                )
-        return events
-
-    def finish(self) -> list[Event]:
-        return []
+        if usage.completion > 1:
+            self._per_token.observe(seconds / (usage.completion - 1))

@@ -75,6 +75,9 @@ class Chunks(Protocol):
     async def read(self) -> Chunk:
         """Wait for more. The last chunk has `finish`; a stream that ends without one raises."""
 
+    def caught_up(self) -> bool:
+        """True only if it is known that no chunk waits."""
+
     def cancel(self) -> None:
         """Free the worker at once. Harmless when repeated, or after the last chunk."""
 

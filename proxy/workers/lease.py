@@ -37,6 +37,7 @@ class Attempt(Generic[Piece]):
     """The round ends with the first batch that ends in `Finish`."""
     has_output: Callable[[Piece], bool]
     """False for a mere acknowledgement, after which another worker may still be tried."""
+    caught_up: Callable[[], bool] = lambda: False
 
 
 Send: TypeAlias = Callable[[Worker], Awaitable[Attempt[Piece]]]
@@ -51,6 +52,7 @@ class Lease(Generic[Piece]):
         self.on_end: Callable[[ProxyError | None], None] | None = None
         """Told once that the round is over, and of the error if it broke."""
         self._settings = settings
+        self._loop = asyncio.get_running_loop()
         self._attempt: Attempt[Piece] | None = None
         self._first: list[Event] | None = None
         self._deadline: asyncio.Timeout | None = None
@@ -75,6 +77,9 @@ class Lease(Generic[Piece]):
             self._abandoned = True
             self._deadline.reschedule(0)
 
+    def caught_up(self) -> bool:
+        return self._attempt is not None and self._attempt.caught_up()
+
     def __aiter__(self) -> Self:
         return self
 
@@ -86,7 +91,7 @@ class Lease(Generic[Piece]):
             if (events := self._first) is not None:
                 self._first = None
             else:
-                self._reader = asyncio.current_task()
+                self._reader = asyncio.current_task(self._loop)
                 self._asked = monotonic()
                 piece = await attempt.source.read()
                 self._reader = None
@@ -139,7 +144,7 @@ class Lease(Generic[Piece]):
                 self._silent = True
                 self._reader.cancel()
                 return
-        self._watchdog = asyncio.get_running_loop().call_later(left, self._watch)
+        self._watchdog = self._loop.call_later(left, self._watch)
 
     def _end(self, error: ProxyError | None = None) -> None:
         if self._ended:

@@ -1,6 +1,6 @@
 """The last stage for token-level workers: a prompt's ids go out, and events come back."""
 
-import secrets
+import random
 from dataclasses import replace
 
 from proxy.config.models import ModelSettings
@@ -39,6 +39,7 @@ class TokenStage:
         sampling.check_ids(request.sampling.stop_token_ids, self._vocabulary, "stop_token_ids")
         lease = await self._pool.lease(request, lambda worker: self._send(request, prompt, worker))
         stream = Stream(lease)
+        stream.caught_up = lease.caught_up
         stream.warnings += sampling.ignored(request, lease.worker.info)
         return stream
 
@@ -49,7 +50,7 @@ class TokenStage:
         ends = frozenset(asked.stop_token_ids).union(() if asked.ignore_eos else self._eos)
         raw = request.raw is not None
         job = Job(
-            f"{request.id}-{secrets.token_hex(4)}",
+            f"{request.id}-{random.getrandbits(32):08x}",
             prompt,
             replace(asked, max_tokens=length, stop_token_ids=tuple(sorted(ends))),
             request.grammar,
@@ -66,7 +67,8 @@ class TokenStage:
             )
         hidden = self._special if raw else self._hidden
         decoder = Decoder(request, job, worker.key, self._model.tokenizer, scanner, ends, hidden)
-        return Attempt(await worker.adapter.generate(job), decoder.decode, _has_output)
+        chunks = await worker.adapter.generate(job)
+        return Attempt(chunks, decoder.decode, _has_output, chunks.caught_up)
 
     def _context(self, info: WorkerInfo) -> int | None:
         """The worker's word counts above the model's files, since engines stretch or shrink it."""

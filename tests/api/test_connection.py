@@ -147,3 +147,16 @@ async def test_text_that_waits_for_the_flush_interval_still_arrives(model, http)
             if text == "High":
                 reply.release()
     assert text == "High water"
+
+
+async def test_tokens_gather_during_the_flush_interval_and_the_first_does_not_wait(model, http):
+    reply = Reply("High water " * 30, hold_at=1)
+    lean, server = {"connection": {"reader": "lean"}}, {"http": http, "flush_interval": 0.5}
+    async with stack(model, reply, model_settings=lean, server=server) as proxy:
+        texts = []
+        async for chunk in await proxy.chat(stream=True):
+            if text := chunk.choices[0].delta.content:
+                texts.append(text)
+                reply.release()
+    assert (texts[0], "".join(texts)) == ("H", "High water " * 30)
+    assert len(texts) < 100

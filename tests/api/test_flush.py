@@ -14,12 +14,17 @@ async def test_a_write_that_waits_for_the_reader_is_not_lost_at_the_end():
             await room.wait()
         sent.append(message.get("body", b""))
 
-    server = ServerSettings(flush_interval=0.2)
+    server = ServerSettings(flush_interval=0.5)
     connection = Connection(asyncio.Queue().get, send, "id", server, Limits())
-    async with connection.watched():
-        await connection.write(b"first ", urgent=True)
-        await connection.write(b"second ", urgent=False)
+
+    async def work():
+        connection.add(b"first ")
+        await connection.flush()
+        connection.add(b"second ")
+        assert not connection.due()
         await waiting.wait()
+
+    await connection.watch(work())
     room.set()
     await connection.end(b"last")
     assert b"".join(sent) == b"first second last"

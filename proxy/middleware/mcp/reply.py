@@ -43,6 +43,7 @@ class Reply:
         """Start the first round before answering, so that its errors get a real HTTP status."""
         answered = await approvals.redeem(self._store, self._request, self._toolset)
         stream = Stream(self._events(answered)).on_close(self._aclose)
+        stream.caught_up = lambda: self._stream is not None and self._stream.caught_up()
         if not answered:
             self._stream = await self._rounds.first()
             stream.warnings += self._stream.warnings

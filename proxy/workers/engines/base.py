@@ -29,7 +29,7 @@ _MAX_MERGED = 64
 class Messages(Protocol):
     @property
     def waiting(self) -> object:
-        """True if a message has already arrived."""
+        """True if a message has already arrived. None if that cannot be known."""
 
     async def read(self) -> bytes | None:
         """The next message, or None once the stream has ended well."""
@@ -108,6 +108,9 @@ class Decoded:
                     break
         assert whole
         return whole
+
+    def caught_up(self) -> bool:
+        return self._messages.waiting is not None and not self._messages.waiting
 
     def cancel(self) -> None:
         self._messages.cancel()

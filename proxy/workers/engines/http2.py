@@ -118,6 +118,7 @@ class Call:
         self._partial = bytearray()
         self._owed = 0
         self._reader: asyncio.Future[None] | None = None
+        self._new_future = asyncio.get_running_loop().create_future
         self._ended = False
         self._error: ProxyError | None = None
 
@@ -128,7 +129,7 @@ class Call:
             if self._ended:
                 return None
             self._reopen()
-            self._reader = asyncio.get_running_loop().create_future()
+            self._reader = self._new_future()
             await self._reader
         return self.waiting.popleft()
 

@@ -115,7 +115,7 @@ class Call:
     """The answers to one streaming call."""
 
     __slots__ = ("_call", "_endpoint")
-    waiting = False  # grpcio does not tell.
+    waiting = None  # grpcio does not tell.
 
     def __init__(self, endpoint: Endpoint, call: Any) -> None:
         self._endpoint = endpoint

@@ -127,6 +127,7 @@ class _Constrained:
     def __init__(self, chunks: Chunks) -> None:
         self._chunks = chunks
         self._begun = False
+        self.caught_up = chunks.caught_up
 
     async def read(self) -> Chunk:
         try:
