@@ -16,8 +16,10 @@ from benchmarks.overhead import measures, work
 from benchmarks.overhead.servers import Bench, Server
 
 Measure = Callable[[Server], Awaitable[float]]
-SERVERS = "default", "tuned", "flushed", "smg", "relay", "traced", "chat", "litellm", "mcp"
-_MAIN = "default tuned smg"
+SERVERS = "default", "tuned", "unflushed", "smg", "relay", "traced", "chat", "litellm", "mcp"
+_SETTLE = 20
+"""Seconds. SMG returns freed memory only after a while."""
+_MAIN = "default tuned unflushed smg"
 
 
 def rows(bench: Bench) -> list[tuple[str, str, Measure]]:
@@ -26,11 +28,11 @@ def rows(bench: Bench) -> list[tuple[str, str, Measure]]:
     return [
         ("agent turn, ms", f"{_MAIN} traced chat litellm", measures.turn),
         ("agent turn, all new, ms", _MAIN, partial(measures.turn, fresh=True)),
-        ("token, µs", f"{_MAIN} flushed relay traced chat litellm", token),
+        ("token, µs", f"{_MAIN} relay traced chat litellm", token),
         ("short, ms", f"{_MAIN} relay traced chat litellm", measures.short),
         ("short, unstreamed, ms", _MAIN, partial(measures.short, stream=False)),
         ("gap growth, ms", _MAIN, measures.gap_growth),
-        ("first token added, ms", f"{_MAIN} flushed", partial(measures.first_token, bench=bench)),
+        ("first token added, ms", _MAIN, partial(measures.first_token, bench=bench)),
         ("MCP round, ms", "mcp", measures.mcp_round),
         *(
             (f"ten times the {what}, ratio", "default tuned", partial(ratio, small, large))
@@ -63,7 +65,7 @@ def show(title: str, figures: Mapping[str, float]) -> None:
         for ours, peer in [
             ("default", "smg"),
             ("tuned", "smg"),
-            ("flushed", "smg"),
+            ("unflushed", "smg"),
             ("default", "relay"),
         ]
         if figures.keys() >= {ours, peer} and figures[peer] > 0
@@ -80,7 +82,7 @@ async def run(bench: Bench, options: argparse.Namespace) -> None:
         async with AsyncExitStack() as stack:
             servers = [await stack.enter_async_context(bench.running(n)) for n in options.servers]
             show("start, s", {server.name: server.start_seconds for server in servers})
-            await asyncio.sleep(2)
+            await asyncio.sleep(0 if options.only else _SETTLE)
             show("idle, MiB", {s.name: s.memory() for s in servers if s.name != "mcp"})
             for server in servers:
                 await measures.short(server, 100)
@@ -89,7 +91,7 @@ async def run(bench: Bench, options: argparse.Namespace) -> None:
                 runs = [[await measure(server) for server in taking] for _ in range(options.runs)]
                 if medians := list(map(statistics.median, zip(*runs, strict=True))):
                     show(title, dict(zip((s.name for s in taking), medians, strict=True)))
-            await asyncio.sleep(15)  # SMG's allocator returns freed pages after ten seconds.
+            await asyncio.sleep(0 if options.only else _SETTLE)
             main = [server for server in servers if server.name in _MAIN.split()]
             show("idle after the work, MiB", {server.name: server.memory() for server in main})
         # Memory is measured on new processes, which have no freed pages to reuse.
@@ -100,7 +102,7 @@ async def run(bench: Bench, options: argparse.Namespace) -> None:
                 sizes[name] = await measures.open_stream(server)
         if sizes:
             show("open stream, KB", sizes)
-        for name in names if wanted("soak") else ():
+        for name in sorted({"default", "tuned"} & {*names}) if wanted("soak") else ():
             async with bench.running(name) as server:
                 after = ", ".join(f"{size:.1f}" for size in await measures.soak(server))
                 print(f"\n{name}, MiB after each 10,000 requests: {after}", flush=True)

@@ -31,9 +31,9 @@ async def cpu_each(server: Server, script: work.Script, bodies: list[bytes], at_
     return used / len(bodies)
 
 
-async def short(server: Server, count: int = 400, stream: bool = True) -> float:
+async def short(server: Server, count: int = 1280, stream: bool = True) -> float:
     bodies = [work.request(work.SHORT, stream=stream) for _ in range(count)]
-    return await cpu_each(server, work.SHORT, bodies, 4) * 1e3
+    return await cpu_each(server, work.SHORT, bodies, 64) * 1e3
 
 
 async def turn(server: Server, size: int = AGENT, tools: int = 20, fresh: bool = False) -> float:
@@ -55,8 +55,8 @@ async def token(
 
 async def mcp_round(server: Server) -> float:
     """What a tool call and a second round add to a request that is offered the same tools."""
-    bodies = [work.request(work.CLOCK, tools=[]) for _ in range(100)]
-    return await cpu_each(server, work.SHORT, bodies, 4) * 1e3 - await short(server, 100)
+    bodies = [work.request(work.CLOCK, tools=[]) for _ in range(256)]
+    return await cpu_each(server, work.SHORT, bodies, 64) * 1e3 - await short(server, 256)
 
 
 async def first_token(server: Server, bench: Bench) -> float:

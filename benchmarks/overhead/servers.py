@@ -169,11 +169,11 @@ class Bench:
 
     def _settings(self, name: str) -> str:
         model = f'name = "m"\ntokenizer = "{self.model}"\nworkers = ["grpc://{self.worker}"]\n'
-        if name in ("tuned", "flushed"):
+        if name in ("tuned", "unflushed"):
             text = (Path(__file__).parents[2] / "examples/tuned.toml").read_text()
             before, _, rest = text.partition('name = "qwen3"\n')
             text = before + model + rest.partition("\n")[2]
-            return text.replace("# flush_interval", "flush_interval") if name == "flushed" else text
+            return text if name == "tuned" else text.replace("flush_interval", "# flush_interval")
         if name == "chat":
             model = f'name = "m"\nprotocol = "chat"\nworkers = ["{self.upstream}"]\n'
         return f"[[models]]\n{model}" + {

@@ -38,7 +38,7 @@ def _mixed(seed: int, size: int, pace: float) -> Script:
 
 SHORT = Script(1, "High water is at noon.")
 PACED = _mixed(2, 5, 0.02)
-SLOW = _mixed(3, 1, 0.2)
+SLOW = _mixed(3, 1, 0.1)
 RUSH, LONG_RUSH = _mixed(4, 20, 0), _mixed(5, 200, 0)
 HELD = Script(6, "High water is at noon.", pace=3600)
 STEADY = Script(7, "The tide turns at noon. " * 60, pace=0.02)
