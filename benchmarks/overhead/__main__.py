@@ -39,7 +39,10 @@ def rows(bench: Bench) -> list[tuple[str, str, Measure]]:
             for what, small, large in [
                 (
                     "prompt",
-                    *(partial(measures.turn, size=n, fresh=True) for n in (20_000, 230_000)),
+                    *(
+                        partial(measures.turn, size=n, tools=0, fresh=True)
+                        for n in (40_000, 454_000)
+                    ),
                 ),
                 ("tools", *(partial(measures.turn, size=2000, tools=n) for n in (20, 200))),
                 ("output", *(partial(total, s, 4) for s in (work.RUSH, work.LONG_RUSH))),
@@ -91,9 +94,6 @@ async def run(bench: Bench, options: argparse.Namespace) -> None:
                 runs = [[await measure(server) for server in taking] for _ in range(options.runs)]
                 if medians := list(map(statistics.median, zip(*runs, strict=True))):
                     show(title, dict(zip((s.name for s in taking), medians, strict=True)))
-            await asyncio.sleep(0 if options.only else _SETTLE)
-            main = [server for server in servers if server.name in _MAIN.split()]
-            show("idle after the work, MiB", {server.name: server.memory() for server in main})
         # Memory is measured on new processes, which have no freed pages to reuse.
         names = [name for name in options.servers if name in _MAIN.split()]
         sizes = {}

@@ -96,7 +96,7 @@ async def gap_growth(server: Server) -> float:
 
     async def p99(prompts: int) -> float:
         bodies = [
-            work.request(work.SHORT, work.history(450_000, fresh=True)) for _ in range(prompts)
+            work.request(work.SHORT, work.history(454_000, fresh=True)) for _ in range(prompts)
         ]
         intruders = asyncio.gather(*(intrude(0.5 * (n + 1), body) for n, body in enumerate(bodies)))
         streams = await asyncio.gather(*(gaps() for _ in range(16)))

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import secrets
 import shutil
 import socket
 import sys
@@ -19,7 +20,9 @@ from benchmarks.overhead import work
 from proxy.testing.model import TEMPLATE
 
 TOKENIZER = "HuggingFaceTB/SmolLM3-3B"
-_JSON = {"content-type": "application/json"}
+_KEY = f"sk-{secrets.token_hex(32)}"
+"""LiteLLM does not start without one."""
+_HEADERS = {"content-type": "application/json", "authorization": f"Bearer {_KEY}"}
 
 
 def free_port() -> int:
@@ -53,7 +56,7 @@ class Server:
         return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
 
     def post(self, body: bytes) -> "aiohttp.client._RequestContextManager":
-        return self.http.post("/v1/chat/completions", data=body, headers=_JSON)
+        return self.http.post("/v1/chat/completions", data=body, headers=_HEADERS)
 
     async def ask(self, body: bytes) -> bytes:
         async with self.post(body) as reply:
@@ -72,10 +75,11 @@ class Bench:
         self.lengths: dict[str, list[int]] = {}
         self.model = folder / "model"
         self.model.mkdir()
-        names = ["tokenizer.json", "tokenizer_config.json", "config.json"]
+        names = ["tokenizer.json", "tokenizer_config.json"]
         source = Path(snapshot_download(TOKENIZER, allow_patterns=names))
         for name in names:
             shutil.copy(source / name, self.model)
+        (self.model / "config.json").write_text('{"max_position_embeddings": 131072}')
         # The model's own template drops calls from history, which would spare SMG that work.
         # Given a thinking switch, SMG would take every reply for a thought.
         lines = [line for line in TEMPLATE.splitlines() if "enable_thinking" not in line]
@@ -162,7 +166,9 @@ class Bench:
         if name == "litellm":
             upstream = {"model": "openai/m", "api_base": f"{self.upstream}/v1", "api_key": "-"}
             models = [{"model_name": "m", "litellm_params": upstream}]
-            config.write_text(json.dumps({"model_list": models}))
+            config.write_text(
+                json.dumps({"model_list": models, "general_settings": {"master_key": _KEY}})
+            )
             return [self.peers / "litellm", *listen, "--config", config, "--telemetry", "False"]
         config.write_text(self._settings(name))
         return [sys.executable, "-m", "proxy", *listen, "--config", config]

@@ -90,7 +90,7 @@ def history(characters: int, *, fresh: bool) -> list[Json]:
 
 def verify(script: Script, reply: bytes, *, parsed: bool = True) -> None:
     """Raise unless the reply is what the script wrote. A bare relay's is not `parsed`."""
-    if reply.startswith(b"{"):
+    if reply.startswith(b'{"id"'):
         deltas = [json.loads(reply)["choices"][0]["message"]]
     else:
         chunks = [json.loads(line[6:]) for line in reply.splitlines() if line[:7] == b"data: {"]
