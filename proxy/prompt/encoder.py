@@ -76,6 +76,8 @@ class Encoder:
         yield escaped[start:]
 
     def _encode_segment(self, segment: str) -> TokenIds:
+        if len(segment) < _MIN_SEGMENT:
+            return TokenIds.of(self._encode_uncached(well_formed(segment)))
         ids = self._cache.get(segment)
         if ids is None:
             ids = TokenIds.of(self._encode_uncached(well_formed(segment)))
