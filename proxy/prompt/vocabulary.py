@@ -215,7 +215,7 @@ class _Tiktoken:
             import tiktoken
         except ImportError:
             raise ConfigError(
-                "this model's tokenizer needs tiktoken: pip install 'llm-edge-proxy[tiktoken]'"
+                "this model's tokenizer needs the tiktoken extra: pip install tiktoken"
             ) from None
         self.added = added
         self._first = first
