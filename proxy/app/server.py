@@ -13,12 +13,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from proxy.api.responder import Responder
 from proxy.app.gateway import Gateway
 from proxy.app.routes import application
-from proxy.app.sockets import BACKLOG, bind, listen, url
+from proxy.app.sockets import BACKLOG, listen
 from proxy.config.server import ServerSettings
 from proxy.config.settings import Settings
 from proxy.core.errors import ConfigError
-
-__all__ = ["bind", "check_tls", "serving", "url"]
 
 _HEADER_BYTES = 64 * 1024
 

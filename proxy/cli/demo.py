@@ -17,7 +17,8 @@ from tempfile import TemporaryDirectory
 import aiohttp
 from huggingface_hub.constants import HF_HUB_CACHE
 
-from proxy.app.server import bind, serving, url
+from proxy.app.server import serving
+from proxy.app.sockets import bind, url
 from proxy.config.load import validate
 from proxy.config.settings import Settings
 from proxy.core.errors import ConfigError

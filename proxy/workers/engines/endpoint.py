@@ -19,6 +19,7 @@ from proxy.core.errors import (
 
 MAX_MESSAGE = 64 << 20
 """The most bytes in one message, event or document from a worker."""
+CLOSED = "The connection to the worker was closed."
 _MAX_DETAIL = 1000
 
 

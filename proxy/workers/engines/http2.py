@@ -19,7 +19,7 @@ from typing import TypeAlias, cast
 import hpack
 
 from proxy.core.errors import ProxyError, Unavailable, WorkerFailed
-from proxy.workers.engines.endpoint import MAX_MESSAGE, Endpoint
+from proxy.workers.engines.endpoint import CLOSED, MAX_MESSAGE, Endpoint
 
 Verdict: TypeAlias = Callable[[Mapping[str, str]], ProxyError | None]
 """Reads a call's headers and trailers, and gives its error if it has one."""
@@ -40,7 +40,6 @@ _WORD = struct.Struct(">I")
 _PREFIX = struct.Struct(">BI")
 _NO_TABLE = b"\x20"
 """Sets HPACK's table size to 0. A server that lowers its limit demands this (RFC 7541, 4.2)."""
-_CLOSED = "The connection to the worker was closed."
 
 
 def _frame(kind: int, flags: int, stream: int, payload: bytes | memoryview = b"") -> bytes:
@@ -90,7 +89,7 @@ class Channel:
         if call.request is None:
             return  # It was cancelled during its pause.
         if self._closed:
-            call.end(Unavailable(_CLOSED))
+            call.end(Unavailable(CLOSED))
             return
         if self._current is None or self._current.retired:
             self._current = _Connection(self)
@@ -99,7 +98,7 @@ class Channel:
     def close(self) -> None:
         self._closed = True
         for connection in list(self.connections):
-            connection.abort(Unavailable(_CLOSED))
+            connection.abort(Unavailable(CLOSED))
 
 
 class Call:
@@ -234,7 +233,7 @@ class _Connection(asyncio.Protocol):
         )
 
     def connection_lost(self, error: Exception | None) -> None:
-        self.abort(Unavailable(_CLOSED))
+        self.abort(Unavailable(CLOSED))
 
     def abort(self, error: ProxyError) -> None:
         self.retired = True
@@ -286,7 +285,7 @@ class _Connection(asyncio.Protocol):
                 del self._sending[call.id]
         self.write(b"".join(out))
         if self.retired and not self._calls:
-            self.abort(Unavailable(_CLOSED))
+            self.abort(Unavailable(CLOSED))
 
     def _open(self, call: Call) -> list[bytes]:
         assert call.request

@@ -17,7 +17,7 @@ from google.protobuf.message import DecodeError
 
 from proxy.core.errors import ProxyError, Unavailable, WorkerFailed
 from proxy.workers.engines import http2
-from proxy.workers.engines.endpoint import MAX_MESSAGE, Endpoint, NoSuchRoute
+from proxy.workers.engines.endpoint import CLOSED, MAX_MESSAGE, Endpoint, NoSuchRoute
 from proxy.workers.engines.wire import declare
 
 _OPTIONS = {
@@ -49,7 +49,6 @@ _STATUS = {
 _CODES = {str(code.value[0]): code for code in grpc.StatusCode}
 _health = declare("Request { string service = 1; } Response { int32 status = 1; }")
 _SERVING = 1
-_CLOSED = "The connection to the worker was closed."
 _PEER = re.compile(r"\b(ipv[46]|unix):\S+ ?")
 
 
@@ -82,7 +81,7 @@ class GrpcTransport:
                 raise NoSuchRoute(f"The worker does not serve {method}; check protocol.") from None
             raise _failure(self.endpoint, error) from None
         except grpc.aio.UsageError:
-            raise Unavailable(_CLOSED) from None
+            raise Unavailable(CLOSED) from None
         except DecodeError:
             raise WorkerFailed(f"The worker's answer to {method} is not valid.") from None
 
@@ -102,7 +101,7 @@ class GrpcTransport:
         try:
             call = self._channel.unary_stream(method)(request, metadata=metadata)
         except grpc.aio.UsageError:
-            raise Unavailable(_CLOSED) from None
+            raise Unavailable(CLOSED) from None
         return Call(self.endpoint, call)
 
     async def aclose(self) -> None:
@@ -130,7 +129,7 @@ class Call:
             # grpc.aio raises this too when the channel is closed under a reader.
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
-            raise Unavailable(_CLOSED) from None
+            raise Unavailable(CLOSED) from None
         return message if type(message) is bytes else None
 
     async def drain(self) -> None:
