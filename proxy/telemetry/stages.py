@@ -1,49 +1,65 @@
 """What the chain measures: each stage, each run, and each round of a run."""
 
-from functools import cache
+from collections.abc import Awaitable, Callable
 from time import perf_counter
-from typing import Self
+from typing import TypeAlias
 
-from prometheus_client import Histogram
+from opentelemetry.trace import Tracer
 
 from proxy.core.events import Usage
 from proxy.core.request import Request
 from proxy.core.stream import Next, Stream
 from proxy.telemetry import metrics, tracing
 
-
-@cache
-def _duration(stage: str) -> Histogram:
-    return metrics.STAGE_DURATION.labels(stage)
+Stage: TypeAlias = Callable[[Request, Next], Awaitable[Stream]]
 
 
-class Stage:
-    """The time from a stage's start until it passes the request on. For the workers, that is until
-    the first answer, so it includes any wait in the queue."""
+def timed(name: str, stage: Stage, call_next: Next) -> Next:
+    """Time `stage` from its start until it first passes the request on, or ends without."""
+    observe = metrics.STAGE_DURATION.labels(name).observe
+    if tracer := tracing.setup.tracer:
+        stage = _traced(tracer, name, stage)
 
-    __slots__ = ("_began", "_name", "_span")
+    async def call(request: Request) -> Stream:
+        began: float | None = perf_counter()
 
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._began: float | None = perf_counter()
-        tracer = tracing.setup.tracer
-        self._span = tracer.start_span(f"stage {name}") if tracer else None
+        def onward(request: Request) -> Awaitable[Stream]:
+            nonlocal began
+            if began is not None:
+                observe(perf_counter() - began)
+                began = None
+            return call_next(request)
 
-    def end(self, error: BaseException | None = None) -> None:
-        if self._began is None:
-            return
-        _duration(self._name).observe(perf_counter() - self._began)
-        self._began = None
-        if self._span:
-            if error:
-                tracing.mark_failed(self._span, tracing.error_type(error))
-            self._span.end()
+        try:
+            return await stage(request, onward)
+        finally:
+            if began is not None:
+                observe(perf_counter() - began)
+                began = None
 
-    def __enter__(self) -> Self:
-        return self
+    return call
 
-    def __exit__(self, _type: object, error: BaseException | None, _trace: object) -> None:
-        self.end(error)
+
+def _traced(tracer: Tracer, name: str, stage: Stage) -> Stage:
+    async def call(request: Request, call_next: Next) -> Stream:
+        span = tracer.start_span(f"stage {name}")
+
+        def onward(request: Request) -> Awaitable[Stream]:
+            if span.is_recording():
+                span.end()
+            return call_next(request)
+
+        try:
+            return await stage(request, onward)
+        except BaseException as error:
+            if span.is_recording():
+                tracing.mark_failed(span, tracing.error_type(error))
+            raise
+        finally:
+            if span.is_recording():
+                span.end()
+
+    return call
 
 
 class Meter:
