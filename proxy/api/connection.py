@@ -5,13 +5,14 @@ responses notice one only while streaming, and cancel the clean-up as well.
 """
 
 import asyncio
-from collections.abc import Coroutine, Iterable
+from collections.abc import Awaitable, Coroutine, Iterable
 from contextlib import suppress
 from typing import Any, TypeVar
 
 from starlette.types import Receive, Send
 
 from proxy.config.server import Limits, ServerSettings
+from proxy.core.deadline import within
 from proxy.core.errors import InvalidRequest, ProxyError
 
 T = TypeVar("T")
@@ -69,17 +70,18 @@ class Connection:
         """The stream's status has gone out."""
 
     async def read(self, declared: str) -> bytes:
-        limit = int(self._limits.body_mb * 2**20)
-        parts, size = [], 0
         try:
-            async with asyncio.timeout_at(self._read_by):
-                while self._unread:
-                    if size > limit or (declared.isdecimal() and float(declared) > limit):
-                        break
-                    parts.append(await self._next_part())
-                    size += len(parts[-1])
+            return await within(self._read_by - self._now(), self._read(declared))
         except TimeoutError:
             raise TooSlow("The body arrived too slowly (limits.receive_timeout).") from None
+
+    async def _read(self, declared: str) -> bytes:
+        limit = int(self._limits.body_mb * 2**20)
+        parts, size = [], 0
+        if not (declared.isdecimal() and float(declared) > limit):
+            while self._unread and size <= limit:
+                parts.append(await self._next_part())
+                size += len(parts[-1])
         if self._unread or size > limit:
             raise TooLarge(f"The body is over {self._limits.body_mb:g} MB (limits.body_mb).")
         return b"".join(parts)
@@ -191,8 +193,7 @@ class Connection:
         """Send the end of the stream."""
         self._pending += data
         with suppress(TimeoutError):
-            async with asyncio.timeout(self._limits.send_timeout):
-                await self.flush(more=False)
+            await within(self._limits.send_timeout, self.flush(more=False))
 
     async def reply(self, status: int, body: bytes, *, retry: bool = True) -> None:
         """Send a whole JSON reply."""
@@ -206,17 +207,20 @@ class Connection:
             headers.append((b"retry-after", b"1"))
         elif status == 401:
             headers.append((b"www-authenticate", b"Bearer"))
+        more = self._unread
+
+        async def send() -> None:
+            await self._start(status, headers)
+            await self._send({"type": "http.response.body", "body": body, "more_body": more})
+
         with suppress(TimeoutError):
-            async with asyncio.timeout(self._limits.send_timeout):
-                await self._start(status, headers)
-                more = self._unread
-                await self._send({"type": "http.response.body", "body": body, "more_body": more})
+            await within(self._limits.send_timeout, send())
             if more:
                 await self._linger()
 
-    async def _start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
+    def _start(self, status: int, headers: list[tuple[bytes, bytes]]) -> Awaitable[None]:
         headers = headers + self._headers
-        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+        return self._send({"type": "http.response.start", "status": status, "headers": headers})
 
     async def _linger(self) -> None:
         """Discard a refused body while it keeps coming. Closing on it would reset the connection

@@ -81,11 +81,14 @@ class Stream:
     async def aclose(self) -> None:
         """Free the worker and all else behind this stream. Closing twice does nothing more."""
         cleanups, self._cleanup = self._cleanup, []
-        async with AsyncExitStack() as stack:
-            for cleanup in reversed(cleanups):
-                stack.push_async_callback(cleanup)
+        try:
             if close := getattr(self._source, "aclose", None):
                 await close()
+        finally:
+            if cleanups:
+                async with AsyncExitStack() as stack:
+                    for cleanup in reversed(cleanups):
+                        stack.push_async_callback(cleanup)
 
     async def __aenter__(self) -> Self:
         return self

@@ -1,8 +1,8 @@
 """One round on one worker, from sending it until the worker is free again.
 
 The worker is freed as soon as the round finishes, fails or is closed. Silence is timed only while
-a read is waiting, so a slow client is never the worker's fault, and by one timer that is re-armed
-when it fires, so a token costs no timer.
+a read is waiting, so a slow client is never the worker's fault. One timer serves the whole round,
+and is re-armed when it fires, so a token costs none.
 """
 
 from __future__ import annotations
@@ -49,33 +49,41 @@ class Lease(Generic[Piece]):
     def __init__(self, worker: Worker, settings: PoolSettings) -> None:
         self.worker = worker
         self.heard = 0.0
+        """When output last came. Zero until the first."""
         self.on_end: Callable[[ProxyError | None], None] | None = None
         """Told once that the round is over, and of the error if it broke."""
         self._settings = settings
         self._loop = asyncio.get_running_loop()
         self._attempt: Attempt[Piece] | None = None
         self._first: list[Event] | None = None
-        self._deadline: asyncio.Timeout | None = None
         self._watchdog: asyncio.TimerHandle | None = None
         self._reader: asyncio.Task[Any] | None = None
-        self._asked = 0.0
-        self._abandoned = self._silent = self._ended = False
+        """The task that is waiting for the worker, which must answer by `_due`."""
+        self._due = 0.0
+        self._interruption: ProxyError | None = None
+        self._ended = False
 
     async def begin(self, send: Send[Piece]) -> None:
         """Send the round and wait for its first output. If this raises, the worker is free."""
         self.worker.take(self)
-        try:
-            self._first = await self._in_time(self._first_output(send))
-        except BaseException:
-            self._end()
-            raise
-        self.heard = monotonic()
+        self._reader = asyncio.current_task(self._loop)
+        self._due = monotonic() + self._settings.first_token_timeout
         self._watch()
+        try:
+            self._attempt = attempt = await send(self.worker)
+            events: list[Event] = []
+            while not self.heard:
+                piece = await attempt.source.read()
+                events += attempt.decode(piece)
+                if attempt.has_output(piece):
+                    self._first, self._reader, self.heard = events, None, monotonic()
+        except BaseException as error:
+            self._break(error)
+            raise
 
     def abandon(self) -> None:
-        if self._deadline is not None and not self._deadline.expired():
-            self._abandoned = True
-            self._deadline.reschedule(0)
+        if not self.heard:
+            self._interrupt(Unavailable("The worker went down before it answered."))
 
     def caught_up(self) -> bool:
         return self._attempt is not None and self._attempt.caught_up()
@@ -92,18 +100,13 @@ class Lease(Generic[Piece]):
                 self._first = None
             else:
                 self._reader = asyncio.current_task(self._loop)
-                self._asked = monotonic()
+                self._due = monotonic() + self._settings.silence_timeout
                 piece = await attempt.source.read()
                 self._reader = None
                 self.heard = monotonic()
                 events = attempt.decode(piece)
         except BaseException as error:
-            if self._silent and self._reader is not None and self._reader.uncancel() == 0:
-                limit = self._settings.silence_timeout
-                timeout = WorkerTimeout(f"The worker was silent for {limit:g} s (silence_timeout).")
-                self._end(timeout)
-                raise timeout from None
-            self._end(error if isinstance(error, ProxyError) else None)
+            self._break(error)
             raise
         if events and type(events[-1]) is Finish:
             self.worker.failures = 0
@@ -113,38 +116,31 @@ class Lease(Generic[Piece]):
     async def aclose(self) -> None:
         self._end()
 
-    async def _first_output(self, send: Send[Piece]) -> list[Event]:
-        self._attempt = attempt = await send(self.worker)
-        events: list[Event] = []
-        while True:
-            piece = await attempt.source.read()
-            events += attempt.decode(piece)
-            if attempt.has_output(piece):
-                return events
-
-    async def _in_time(self, first: Awaitable[list[Event]]) -> list[Event]:
-        limit = self._settings.first_token_timeout
-        try:
-            async with asyncio.timeout(limit) as self._deadline:
-                return await first
-        except TimeoutError:
-            if self._abandoned:
-                raise Unavailable("The worker went down before it answered.") from None
-            raise WorkerTimeout(
-                f"The worker gave no output in {limit:g} s (first_token_timeout)."
-            ) from None
-        finally:
-            self._deadline = None
-
     def _watch(self) -> None:
-        left = self._settings.silence_timeout
+        settings = self._settings
+        left = settings.silence_timeout
         if self._reader is not None:
-            left -= monotonic() - self._asked
-            if left <= 0:
-                self._silent = True
-                self._reader.cancel()
-                return
-        self._watchdog = self._loop.call_later(left, self._watch)
+            left = min(left, self._due - monotonic())
+        if left > 0:
+            self._watchdog = self._loop.call_later(left, self._watch)
+        elif self.heard:
+            late = f"was silent for {settings.silence_timeout:g} s (silence_timeout)"
+            self._interrupt(WorkerTimeout(f"The worker {late}."))
+        else:
+            late = f"gave no output in {settings.first_token_timeout:g} s (first_token_timeout)"
+            self._interrupt(WorkerTimeout(f"The worker {late}."))
+
+    def _interrupt(self, error: ProxyError) -> None:
+        if self._reader is not None and self._interruption is None:
+            self._interruption = error
+            self._reader.cancel()
+
+    def _break(self, error: BaseException) -> None:
+        """End the round. If `error` only carries an interruption, raise that instead."""
+        if self._interruption and self._reader is not None and self._reader.uncancel() == 0:
+            self._end(self._interruption)
+            raise self._interruption from None
+        self._end(error if isinstance(error, ProxyError) else None)
 
     def _end(self, error: ProxyError | None = None) -> None:
         if self._ended:
