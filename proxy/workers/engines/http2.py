@@ -20,6 +20,7 @@ import hpack
 
 from proxy.core.errors import ProxyError, Unavailable, WorkerFailed
 from proxy.workers.engines.endpoint import CLOSED, MAX_MESSAGE, Endpoint
+from proxy.workers.engines.hpack_blocks import MAX_BLOCK, NO_TABLE, BlockDecoder, literals
 
 Verdict: TypeAlias = Callable[[Mapping[str, str]], ProxyError | None]
 """Reads a call's headers and trailers, and gives its error if it has one."""
@@ -32,28 +33,16 @@ _REFUSED, _CANCEL = 7, 8
 _FRAME_SIZE = 16_384
 _DEFAULT_WINDOW = 65_535
 _LARGEST = 2**31 - 1
-_MAX_HEADERS = 1 << 20
+_MAX_JOINED = 64
 _PAUSES = (0, 0.005, 0.02, 0.08, 0.3)
 """Before each resend. gRPC servers refuse streams within their limit while they clear old ones."""
 _HEAD = struct.Struct(">IBI")  # The length and the type share the first word.
 _WORD = struct.Struct(">I")
 _PREFIX = struct.Struct(">BI")
-_NO_TABLE = b"\x20"
-"""Sets HPACK's table size to 0. A server that lowers its limit demands this (RFC 7541, 4.2)."""
 
 
 def _frame(kind: int, flags: int, stream: int, payload: bytes | memoryview = b"") -> bytes:
     return _HEAD.pack(len(payload) << 8 | kind, flags, stream) + payload
-
-
-def _literals(headers: Mapping[str, str]) -> bytes:
-    """HPACK without its table, which leaves a block valid on any connection."""
-    block = b""
-    for name, value in headers.items():
-        block += b"\0"
-        for text in name.encode(), value.encode():
-            block += hpack.hpack.encode_integer(len(text), 7) + text
-    return block
 
 
 class Channel:
@@ -64,19 +53,27 @@ class Channel:
         self._current: _Connection | None = None
         self._closed = False
         self.tls = endpoint.tls_context("h2") if endpoint.tls else None
-        self._headers = _NO_TABLE + _literals(
-            {":method": "POST", ":scheme": "https" if endpoint.tls else "http"}
-        )
-        self._common = _literals(
-            {":authority": endpoint.authority, "content-type": "application/grpc", "te": "trailers"}
-            | endpoint.headers
-        )
+        self._blocks: dict[str, bytes] = {}
+        """The headers that all calls of a method have."""
 
-    def stream(self, method: str, request: bytes, headers: Mapping[str, str]) -> Call:
-        block = self._headers + _literals({":path": method}) + self._common + _literals(headers)
-        call = Call(block, _PREFIX.pack(0, len(request)) + request)
+    def stream(
+        self, method: str, request: bytes, headers: Mapping[str, str], joinable: bytes
+    ) -> Call:
+        if (block := self._blocks.get(method)) is None:
+            block = self._blocks[method] = NO_TABLE + literals(self._headers(method))
+        call = Call(block + literals(headers), _PREFIX.pack(0, len(request)) + request, joinable)
         self.send(call)
         return call
+
+    def _headers(self, method: str) -> dict[str, str]:
+        return {
+            ":method": "POST",
+            ":scheme": "https" if self.endpoint.tls else "http",
+            ":path": method,
+            ":authority": self.endpoint.authority,
+            "content-type": "application/grpc",
+            "te": "trailers",
+        } | self.endpoint.headers
 
     def resend(self, call: Call) -> None:
         call.connection = None
@@ -104,7 +101,7 @@ class Channel:
 class Call:
     """The answers to one streaming call."""
 
-    def __init__(self, block: bytes, body: bytes) -> None:
+    def __init__(self, block: bytes, body: bytes, joinable: bytes) -> None:
         self.request: tuple[bytes, bytes] | None = block, body
         """Kept until the server answers, in case it must be sent again."""
         self.pauses = iter(_PAUSES)
@@ -114,6 +111,7 @@ class Call:
         self.window = 0
         self.headers: dict[str, str] = {}
         self.waiting: deque[bytes] = deque()
+        self._joinable = joinable
         self._partial = bytearray()
         self._owed = 0
         self._reader: asyncio.Future[None] | None = None
@@ -130,13 +128,21 @@ class Call:
             self._reopen()
             self._reader = self._new_future()
             await self._reader
-        return self.waiting.popleft()
+        waiting = self.waiting
+        message = waiting.popleft()
+        if waiting and (head := self._joinable) and message.startswith(head):
+            for _ in range(min(len(waiting), _MAX_JOINED)):
+                if not waiting[0].startswith(head):
+                    break
+                message += waiting.popleft()
+        return message
 
     async def drain(self) -> None:
         """A stream is reset at no cost to its connection, so `cancel` is enough."""
 
     def cancel(self) -> None:
-        self._fail(Unavailable("The call was cancelled."))
+        if not self._ended:
+            self._fail(Unavailable("The call was cancelled."))
 
     def receive(self, data: bytes, cost: int) -> None:
         self._owed += cost
@@ -147,7 +153,8 @@ class Call:
             self.waiting.append(data[5:])
         else:
             self._reassemble(data)
-        self._wake()
+        if self._reader is not None:
+            self._wake()
 
     def _reassemble(self, data: bytes) -> None:
         partial = self._partial
@@ -183,6 +190,7 @@ class Call:
     def _wake(self) -> None:
         if self._reader is not None and not self._reader.done():
             self._reader.set_result(None)
+        self._reader = None
 
 
 class _Connection(asyncio.Protocol):
@@ -191,6 +199,8 @@ class _Connection(asyncio.Protocol):
         """It takes no more calls, and closes after the last."""
         self._channel = channel
         self._transport: asyncio.Transport | None = None
+        self._loop = asyncio.get_running_loop()
+        self._unwritten: list[bytes] = []
         self._greeted = asyncio.Event()
         self._queued: dict[Call, None] = {}
         self._calls: dict[int, Call] = {}
@@ -201,12 +211,12 @@ class _Connection(asyncio.Protocol):
         self._owed = 0
         self._rest = self._block = b""
         self._block_ends_stream = False
-        self._decoder = hpack.Decoder(_MAX_HEADERS)
+        self._decoder = BlockDecoder()
         self._dialling = asyncio.create_task(self._dial(channel.endpoint))
         channel.connections.add(self)
 
     async def _dial(self, endpoint: Endpoint) -> None:
-        loop = asyncio.get_running_loop()
+        loop = self._loop
         try:
             async with asyncio.timeout(endpoint.connect_timeout):
                 if endpoint.socket:
@@ -247,8 +257,15 @@ class _Connection(asyncio.Protocol):
             self._transport = None
 
     def write(self, data: bytes) -> None:
-        if data and self._transport and not self._transport.is_closing():
-            self._transport.write(data)
+        """All that one pass of the event loop writes goes out together."""
+        if not self._unwritten:
+            self._loop.call_soon(self._flush)
+        self._unwritten.append(data)
+
+    def _flush(self) -> None:
+        frames, self._unwritten = self._unwritten, []
+        if self._transport and not self._transport.is_closing():
+            self._transport.write(b"".join(frames))
 
     def enqueue(self, call: Call) -> None:
         call.connection, call.id = self, 0
@@ -263,7 +280,7 @@ class _Connection(asyncio.Protocol):
         self._advance()
 
     def _advance(self) -> None:
-        """Send what the server's limits now allow, in one write."""
+        """Send what the server's limits now allow."""
         out = []
         while self._queued and self._greeted.is_set():
             call = next(iter(self._queued))
@@ -283,7 +300,8 @@ class _Connection(asyncio.Protocol):
             if not call.unsent:
                 call.unsent = memoryview(b"")
                 del self._sending[call.id]
-        self.write(b"".join(out))
+        if out:
+            self.write(b"".join(out))
         if self.retired and not self._calls:
             self.abort(Unavailable(CLOSED))
 
@@ -318,24 +336,21 @@ class _Connection(asyncio.Protocol):
                     break
                 payload = data[at + 9 : at + 9 + length]
                 at += 9 + length
-                if word & 0xFF == _DATA:
-                    self._on_data(flags, stream & _LARGEST, payload)
-                else:
+                if word & 0xFF != _DATA:
                     self._on_control(word & 0xFF, flags, stream & _LARGEST, payload)
+                    continue
+                self._owed += length
+                if call := self._calls.get(stream & _LARGEST):
+                    call.receive(_unpadded(payload) if flags & _PADDED else payload, length)
+                    if flags & _END_STREAM and call.id in self._calls:
+                        self._finish(call)
         except (ValueError, IndexError, struct.error, hpack.HPACKError):
             self.abort(Unavailable("The worker does not speak valid HTTP/2."))
             return
         self._rest = data[at:]
-
-    def _on_data(self, flags: int, stream: int, payload: bytes) -> None:
-        self._owed += len(payload)
         if self._owed > _LARGEST // 2:
             self.write(_frame(_WINDOW, 0, 0, _WORD.pack(self._owed)))
             self._owed = 0
-        if call := self._calls.get(stream):
-            call.receive(_unpadded(payload) if flags & _PADDED else payload, len(payload))
-            if flags & _END_STREAM and stream in self._calls:
-                self._finish(call)
 
     def _on_control(self, kind: int, flags: int, stream: int, payload: bytes) -> None:
         call = self._calls.get(stream)
@@ -386,18 +401,16 @@ class _Connection(asyncio.Protocol):
             payload = _unpadded(payload) if flags & _PADDED else payload
             payload = payload[5:] if flags & _PRIORITY else payload
         self._block += payload
-        if len(self._block) > _MAX_HEADERS:
+        if len(self._block) > MAX_BLOCK:
             raise ValueError
         if not flags & _END_HEADERS:
             return
         # Even a forgotten call's block is decoded, since it may change the shared table.
-        pairs = cast(list[tuple[bytes, bytes]], self._decoder.decode(self._block, raw=True))
+        headers = self._decoder.decode(self._block)
         self._block = b""
         if call:
             call.request = None
-            call.headers |= {
-                name.decode("latin-1"): value.decode("latin-1") for name, value in pairs
-            }
+            call.headers |= headers
             if self._block_ends_stream or call.headers.get(":status") != "200":
                 self._finish(call)
 

@@ -93,10 +93,11 @@ class GrpcTransport:
             raise Unavailable("The worker reports that it is not serving.")
 
     def stream(
-        self, method: str, request: bytes, headers: Mapping[str, str]
+        self, method: str, request: bytes, headers: Mapping[str, str], joinable: bytes = b""
     ) -> "Call | http2.Call":
+        """Waiting messages that start with `joinable` may be read as one, which protobuf merges."""
         if self._lean:
-            return self._lean.stream(method, request, headers)
+            return self._lean.stream(method, request, headers, joinable)
         metadata = (*self._metadata, *headers.items())
         try:
             call = self._channel.unary_stream(method)(request, metadata=metadata)

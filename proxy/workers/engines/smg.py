@@ -76,9 +76,14 @@ class SmgEngine(GrpcEngine):
             return Chunk(cached_tokens=end.cached_tokens, finish=fields.finish(end.finish_reason))
 
         body = request.SerializeToString() + ids_field(job.prompt.ids, 2, 2)
-        return Decoded(
-            self._transport.stream(f"/{self.service}/Generate", body, job.headers), decode
-        )
+        # Merged chunks keep all their ids, but their lists of logprobs could fall out of step.
+        joinable = self._chunk_start(job) if count is None else b""
+        messages = self._transport.stream(f"/{self.service}/Generate", body, job.headers, joinable)
+        return Decoded(messages, decode)
+
+    def _chunk_start(self, job: Job) -> bytes:
+        """The bytes that an answer starts with if it is a chunk, up to the chunk's length."""
+        return bytes(self.pb.GenerateResponse(request_id=job.id, chunk={}).SerializeToString()[:-1])
 
     @staticmethod
     def _logprobs(chunk: Any, count: int) -> list[TokenLogprob]:

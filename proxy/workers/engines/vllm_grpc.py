@@ -10,6 +10,9 @@ from proxy.workers.adapter import Chunks, Job, WorkerInfo
 from proxy.workers.engines import fields
 from proxy.workers.engines.smg import SmgEngine
 
+_CHUNK_START: bytes = vllm_engine_pb2.GenerateResponse(chunk={}).SerializeToString()[:-1]
+"""Unlike the other services' answers, these do not name their request."""
+
 
 class VllmGrpc(SmgEngine):
     service = "vllm.grpc.engine.VllmEngine"
@@ -48,6 +51,9 @@ class VllmGrpc(SmgEngine):
         )
         request = self.pb.GenerateRequest(request_id=job.id, stream=True, sampling_params=params)
         return self._send(job, request)
+
+    def _chunk_start(self, job: Job) -> bytes:
+        return _CHUNK_START
 
 
 def constraint(grammar: Grammar | None, schema: str) -> dict[str, Any]:
