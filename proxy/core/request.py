@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from proxy.core.items import Item
 
@@ -71,7 +71,7 @@ class Grammar:
     """The format that calls come in under this grammar, when it is not the model's own."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Sampling:
     """None leaves a parameter to the model's default."""
 
@@ -172,7 +172,7 @@ class Generation:
     worker: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Request:
     id: str
     model: str
@@ -200,3 +200,13 @@ class Request:
     """The round that this one continues: `items` are its items, its reply, then results."""
     prompt: Prompt | None = None
     grammar: Grammar | None = None
+
+
+_Wide = TypeVar("_Wide", Request, Sampling)
+
+
+def amended(value: _Wide, **changes: object) -> _Wide:
+    """`dataclasses.replace` at a tenth of its cost, for the stages that every request passes."""
+    copy = object.__new__(type(value))
+    vars(copy).update(vars(value), **changes)
+    return copy

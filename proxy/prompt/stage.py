@@ -2,14 +2,13 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import msgspec
 
 from proxy.config.models import ModelSettings
 from proxy.core.errors import InvalidRequest
 from proxy.core.items import Call, Item
-from proxy.core.request import Prompt, Request
+from proxy.core.request import Prompt, Request, amended
 from proxy.core.stream import Next, Stream
 from proxy.prompt.encoder import Encoder, well_formed
 from proxy.prompt.escape import unescape
@@ -40,7 +39,7 @@ class PromptStage:
 
     async def __call__(self, request: Request, call_next: Next) -> Stream:
         warnings = self._check(request)
-        stream = await call_next(replace(request, prompt=await self.render(request)))
+        stream = await call_next(amended(request, prompt=await self.render(request)))
         stream.warnings += warnings
         return stream
 

@@ -91,6 +91,8 @@ class Switches:
 
 def settle(thinking: Thinking, template_args: Json) -> Thinking:
     """A client that sets one family's switch in `template_args` means the same for this one."""
+    if not (template_args or thinking.effort):
+        return thinking
     by_effort = thinking.effort != "none" if thinking.effort else None
     wishes = (*map(template_args.get, _CLIENT_KEYS), thinking.enabled, by_effort)
     enabled = next((wish for wish in wishes if isinstance(wish, bool)), None)

@@ -1,12 +1,11 @@
 """From the sampling that a request asks for to the sampling that a worker is sent."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 from proxy.config.models import ModelSettings
 from proxy.core.errors import InvalidRequest
-from proxy.core.request import Request, Sampling
+from proxy.core.request import Request, Sampling, amended
 from proxy.workers.adapter import WorkerInfo
 
 _UNKNOWN_ROOM = 4096
@@ -38,7 +37,7 @@ def with_defaults(sampling: Sampling, values: Mapping[str, Any]) -> Sampling:
         # The client did not choose this length, so it is not refused for it.
         unset["max_tokens"] = max(unset["max_tokens"], sampling.min_tokens or 0)
         unset["clamp"] = True
-    return replace(sampling, **unset) if unset else sampling
+    return amended(sampling, **unset) if unset else sampling
 
 
 def reply_length(sampling: Sampling, prompt: int, context: int | None, param: str) -> int:

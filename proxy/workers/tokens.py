@@ -1,12 +1,11 @@
 """The last stage for token-level workers: a prompt's ids go out, and events come back."""
 
 import random
-from dataclasses import replace
 
 from proxy.config.models import ModelSettings
 from proxy.core.errors import InvalidRequest
 from proxy.core.items import Call
-from proxy.core.request import Prompt, Request
+from proxy.core.request import Prompt, Request, amended
 from proxy.core.stream import Stream
 from proxy.prompt import Model
 from proxy.telemetry.tracing import trace_headers
@@ -52,7 +51,7 @@ class TokenStage:
         job = Job(
             f"{request.id}-{random.getrandbits(32):08x}",
             prompt,
-            replace(asked, max_tokens=length, stop_token_ids=tuple(sorted(ends))),
+            amended(asked, max_tokens=length, stop_token_ids=tuple(sorted(ends))),
             request.grammar,
             () if raw else self._markers,
             trace_headers(),

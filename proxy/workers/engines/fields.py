@@ -25,16 +25,18 @@ _REGEX_SYNTAX = re.compile(r"[\\.^$*+?()\[\]{}|]")
 
 def given(sampling: Sampling, *same: str, **renamed: str) -> dict[str, Any]:
     """The numeric parameters that are set, under the engine's names: `theirs="ours"`."""
-    values = {}
-    for theirs, ours in (*zip(same, same, strict=True), *renamed.items()):
-        if (value := getattr(sampling, ours)) is None:
-            continue
-        if ours == "seed":
-            # 31 bits fit every engine, and avoid the -1 that some read as "random".
-            values[theirs] = value % (_INT32 + 1)
-        else:
-            values[theirs] = min(max(value, _LEAST.get(ours, value)), _INT32)
+    held = vars(sampling)
+    values = {name: _in_range(name, held[name]) for name in same if held[name] is not None}
+    for theirs, ours in renamed.items():
+        if held[ours] is not None:
+            values[theirs] = _in_range(ours, held[ours])
     return values
+
+
+def _in_range(name: str, value: float) -> float:
+    if name == "seed":
+        return value % (_INT32 + 1)  # 31 bits fit every engine, and avoid the -1 that means random.
+    return min(max(value, _LEAST.get(name, value)), _INT32)
 
 
 def prompt_ids(prompt: Prompt) -> list[int]:
