@@ -1,6 +1,7 @@
 """What the proxy knows of a model from its files."""
 
 import ctypes
+import gc
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -62,7 +63,7 @@ class Model:
 
 
 def load_model(settings: ModelSettings, source: str, registry: Registry) -> Model:
-    """Read the model at `source`, a hub id or a folder. This blocks for about a second."""
+    """Read the model at `source`, a hub id or a folder. This blocks for a second or two."""
     files = ModelFiles(source)
     tokenizer = Tokenizer(load_vocabulary(files))
     _release_memory()
@@ -178,6 +179,7 @@ def _context_length(config: Json, tokenizer: Json) -> int | None:
 
 
 def _release_memory() -> None:
-    """Loading a vocabulary frees about 100 MB, which glibc keeps unless asked."""
+    """Loading a vocabulary frees over 50 MB, which glibc keeps unless asked."""
+    gc.collect()  # It empties Python's free lists, whose few objects hold whole arenas.
     with suppress(OSError, AttributeError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)

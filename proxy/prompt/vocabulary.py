@@ -20,6 +20,7 @@ from proxy.core.errors import ConfigError
 from proxy.core.request import Json
 from proxy.prompt.files import ModelFiles
 from proxy.prompt.literals import any_of
+from proxy.prompt.merges import shrink
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,11 +84,14 @@ class _HuggingFace:
         document = path.read_bytes()
         head = msgspec.json.decode(document, type=_Head)
         self._decoder = json.dumps(head.decoder)
+        parts: dict[str, Any] = msgspec.json.decode(document, type=dict[str, msgspec.Raw])
         if splitter := _splitter_in_transformers(head, files):
-            parts = msgspec.json.decode(document, type=dict[str, msgspec.Raw])
-            document = msgspec.json.encode({**parts, "normalizer": None, "pre_tokenizer": splitter})
+            parts |= {"normalizer": None, "pre_tokenizer": splitter}
             head.normalizer = None
-            del parts
+        if "model" in parts:
+            parts["model"] = shrink(parts["model"])
+        document = msgspec.json.encode(parts)
+        del parts
         listed = {entry["id"]: entry for entry in head.added_tokens}
         # transformers also adds the tokens that only the configuration lists or names.
         configured = {id: entry for id, entry in files.added_tokens.items() if id not in listed}
