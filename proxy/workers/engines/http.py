@@ -2,7 +2,11 @@
 
 Every failure is a `ProxyError`. Only connecting has a deadline; the others are the caller's. No
 redirect is followed, no cookie kept, and the environment's proxy settings are not read.
+
+aiohttp is imported late: it takes 7 MB that gRPC workers do not need.
 """
+
+from __future__ import annotations
 
 import asyncio
 import os
@@ -11,17 +15,17 @@ from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import aiohttp
 import msgspec
 
 from proxy.config.connection import VERSIONED
 from proxy.core.errors import ProxyError, Unavailable, WorkerFailed
 from proxy.workers.engines.endpoint import MAX_MESSAGE, Endpoint, NoSuchRoute
 
-# aiohttp raises RuntimeError at whoever still uses a session that was closed.
-_FAULTS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, RuntimeError)
+if TYPE_CHECKING:
+    import aiohttp
+
 _LINE_END = re.compile(rb"\r\n?")
 # uvicorn, which most engines run on, closes an idle connection after 5 s.
 _KEEP_ALIVE = 4
@@ -30,6 +34,8 @@ _LINGER = 0.05
 
 class HttpTransport:
     def __init__(self, endpoint: Endpoint) -> None:
+        import aiohttp
+
         self.endpoint = endpoint
         self._options: dict[str, Any] = {"allow_redirects": False}
         self._versioned = bool(VERSIONED.search(endpoint.path))
@@ -65,7 +71,7 @@ class HttpTransport:
         async with await self._send("GET", paths[-1], None, {}) as response:
             return _parse(await _body(response))
 
-    async def stream(self, path: str, body: object, headers: Mapping[str, str]) -> "Events":
+    async def stream(self, path: str, body: object, headers: Mapping[str, str]) -> Events:
         """Post `body` as JSON, and return once the worker has accepted it."""
         response = await self._send("POST", path, msgspec.json.encode(body), headers)
         return Events(self, response)
@@ -87,6 +93,8 @@ class HttpTransport:
     async def _send(
         self, method: str, path: str, data: bytes | None, headers: Mapping[str, str]
     ) -> aiohttp.ClientResponse:
+        import aiohttp
+
         url = self._base + (path.removeprefix("/v1") if self._versioned else path)
         send = partial(
             self._session.request, method, url, data=data, headers=headers, **self._options
@@ -99,7 +107,7 @@ class HttpTransport:
             except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
                 # A server may close an idle connection just as a request is written to it.
                 response = await send()
-        except _FAULTS as error:
+        except _faults() as error:
             raise Unavailable(f"The worker cannot be reached: {_cause(error)}") from None
         if response.status < 300:
             return response
@@ -132,7 +140,7 @@ class Events:
         while not self._ready:
             try:
                 data = await self._response.content.readany()
-            except _FAULTS as error:
+            except _faults() as error:
                 raise WorkerFailed(f"The worker's stream broke: {_cause(error)}") from None
             if data:
                 self._split(data)
@@ -154,7 +162,7 @@ class Events:
     async def drain(self) -> None:
         """After the last event, let the body end, so that its connection can serve again."""
         if not self._response.content.is_eof():
-            with suppress(*_FAULTS):
+            with suppress(*_faults()):
                 async with asyncio.timeout(_LINGER):
                     while await self._response.content.readany():
                         pass
@@ -202,7 +210,7 @@ async def _body(response: aiohttp.ClientResponse) -> bytes:
             body += data
             if len(body) > MAX_MESSAGE:
                 raise WorkerFailed(f"The worker sent a body over {MAX_MESSAGE >> 20} MiB.")
-    except _FAULTS as error:
+    except _faults() as error:
         raise WorkerFailed(f"The worker's answer broke off: {_cause(error)}") from None
     return bytes(body)
 
@@ -214,8 +222,17 @@ def _parse(body: bytes) -> Any:
         return None
 
 
+def _faults() -> tuple[type[Exception], ...]:
+    import aiohttp
+
+    # aiohttp raises RuntimeError at whoever still uses a session that was closed.
+    return aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, RuntimeError
+
+
 def _cause(error: Exception) -> str:
     """Why a connection failed, without the address, which is none of a client's business."""
+    import aiohttp
+
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         reason = getattr(error.certificate_error, "verify_message", "it is not valid")
         return f"its certificate was refused ({reason}); see connection.ca_file"

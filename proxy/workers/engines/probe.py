@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from importlib import import_module
 from typing import TypeAlias
 
 from google.protobuf.empty_pb2 import Empty
@@ -48,6 +49,8 @@ def check_protocol(settings: ModelSettings) -> None:
                 f"{model}: protocol {settings.protocol!r} cannot be used with {endpoint.url}; "
                 f"over {'gRPC' if endpoint.grpc else 'HTTP'} it is one of {', '.join(known)}"
             )
+    if not all(endpoint.grpc for endpoint in endpoints):
+        import_module("aiohttp")  # Now, and not on the event loop of a server that is listening.
     if secured := [endpoint for endpoint in endpoints if endpoint.tls]:
         secured[0].tls_context()
     elif settings.connection.ca_file or settings.connection.cert_file:
