@@ -1,17 +1,22 @@
-"""uvicorn's HTTP protocol, with the bounds on headers that hypercorn has.
+"""uvicorn's HTTP protocol, mended.
 
-uvicorn times a connection only from a reply to the next byte, and takes headers of any size.
+uvicorn times a connection only from a reply to the next byte, takes headers of any size, loses the
+body of a request that offers an upgrade, and spends a packet on a reply's headers alone.
 """
 
 import asyncio
+from typing import cast
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+import httptools
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 
 class BoundedProtocol(HttpToolsProtocol):
     _deadline: asyncio.TimerHandle | None = None
     _head: int | None = None
     """The bytes read while the current request's headers were unfinished."""
+    _offer = False
+    """The request offers an upgrade, and will be read again without."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -22,7 +27,12 @@ class BoundedProtocol(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        try:
+            self._parse(data)
+        except httptools.HttpParserError:
+            self.send_400_response("The request is not valid HTTP.")
+            return
         if self.cycle is None or self.cycle.response_complete:
             self._start_clock()
         if self._head is not None:
@@ -30,14 +40,39 @@ class BoundedProtocol(HttpToolsProtocol):
             if self._head > (self.config.h11_max_incomplete_event_size or 0):
                 self.send_400_response("The headers are too large.")
 
+    def _parse(self, data: bytes) -> None:
+        """The parser stops after headers that offer an upgrade, as Java's client does by default.
+        The offer may be ignored (RFC 9110, 7.8), so a new parser gets the request without it."""
+        while True:
+            try:
+                return self.parser.feed_data(data)
+            except httptools.HttpParserUpgrade as stop:
+                method, version = self.parser.get_method(), self.parser.get_http_version()
+                if method == b"CONNECT":
+                    raise httptools.HttpParserError from None
+                lines = [b"%b %b HTTP/%b" % (method, self.url, version.encode())]
+                lines += [b"%b: %b" % pair for pair in self.headers if pair[0] != b"upgrade"]
+                data = b"\r\n".join([*lines, b"", data[stop.args[0] :]])
+                self.parser = httptools.HttpRequestParser(self)
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
+
     def on_message_begin(self) -> None:
         self._head = 0
         super().on_message_begin()
 
     def on_headers_complete(self) -> None:
+        self._offer = self.parser.should_upgrade()
+        if self._offer:
+            return
         self._head = None
         self._stop_clock()
         super().on_headers_complete()
+        if self.scope["method"] == "POST":
+            self.cycle.transport = cast(asyncio.Transport, _Corked(self.cycle))
+
+    def on_message_complete(self) -> None:
+        if not self._offer:
+            super().on_message_complete()
 
     def _start_clock(self) -> None:
         if self._deadline is None:
@@ -47,3 +82,25 @@ class BoundedProtocol(HttpToolsProtocol):
         if self._deadline is not None:
             self._deadline.cancel()
             self._deadline = None
+
+
+class _Corked:
+    """Stands in for a reply's transport until the headers can go out with the first of the body,
+    which the responder sends straight after them."""
+
+    __slots__ = ("_cycle", "_headers", "_transport")
+
+    def __init__(self, cycle: RequestResponseCycle) -> None:
+        self._cycle, self._transport = cycle, cycle.transport
+        self._headers = b""
+
+    def write(self, data: bytes) -> None:
+        if self._headers:
+            self._cycle.transport = self._transport
+        elif self._cycle.response_started:
+            self._headers = data
+            return
+        self._transport.write(self._headers + data)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._transport, name)
