@@ -50,6 +50,8 @@ async def serve(settings: Settings, sock: socket.socket, *, supervised: bool = F
         async with serving(settings, sock) as gateway:
             started = True
             gc.freeze()  # What start-up made lives on, so collections need not walk it.
+            # Requests leave few cycles, and each collection walks all that are under way.
+            gc.set_threshold(20_000)
             log.info("listening", url=url(settings.server, sock), models=gateway.names())
             await asyncio.wait([stopped, gateway.failure], return_when=asyncio.FIRST_COMPLETED)
             if gateway.failure.done():

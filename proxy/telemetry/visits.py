@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, Self
 
 import structlog
@@ -12,6 +13,7 @@ from proxy.core.events import Usage
 from proxy.telemetry import logs, metrics, tracing
 
 log = structlog.get_logger("proxy.api")
+_requests = lru_cache(1024)(metrics.REQUESTS.labels)
 
 
 class Visit:
@@ -23,7 +25,7 @@ class Visit:
         self._began = time.monotonic()
         self._error: ProxyError | None = None
         self._context = tracing.caller_context(headers)
-        self._span: trace.Span = trace.INVALID_SPAN
+        self._span: trace.Span | None = None
         if tracer := tracing.setup.tracer:
             attributes = {
                 "http.request.method": method,
@@ -41,7 +43,8 @@ class Visit:
 
     def __enter__(self) -> Self:
         ids = {"request_id": self._id}
-        if trace_id := trace.get_current_span(self._context).get_span_context().trace_id:
+        span = trace.get_current_span(self._context) if self._context else None
+        if span and (trace_id := span.get_span_context().trace_id):
             ids["trace_id"] = f"{trace_id:032x}"
         self._tokens = context.attach(self._context), logs.IDS.set(ids)
         return self
@@ -49,7 +52,7 @@ class Visit:
     def __exit__(self, *_: object) -> None:
         error = self._error
         status = error.status if error else 200
-        metrics.REQUESTS.labels(self._route, status).inc()
+        _requests(self._route, status).inc()
         fields: dict[str, Any] = {"route": self._route, "status": status}
         if self.model is not None:
             fields["model"] = self.model[:200]
@@ -57,12 +60,13 @@ class Visit:
             fields["output_tokens"] = self.usage.completion
         if error:
             fields["error"] = error.code
-        self._span.set_attribute("http.response.status_code", status)
-        if error and status >= 500:
-            tracing.mark_failed(self._span, error.code)
-        elif error:
-            self._span.set_attribute("error.type", error.code)
-        self._span.end()
+        if span := self._span:
+            span.set_attribute("http.response.status_code", status)
+            if error and status >= 500:
+                tracing.mark_failed(span, error.code)
+            elif error:
+                span.set_attribute("error.type", error.code)
+            span.end()
         write = log.warning if status >= 500 else log.info
         write("request", **fields, seconds=round(time.monotonic() - self._began, 4))
         context.detach(self._tokens[0])

@@ -1,11 +1,12 @@
 """From a worker's chunks to events. This runs for every token, and does no I/O.
 
-Each id is decoded and scanned by itself, so neither the events' meaning nor the usage depends on
-how the worker batches ids. The id that ends a round is counted, but never shown.
+Neither the events' meaning nor the usage depends on how the worker batches ids: they are scanned
+one by one, but for runs of text that cannot change the scanner's state. The id that ends a round
+is counted, but never shown.
 """
 
 import math
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 
 from proxy.core.events import (
     CallDelta,
@@ -52,6 +53,9 @@ class Decoder:
 
         stops = [stop for stop in job.sampling.stop if stop]
         self._stops = Stops(stops, job.sampling.min_tokens or 0) if stops else None
+        self._is_plain: Callable[[str], bool] | None = None
+        if not stops:  # A stop string is traced to its token. A plugin's scanner cannot tell.
+            self._is_plain = getattr(scanner, "is_plain", None)
 
     def decode(self, chunk: Chunk) -> list[Event]:
         events: list[Event] = []
@@ -75,10 +79,13 @@ class Decoder:
 
     def _take_ids(self, chunk: Chunk, events: list[Event]) -> bool:
         """True if the proxy must end the round, because the worker would go on."""
+        is_plain = self._is_plain if len(chunk.ids) > 1 else None
+        run: list[str] = []
+        over = False
         for token in chunk.ids:
             # After a last token the worker's own finish is awaited, since it brings the counts.
-            if self._end is not None:
-                return True
+            if over := self._end is not None:
+                break
             self._ids.append(token)
             self._count += 1
             if token in self._ends:
@@ -87,9 +94,18 @@ class Decoder:
             if self._count >= self._limit:
                 self._end = "length"
             hidden = token in self._hidden and not (self._scanner and self._scanner.in_arguments)
-            if self._scan("" if hidden else self._text.step(token), 1, events):
+            text = "" if hidden else self._text.step(token)
+            if is_plain and is_plain(text):
+                run.append(text)
+                continue
+            if run:
+                self._scan("".join(run), len(run), events)
+                run = []
+            if self._scan(text, 1, events):
                 return True
-        return False
+        if run:
+            self._scan("".join(run), len(run), events)
+        return over
 
     def _take_text(self, chunk: Chunk, events: list[Event]) -> bool:
         self._ids += chunk.ids

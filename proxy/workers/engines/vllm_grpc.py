@@ -10,6 +10,7 @@ from proxy.workers.adapter import Chunks, Job, WorkerInfo
 from proxy.workers.engines import fields
 from proxy.workers.engines.smg import SmgEngine
 
+_NUMBERS = (*fields.COMMON, "max_tokens", "min_tokens", "logprobs", "seed")
 _CHUNK_START: bytes = vllm_engine_pb2.GenerateResponse(chunk={}).SerializeToString()[:-1]
 """Unlike the other services' answers, these do not name their request."""
 
@@ -40,15 +41,13 @@ class VllmGrpc(SmgEngine):
 
     async def generate(self, job: Job) -> Chunks:
         sampling = job.sampling
-        params = self.pb.SamplingParams(
-            logit_bias=sampling.logit_bias,
-            stop_token_ids=sampling.stop_token_ids,
-            ignore_eos=sampling.ignore_eos,
-            **fields.given(
-                sampling, *fields.COMMON, "max_tokens", "min_tokens", "logprobs", "seed"
-            ),
+        params = {
+            "logit_bias": sampling.logit_bias,
+            "stop_token_ids": sampling.stop_token_ids,
+            "ignore_eos": sampling.ignore_eos,
+            **fields.given(sampling, *_NUMBERS),
             **constraint(job.grammar, schema="json_schema"),
-        )
+        }
         request = self.pb.GenerateRequest(request_id=job.id, stream=True, sampling_params=params)
         return self._send(job, request)
 
