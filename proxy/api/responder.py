@@ -6,7 +6,7 @@ event, never a normal finish. The worker is freed before the last bytes are writ
 
 import asyncio
 import secrets
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from dataclasses import dataclass, field
 
 import structlog
@@ -21,6 +21,7 @@ from proxy.config.settings import Settings
 from proxy.core.errors import ProxyError, Unavailable
 from proxy.core.events import Choice, Event, Finish, McpCall, Started
 from proxy.core.request import Caller
+from proxy.core.stream import rest
 from proxy.middleware.fan_out import fan_out
 from proxy.telemetry.visits import Visit
 
@@ -114,26 +115,22 @@ class _Reply:
         async with await fan_out(exchange.requests, self.service.generate) as stream:
             connection.warn(stream.warnings)
             interval = self.settings.server.flush_interval
-            unseen = True  # No token has gone out yet, and the first never waits.
+            unseen = exchange.streamed  # No token has gone out yet, and the first never waits.
             async for events in stream:
                 last = events[-1]
                 if type(last) is Finish:
                     self.visit.usage += last.usage
                 if not exchange.streamed:
                     self.held += events
-                    continue
-                connection.add(data := encoder.feed(events))
-                if type(last) is Finish and type(events[0]) is not Choice:
-                    continue  # It shares the last write.
-                if unseen or not interval:
-                    await connection.flush()
-                    unseen = unseen and (not data or type(last) is Started)
-                elif stream.caught_up():
-                    # Tokens that gather below cost far less than those that come up one by one.
-                    await connection.flush()
-                    await asyncio.sleep(interval)
-                elif connection.due():
-                    await connection.flush()
+                else:
+                    connection.add(data := encoder.feed(events))
+                    if type(last) is Finish and type(events[0]) is not Choice:
+                        continue  # It shares the last write.
+                    if unseen or not interval or stream.caught_up() or connection.due():
+                        await connection.flush()
+                        unseen = unseen and (not data or type(last) is Started)
+                if interval and not unseen and stream.caught_up():
+                    await rest(stream, interval)
         return await encoder.end() if exchange.streamed else encode(await encoder.fold(self.held))
 
     async def fail(self, cause: Exception) -> None:
@@ -156,8 +153,8 @@ class Endpoint:
     responder: Responder
     operation: Operation
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self.responder.respond(self.operation, scope, receive, send)
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        return self.responder.respond(self.operation, scope, receive, send)
 
 
 def _shutting_down() -> Unavailable:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal, Protocol
 
 from proxy.core.request import Grammar, GrammarKind, Prompt, Sampling
+from proxy.core.stream import Backlog
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,14 +70,11 @@ class Chunk:
     finish: Literal["stop", "length"] | None = None
 
 
-class Chunks(Protocol):
+class Chunks(Backlog, Protocol):
     """One generation under way."""
 
     async def read(self) -> Chunk:
         """Wait for more. The last chunk has `finish`; a stream that ends without one raises."""
-
-    def caught_up(self) -> bool:
-        """True only if it is known that no chunk waits."""
 
     def cancel(self) -> None:
         """Free the worker at once. Harmless when repeated, or after the last chunk."""

@@ -16,6 +16,7 @@ from typing import Any, Generic, Protocol, Self, TypeAlias, TypeVar
 from proxy.config.pool import PoolSettings
 from proxy.core.errors import ProxyError, Unavailable, WorkerTimeout
 from proxy.core.events import Event, Finish
+from proxy.core.stream import Backlog
 from proxy.workers.worker import Worker
 
 Piece = TypeVar("Piece")
@@ -37,7 +38,7 @@ class Attempt(Generic[Piece]):
     """The round ends with the first batch that ends in `Finish`."""
     has_output: Callable[[Piece], bool]
     """False for a mere acknowledgement, after which another worker may still be tried."""
-    caught_up: Callable[[], bool] = lambda: False
+    backlog: Backlog | None = None
 
 
 Send: TypeAlias = Callable[[Worker], Awaitable[Attempt[Piece]]]
@@ -86,7 +87,12 @@ class Lease(Generic[Piece]):
             self._interrupt(Unavailable("The worker went down before it answered."))
 
     def caught_up(self) -> bool:
-        return self._attempt is not None and self._attempt.caught_up()
+        backlog = self._attempt.backlog if self._attempt else None
+        return self._first is None and backlog is not None and backlog.caught_up()
+
+    async def rest(self, seconds: float) -> None:
+        if self._attempt and self._attempt.backlog:
+            await self._attempt.backlog.rest(seconds)
 
     def __aiter__(self) -> Self:
         return self

@@ -6,7 +6,7 @@ from proxy.config.models import ModelSettings
 from proxy.core.errors import InvalidRequest
 from proxy.core.items import Call
 from proxy.core.request import Prompt, Request, amended
-from proxy.core.stream import Stream
+from proxy.core.stream import Stream, follow
 from proxy.prompt import Model
 from proxy.telemetry.tracing import trace_headers
 from proxy.workers import sampling
@@ -37,8 +37,7 @@ class TokenStage:
         sampling.check_ids(request.sampling.logit_bias or (), self._vocabulary, "logit_bias")
         sampling.check_ids(request.sampling.stop_token_ids, self._vocabulary, "stop_token_ids")
         lease = await self._pool.lease(request, lambda worker: self._send(request, prompt, worker))
-        stream = Stream(lease)
-        stream.caught_up = lease.caught_up
+        stream = follow(Stream(lease), lease)
         stream.warnings += sampling.ignored(request, lease.worker.info)
         return stream
 
@@ -67,7 +66,7 @@ class TokenStage:
         hidden = self._special if raw else self._hidden
         decoder = Decoder(request, job, worker.key, self._model.tokenizer, scanner, ends, hidden)
         chunks = await worker.adapter.generate(job)
-        return Attempt(chunks, decoder.decode, _has_output, chunks.caught_up)
+        return Attempt(chunks, decoder.decode, _has_output, chunks)
 
     def _context(self, info: WorkerInfo) -> int | None:
         """The worker's word counts above the model's files, since engines stretch or shrink it."""

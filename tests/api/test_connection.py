@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import socket
 from contextlib import asynccontextmanager, suppress
 from urllib.parse import urlsplit
@@ -160,3 +161,46 @@ async def test_tokens_gather_during_the_flush_interval_and_the_first_does_not_wa
                 reply.release()
     assert (texts[0], "".join(texts)) == ("H", "High water " * 30)
     assert len(texts) < 100
+
+
+@pytest.mark.parametrize("ask", ["chat", "streamed"])
+async def test_a_flush_interval_changes_no_reply(model, http, ask):
+    reply = Reply(f"<think>Hm.</think>{'High water. ' * 400}", pace=0.0001)
+    lean, server = {"connection": {"reader": "lean"}}, {"http": http, "flush_interval": 0.05}
+    async with stack(model, reply, model_settings=lean, server=server) as proxy:
+        message = (await getattr(proxy, ask)()).choices[0].message
+    assert (message.reasoning_content, message.content) == ("Hm.", "High water. " * 400)
+
+
+@pytest.mark.parametrize("cut", [0, 30, -5])
+@pytest.mark.parametrize("chunked", [False, True])
+async def test_an_offer_to_upgrade_is_declined_and_the_body_is_read(model, http, cut, chunked):
+    """Java's client makes this offer on every new connection."""
+    body = json.dumps({"model": "m", "messages": ASK}).encode()
+    framed = b"content-length: %d\r\n\r\n%b" % (len(body), body)
+    if chunked:
+        framed = b"transfer-encoding: chunked\r\n\r\n%x\r\n%b\r\n0\r\n\r\n" % (len(body), body)
+    request = (
+        b"POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\n"
+        b"connection: Upgrade, HTTP2-Settings\r\nupgrade: h2c\r\nhttp2-settings: AAEAAEAA\r\n"
+        b"content-type: application/json\r\n" + framed
+    )
+    async with (
+        stack(model, "Noon.", "Dusk.", server={"http": http}) as proxy,
+        connected(proxy) as (reader, writer),
+    ):
+        for answer in b"Noon.", b"Dusk.":
+            writer.write(request[:cut])
+            await asyncio.sleep(0.02)
+            writer.write(request[cut:])
+            head = await reader.readuntil(b"\r\n\r\n")
+            assert head.startswith(b"HTTP/1.1 200")
+            length = int(re.search(rb"content-length: (\d+)", head)[1])
+            assert answer in await reader.readexactly(length)
+
+
+async def test_a_client_that_expects_100_gets_it_before_its_reply(model, http):
+    async with stack(model, "Noon.", server={"http": http}) as proxy:
+        body = {"model": "m", "messages": ASK}
+        async with proxy.http.post("/v1/chat/completions", json=body, expect100=True) as reply:
+            assert (await reply.json())["choices"][0]["message"]["content"] == "Noon."

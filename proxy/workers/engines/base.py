@@ -4,7 +4,7 @@ Versions and gateways leave routes out. So what a worker does not serve about it
 unstated, and a health check takes the first of several routes that exists.
 """
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, TypeAlias, TypeVar
@@ -33,6 +33,9 @@ class Messages(Protocol):
 
     async def read(self) -> bytes | None:
         """The next message, or None once the stream has ended well."""
+
+    async def rest(self, seconds: float) -> None:
+        """While none waits: let messages gather for this long, or until the stream ends."""
 
     async def drain(self) -> None:
         """No more is wanted: let go of the stream in the way that costs least."""
@@ -110,7 +113,11 @@ class Decoded:
         return whole
 
     def caught_up(self) -> bool:
-        return self._messages.waiting is not None and not self._messages.waiting
+        waiting = self._messages.waiting
+        return not (waiting is None or waiting or self._failure)
+
+    def rest(self, seconds: float) -> Awaitable[None]:
+        return self._messages.rest(seconds)
 
     def cancel(self) -> None:
         self._messages.cancel()

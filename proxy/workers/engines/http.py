@@ -159,6 +159,11 @@ class Events:
             raise self._transport.failure(_parse(event[6:]) or event[6:].decode(errors="replace"))
         return event
 
+    async def rest(self, seconds: float) -> None:
+        with suppress(*_faults()):  # The next read meets a fault again.
+            async with asyncio.timeout(seconds):
+                await self._response.content.wait_eof()
+
     async def drain(self) -> None:
         """After the last event, let the body end, so that its connection can serve again."""
         if not self._response.content.is_eof():

@@ -32,6 +32,7 @@ _ENABLE_PUSH, _MAX_STREAMS, _INITIAL_WINDOW = 2, 3, 4
 _REFUSED, _CANCEL = 7, 8
 _FRAME_SIZE = 16_384
 _DEFAULT_WINDOW = 65_535
+_NEARLY_SHUT = 56_000
 _LARGEST = 2**31 - 1
 _MAX_JOINED = 64
 _PAUSES = (0, 0.005, 0.02, 0.08, 0.3)
@@ -115,8 +116,8 @@ class Call:
         self._partial = bytearray()
         self._owed = 0
         self._reader: asyncio.Future[None] | None = None
-        self._new_future = asyncio.get_running_loop().create_future
-        self._ended = False
+        self._loop = asyncio.get_running_loop()
+        self._ended = self._resting = False
         self._error: ProxyError | None = None
 
     async def read(self) -> bytes | None:
@@ -126,7 +127,7 @@ class Call:
             if self._ended:
                 return None
             self._reopen()
-            self._reader = self._new_future()
+            self._reader = self._loop.create_future()
             await self._reader
         waiting = self.waiting
         message = waiting.popleft()
@@ -136,6 +137,18 @@ class Call:
                     break
                 message += waiting.popleft()
         return message
+
+    async def rest(self, seconds: float) -> None:
+        if self._ended:
+            return
+        self._reopen()
+        self._reader, self._resting = self._loop.create_future(), True
+        timer = self._loop.call_later(seconds, self._wake)
+        try:
+            await self._reader
+        finally:
+            timer.cancel()
+            self._resting = False
 
     async def drain(self) -> None:
         """A stream is reset at no cost to its connection, so `cancel` is enough."""
@@ -153,7 +166,8 @@ class Call:
             self.waiting.append(data[5:])
         else:
             self._reassemble(data)
-        if self._reader is not None:
+        # A resting reader is woken before the window shuts, so it never holds the worker back.
+        if self._reader is not None and (not self._resting or self._owed > _NEARLY_SHUT):
             self._wake()
 
     def _reassemble(self, data: bytes) -> None:

@@ -133,6 +133,9 @@ class Call:
             raise Unavailable(CLOSED) from None
         return message if type(message) is bytes else None
 
+    async def rest(self, seconds: float) -> None:
+        """grpcio takes no message until it is asked to, so none would gather."""
+
     async def drain(self) -> None:
         """A stream is reset at no cost to its connection, so `cancel` is enough."""
 

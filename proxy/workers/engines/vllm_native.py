@@ -127,7 +127,7 @@ class _Constrained:
     def __init__(self, chunks: Chunks) -> None:
         self._chunks = chunks
         self._begun = False
-        self.caught_up = chunks.caught_up
+        self.caught_up, self.rest = chunks.caught_up, chunks.rest
 
     async def read(self) -> Chunk:
         try:

@@ -1,6 +1,7 @@
 """Scripted gRPC servers with the habits of SGLang, TensorRT-LLM and vLLM's Rust frontend."""
 
 import json
+from functools import partial
 
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as sglang
 from smg_grpc_proto.generated import trtllm_service_pb2 as trtllm
@@ -91,6 +92,7 @@ class SglangGrpc(Served):
             sglang_grammar(values, "ebnf_grammar"),
             context.invocation_metadata(),
         )
+        answer = partial(sglang.GenerateResponse, request_id=request.id)
         with self.serving(request) as chunks:
             async for ids in chunks:
                 shared = {
@@ -98,9 +100,9 @@ class SglangGrpc(Served):
                     "cached_tokens": request.cached_tokens,
                     "output_logprobs": output_logprobs(ids, count),
                 }
-                await context.write(sglang.GenerateResponse(chunk={"token_ids": ids, **shared}))
+                await context.write(answer(chunk={"token_ids": ids, **shared}))
             end = {"output_ids": ids, "finish_reason": request.finish, **shared}
-            await context.write(sglang.GenerateResponse(complete=end))
+            await context.write(answer(complete=end))
 
 
 class Trtllm(Served):
@@ -149,22 +151,21 @@ class Trtllm(Served):
                 for token in (() if count is None else ids)
             ]
 
+        answer = partial(trtllm.GenerateResponse, request_id=request.id)
         with self.serving(request) as chunks:
-            await context.write(trtllm.GenerateResponse(chunk={"prompt_tokens": len(request.ids)}))
+            await context.write(answer(chunk={"prompt_tokens": len(request.ids)}))
             async for ids in chunks:
                 if request.finish == "stop" and not message.include_stop_token_in_output:
                     ids = ids[:-1]
                 chunk = {"token_ids": ids, "completion_tokens": len(request.output)}
-                await context.write(
-                    trtllm.GenerateResponse(chunk=chunk | {"logprobs": logprobs(ids)})
-                )
+                await context.write(answer(chunk=chunk | {"logprobs": logprobs(ids)}))
             end = trtllm.GenerateComplete(
                 output_token_ids=request.output,
                 logprobs=logprobs(request.output),
                 finish_reason=request.finish,
                 cached_tokens=request.cached_tokens,
             )
-            await context.write(trtllm.GenerateResponse(complete=end))
+            await context.write(answer(complete=end))
 
 
 class VllmNative(Served):

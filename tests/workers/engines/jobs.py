@@ -15,6 +15,14 @@ class Output:
     cached: int = 0
     finish: str | None = None
 
+    def add(self, chunk):
+        self.ids += chunk.ids
+        self.text += chunk.text or ""
+        self.logprobs += chunk.logprobs
+        self.count = chunk.completion_tokens or self.count + len(chunk.ids)
+        self.cached = chunk.cached_tokens or self.cached
+        self.finish = chunk.finish
+
 
 def job(prompt=b"Hello", grammar=None, markers=(), headers=None, **sampling):
     sampling = Sampling(**{"max_tokens": 200} | sampling)
@@ -26,13 +34,7 @@ async def run(adapter, job, output=None):
     chunks = await adapter.generate(job)
     try:
         while output.finish is None:
-            chunk = await chunks.read()
-            output.ids += chunk.ids
-            output.text += chunk.text or ""
-            output.logprobs += chunk.logprobs
-            output.count = chunk.completion_tokens or output.count + len(chunk.ids)
-            output.cached = chunk.cached_tokens or output.cached
-            output.finish = chunk.finish
+            output.add(await chunks.read())
     finally:
         chunks.cancel()
     return output

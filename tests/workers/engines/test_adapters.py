@@ -85,6 +85,25 @@ async def test_each_token_arrives_once(worker, adapter, per_chunk):
     assert output.ids[-1] == worker.eos_ids[0]
 
 
+@pytest.mark.parametrize("logprobs", [None, 1])
+async def test_output_that_gathers_during_a_rest_arrives_whole(worker, adapter, logprobs):
+    """The rest is an hour long, so only the end of the output can end it."""
+    text = "The tide turns at noon. " * 8
+    worker.queue(reply := Reply(text, hold_at=1))
+    chunks = await adapter.generate(job(logprobs=logprobs))
+    output = Output()
+    while not (output.ids or output.text):
+        output.add(await chunks.read())
+    reply.release()
+    if chunks.caught_up():
+        await chunks.rest(3600 if logprobs is None else 0.2)
+    while output.finish is None:
+        output.add(await chunks.read())
+    chunks.cancel()
+    assert (said(worker, output), output.count) == (text, len(text) + 1)
+    assert [each.id for each in output.logprobs] == (output.ids if logprobs else [])
+
+
 async def test_the_length_limit_ends_the_output(worker, adapter):
     worker.queue("abcdefgh")
     output = await run(adapter, job(max_tokens=3))

@@ -78,6 +78,20 @@ async def test_an_unread_stream_holds_back_its_worker_and_no_other(reader):
         assert len(await answers(stalled)) == 2999
 
 
+async def test_a_resting_reader_does_not_hold_back_its_worker():
+    async def flood(*_):
+        for _ in range(300):
+            yield b"x" * 1000
+
+    async with serving("lean", flood) as start:
+        call, count = start(), 0
+        while await call.read():
+            count += 1
+            if not call.waiting:
+                await call.rest(3600)
+    assert count == 300
+
+
 async def test_calls_wait_for_the_servers_limit_on_streams():
     active = set()
 
