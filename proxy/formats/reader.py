@@ -15,8 +15,9 @@ from proxy.formats.pattern import Pattern
 T = TypeVar("T")
 Step: TypeAlias = Generator[None, None, T]
 Sink: TypeAlias = Callable[[str], object]
+Search: TypeAlias = Callable[[str, int], re.Match[str] | None]
 
-_VISIBLE = re.compile(r"\S")
+_VISIBLE = re.compile(r"\S").search
 
 
 def ignore(text: str) -> None:
@@ -37,7 +38,7 @@ class Reader:
         """The offset of `_text` in the whole output."""
         self._held: list[str] = []
         """Unclaimed text from before `_text`."""
-        self._special: Callable[[str], object] | None = None
+        self._special: Search | None = None
         """While a parser only waits to pass text to `_sink`: finds what would make it do more."""
         self._sink: Sink = ignore
         self.ended = False
@@ -57,7 +58,7 @@ class Reader:
         self._text = self._text[pos:] + text
         self._base += pos
         self._pos = self._claimed = 0
-        if self._special and text and not self._special(text):
+        if self._special and text and not self._special(text, 0):
             self._pos = len(text)
             self._sink(text)
             return True
@@ -130,17 +131,17 @@ class Reader:
             return True
         return False
 
-    def flow(self, stop: re.Pattern[str], sink: Sink) -> Step[str]:
-        """Pass on text as it arrives, up to a character that `stop` finds, and peek at that."""
+    def flow(self, search: Search, sink: Sink) -> Step[str]:
+        """Pass on text as it arrives, up to where `search` finds something, and peek at that."""
         while True:
             text, pos = self._text, self._pos
-            found = stop.search(text, pos)
+            found = search(text, pos)
             self._pos = end = found.start() if found else len(text)
             if end > pos:
                 sink(text[pos:end])
             if found or self.ended:
-                return found[0] if found else ""
-            self._special, self._sink = stop.search, sink
+                return text[end : end + 1]
+            self._special, self._sink = search, sink
             yield
 
     def skip_space(self) -> Step[str]:
@@ -151,19 +152,9 @@ class Reader:
 
         With `torn`, a `stop` that the output was cut in is not passed on.
         """
-        while True:
-            text, pos = self._text, self._pos
-            found = stop.search(text, pos)
-            self._pos = end = found.start() if found else len(text)
-            if end > pos:
-                sink(text[pos:end])
-            if found:
-                if (yield from self.look(stop)):
-                    return True
-                if not (torn and self.cut and self.ends_in(stop)):
-                    sink(self.step())
-            elif self.ended:
-                return False
-            else:
-                self._special, self._sink = stop.search, sink
-                yield
+        while (yield from self.flow(stop.search, sink)):
+            if (yield from self.look(stop)):
+                return True
+            if not (torn and self.cut and self.ends_in(stop)):
+                sink(self.step())
+        return False

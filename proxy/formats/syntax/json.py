@@ -12,8 +12,8 @@ from proxy.formats.reader import Reader, Sink, Step
 from proxy.formats.shape import Shape
 from proxy.formats.syntax.base import Bounds, dump, escape
 
-_STRUCTURE = re.compile(r"[^\w\s,:.+-]")
-_STRING_STOP = re.compile(r'["\\\x00-\x1f]')
+_STRUCTURE = re.compile(r"[^\w\s,:.+-]").search
+_STRING_STOP = re.compile(r'["\\\x00-\x1f]').search
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,16 +13,16 @@ from typing import Any
 
 from proxy.core.request import Json
 from proxy.formats.pattern import Pattern, exact, pattern
-from proxy.formats.reader import Reader, Sink, Step, ignore
+from proxy.formats.reader import Reader, Search, Sink, Step, ignore
 from proxy.formats.shape import Shape
 from proxy.formats.syntax.base import Bounds, dump, escape
 
 CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null"}
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
-_KEY_STOP = re.compile(r"[:=,(){}\[\]<\"']")
-_WORD_STOP = re.compile(r"[\s:=,(){}\[\]<\"']")
-_TEXT_STOP = re.compile(r"[,{}\[\]<]")
-_STRING_STOP = re.compile(r"[\\\"']")
+_KEY_STOP = re.compile(r"[:=,(){}\[\]<\"']").search
+_WORD_STOP = re.compile(r"[\s:=,(){}\[\]<\"']").search
+_TEXT_STOP = re.compile(r"[,{}\[\]<]").search
+_STRING_STOP = re.compile(r"[\\\"']").search
 _ESCAPES = {"\n": "", "'": "'", "a": r"\u0007", "v": r"\u000b"} | {x: "\\" + x for x in '"\\/bfnrt'}
 _CODE_LENGTHS = {"x": 2, "u": 4, "U": 8}
 _AFTER_STRING = (",", ":", "]", "}", "{end}", *(")" + x for x in (*",)]}<", "{newline}", "{end}")))
@@ -107,7 +107,7 @@ def translate(
         gap = " "
 
 
-def _scalar(reader: Reader, write: Sink, stop: re.Pattern[str], quote: str) -> Step[None]:
+def _scalar(reader: Reader, write: Sink, stop: Search, quote: str) -> Step[None]:
     if (yield from reader.take(exact(quote))):
         return (yield from _token_string(reader, write, quote))
     start, at_key = reader.offset, stop is _KEY_STOP
