@@ -188,7 +188,14 @@ class ReasoningFormat(Format):
 
     def state(self, opening: str) -> State:
         """Where a reply that the prompt began with `opening` stands."""
-        answer = [self.wrapper.open] if self.wrapper else []
-        opened = max(map(opening.rfind, self.openers))
-        closed = max(map(opening.rfind, [*self.closers, *answer]))
-        return "undecided" if opened == closed else "open" if opened > closed else "closed"
+        last = 0
+        state: State = "undecided"
+        for marker, meaning in self._meanings:
+            if (at := opening.rfind(marker)) >= last:
+                last, state = at, meaning
+        return state
+
+    @cached_property
+    def _meanings(self) -> list[tuple[str, State]]:
+        ends = (*self.closers, self.wrapper.open) if self.wrapper else self.closers
+        return [(x, "open" if x in self.openers else "closed") for x in (*self.openers, *ends)]

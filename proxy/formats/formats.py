@@ -12,7 +12,7 @@ from proxy.formats.families import JSON
 from proxy.formats.ids import history_id
 from proxy.formats.opaque import OpaqueFormat, OpaqueScanner
 from proxy.formats.pattern import literals
-from proxy.formats.scanner import FormatScanner, Scanner
+from proxy.formats.scanner import FormatScanner, Plan, Scanner
 
 _TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 _MARKUP = re.compile(r"[<\[◁].*[\w|]")
@@ -32,11 +32,17 @@ class Formats:
     ) -> Scanner:
         """A scanner for one reply. `tool_format` is "json" if a grammar forces bare JSON calls."""
         tool = JSON if tool_format == JSON.name else self.tool
-        own = tool if isinstance(tool, ToolFormat) else None
-        scanner = FormatScanner(own, self.reasoning, self.wrapper, opening, tools, calls_before)
+        if not (plan := self._plans.get(key := (tool is JSON, bool(tools)))):
+            own = tool if isinstance(tool, ToolFormat) else None
+            plan = self._plans[key] = Plan(own, self.reasoning, self.wrapper, bool(tools))
+        scanner = FormatScanner(plan, opening, tools, calls_before)
         if isinstance(tool, OpaqueFormat) and tools:
             return OpaqueScanner(tool, scanner, tools)
         return scanner
+
+    @cached_property
+    def _plans(self) -> dict[tuple[bool, bool], Plan]:
+        return {}
 
     def warm(self) -> None:
         """Compile the patterns that replies need, which would else stall the first of them."""
@@ -44,9 +50,10 @@ class Formats:
         tools = [Tool("f", parameters={"properties": {"list": {"type": "array"}}})]
         call = Call("", "f", '{"text": "a <b>", "list": [1]}')
         calls = [form.write([call, call]) for form in (own, *own.variants)] if own else []
-        for turn in (Turn("Hm.", "So."), Turn("".join(calls), "".join(calls))):
-            scanner = FormatScanner(own, self.reasoning, self.wrapper, "", tools, 0)
-            scanner.rehearse(self.write(turn))
+        for offered in (tools, []):
+            plan = Plan(own, self.reasoning, self.wrapper, bool(offered))
+            for turn in (Turn("Hm.", "So."), Turn("".join(calls), "".join(calls))):
+                FormatScanner(plan, "", offered, 0).rehearse(self.write(turn))
 
     def state(self, opening: str) -> State:
         """Whether a reply that the prompt began with `opening` is inside a thought."""

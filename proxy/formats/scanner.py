@@ -5,6 +5,7 @@ that only separates markup belongs to that markup's span. How the output is cut 
 neither the labels nor a byte of the arguments, and the work is linear in its length.
 """
 
+import sys
 from collections.abc import Sequence
 from typing import Literal, Protocol
 
@@ -33,33 +34,46 @@ class Scanner(Protocol):
         """Release what is held. `cut` says that the model was stopped before it had finished."""
 
 
-class FormatScanner:
+class Plan:
+    """What a scanner looks for, worked out once for all of a model's replies."""
+
     def __init__(
         self,
         tool: ToolFormat | None,
         reasoning: ReasoningFormat | None,
         wrapper: Wrapper | None,
-        opening: str,
-        tools: Sequence[Tool],
-        calls_before: int,
+        with_tools: bool,
     ) -> None:
+        self.tool = tool if with_tools else None
+        self.reasoning, self.wrapper = reasoning, wrapper
+        self.marked = tool.openers if tool else ()
+        self.triggers = self.tool.triggers if self.tool else ()
+        self.thinkers = reasoning.openers if reasoning else ()
+        self.framing = framing = wrapper.templates if wrapper else ()
+        framed = ["{newline}" + x[1:] for x in framing if x.startswith("\n")]
+        self.stop = exact(*self.triggers, *framing, *framed)
+        """What may interrupt the answer."""
+        self.initials = {x.lstrip()[:1] for x in (*self.thinkers, *framing)}
+        """How markup other than a call begins."""
+
+
+class FormatScanner:
+    def __init__(self, plan: Plan, opening: str, tools: Sequence[Tool], calls_before: int) -> None:
+        self._plan = plan
         self._reader = reader = Reader()
         self._events: list[Event] = []
-        self._reasoning = reasoning
-        self._wrapper = wrapper
         self._calls = self._rehearsal = None
-        self._marked: tuple[str, ...] = tool.openers if tool else ()
-        self._openers: tuple[str, ...] = ()
-        if tool and tools:
-            self._calls = Calls(reader, self._events, tool, tools, calls_before)
-            self._rehearsal = Calls(reader, None, tool, tools, calls_before)
-            self._openers = tool.triggers
-        state = reasoning.state(opening) if reasoning else "closed"
+        if plan.tool:
+            self._calls = Calls(reader, self._events, plan.tool, tools, calls_before)
+            self._rehearsal = Calls(reader, None, plan.tool, tools, calls_before)
+        state = plan.reasoning.state(opening) if plan.reasoning else "closed"
         self.thinking = state == "open"
         self._may_think = state != "closed"
         self._answered = self._has_thought = False
         self._unclosed = False
         """It is known that nothing in the rest of the output ends a thought."""
+        self._plain = False
+        """Nothing in the rest of the output can be markup."""
         self._steps = self._scan(opening.rstrip())
 
     @property
@@ -67,6 +81,8 @@ class FormatScanner:
         return self._reader.in_arguments
 
     def feed(self, text: str) -> list[Event]:
+        if self._plain:
+            return [TextDelta(text)] if text else []
         if not self._reader.add(text):
             next(self._steps, None)
         events = self._events.copy()
@@ -83,7 +99,7 @@ class FormatScanner:
         self.finish(cut=True)
 
     def _scan(self, opening: str) -> Step[None]:
-        reader, reasoning = self._reader, self._reasoning
+        reader, plan, reasoning = self._reader, self._plan, self._plan.reasoning
         after: Literal["thought", "call"] | None = None
         """Whose markup came last, unless text has come since."""
         if reasoning and self.thinking:
@@ -93,12 +109,11 @@ class FormatScanner:
             yield from self._thought(reasoning, fresh)
         if reasoning and (reader.offset or opening.endswith(reasoning.closers)):
             after = "thought"
-        framing = self._wrapper.templates if self._wrapper else ()
-        stop = exact(*self._openers, *framing, *_framed(framing))
         while True:
             start = reader.offset
             more = yield from reader.skip_space()
-            if more and (owner := (yield from self._markup(after is not None or not start))):
+            suspect = more and (self._calls or more in plan.initials)
+            if suspect and (owner := (yield from self._markup(after is not None or not start))):
                 after = owner
                 continue
             if after and not (more and self._answered):
@@ -110,19 +125,23 @@ class FormatScanner:
             if not more:
                 return self._text()
             after, self._answered = None, True
+            if not (self._calls or plan.wrapper):
+                self._plain = True
+                return self._text(reader.step(sys.maxsize))
             yield from self._false_start()
-            yield from reader.until(stop, self._text)
+            yield from reader.until(plan.stop, self._text)
 
     def _markup(self, at_boundary: bool) -> Step[Literal["thought", "call"] | None]:
         """Read the calls, thought or wrapper that start here, and say whose they are."""
-        reader, reasoning, wrapper = self._reader, self._reasoning, self._wrapper
+        reader, plan = self._reader, self._plan
+        reasoning, wrapper = plan.reasoning, plan.wrapper
         if self._calls and (yield from self._calls.read()):
             self._may_think, self._has_thought = True, False
             return "call"
         blocks = bool(wrapper and wrapper.between)
         may_think = at_boundary and (blocks or (self._may_think and not self._answered))
         start = reader.offset
-        if reasoning and may_think and (yield from reader.take(exact(*reasoning.openers))):
+        if reasoning and may_think and (yield from reader.take(exact(*plan.thinkers))):
             # Right after a thought, an opener that nothing closes is the answer's first word.
             inside, doubtful = reader.offset, self._has_thought and not blocks
             closer = exact(*reasoning.closers)
@@ -131,9 +150,9 @@ class FormatScanner:
                 yield from self._thought(reasoning, fresh=True)
                 return "thought"
             reader.seek(start)
-        if wrapper and (yield from reader.take(exact(*wrapper.templates))):
+        if wrapper and (yield from reader.take(exact(*plan.framing))):
             # In the middle of text it is a mention, unless the end or more markup follows.
-            follower = pattern(*wrapper.templates, *self._marked, *self._thinkers, "{end}")
+            follower = pattern(*plan.framing, *plan.marked, *plan.thinkers, "{end}")
             if at_boundary or (yield from reader.look(follower)) or reader.ends_in(follower):
                 self._may_think = False
                 self._span("thought")
@@ -141,40 +160,36 @@ class FormatScanner:
             reader.seek(start)
         if wrapper and at_boundary and reader.cut:
             # A header of several tokens was cut short. A lone `<` may as well be text.
-            torn = reader.ends_in(exact(*wrapper.templates, *self._thinkers))
+            torn = reader.ends_in(exact(*plan.framing, *plan.thinkers))
             if torn and reader.offset > start + 1:
                 self._span("thought")
                 return "thought"
             reader.seek(start)
         return None
 
-    @property
-    def _thinkers(self) -> tuple[str, ...]:
-        return self._reasoning.openers if self._reasoning else ()
-
     def _false_start(self) -> Step[None]:
         """Pass on the first character of something that turned out to be text."""
-        reader, calls = self._reader, self._calls
+        reader, calls, plan = self._reader, self._calls, self._plan
         yield from reader.skip_space()
-        if calls and (yield from reader.look(exact(*self._marked))):
+        if calls and (yield from reader.look(exact(*plan.marked))):
             if not reader.cut:
                 calls.count_failure()
-        elif calls and "{" in self._openers and (yield from reader.look(exact('{ "{word}" :'))):
+        elif calls and "{" in plan.triggers and (yield from reader.look(exact('{ "{word}" :'))):
             # What is nested in ordinary JSON is no call, however much it looks like one.
-            return (yield from copy_json(reader, self._text, exact(*self._marked)))
+            return (yield from copy_json(reader, self._text, exact(*plan.marked)))
         reader.step()
         self._text()
 
     def _thought(self, reasoning: ReasoningFormat, fresh: bool) -> Step[None]:
-        reader = self._reader
+        reader, wrapper = self._reader, self._plan.wrapper
         self.thinking = self._has_thought = True
         if fresh:
             yield from reader.skip_space()
         self._span("thought")
         closers = (*reasoning.closers, *("{newline}" + x for x in reasoning.closers))
-        ends = (*closers, self._wrapper.open, self._wrapper.between) if self._wrapper else closers
+        ends = (*closers, wrapper.open, wrapper.between) if wrapper else closers
         quoted = tuple(f"`{closer}`" for closer in reasoning.closers)
-        stop = exact(*quoted, *ends, *self._openers)
+        stop = exact(*quoted, *ends, *self._plan.triggers)
         while (yield from reader.until(stop, self._think)):
             if (yield from reader.take(exact(*closers))) or (yield from reader.look(exact(*ends))):
                 break
@@ -205,7 +220,7 @@ class FormatScanner:
     def _to_end_of_thought(self, ends: tuple[str, ...]) -> Step[bool]:
         """Move to where the thought ends, if it does. A closer in a call's arguments is data."""
         reader, calls = self._reader, self._rehearsal
-        while calls and (yield from reader.until(exact(*ends, *self._openers), ignore)):
+        while calls and (yield from reader.until(exact(*ends, *self._plan.triggers), ignore)):
             start = reader.offset
             if (yield from reader.look(exact(*ends))):
                 return True
@@ -221,7 +236,7 @@ class FormatScanner:
         """Whether a draft that was left open took in the end of the thought and a real call."""
         text = end.call.arguments
         closed = exact(*ends).search(text)
-        return bool(closed and exact(*map(escape, self._marked)).search(text, closed.end()))
+        return bool(closed and exact(*map(escape, self._plan.marked)).search(text, closed.end()))
 
     def _text(self, _: str = "") -> None:
         text, events = self._reader.claim(), self._events
@@ -236,7 +251,3 @@ class FormatScanner:
     def _span(self, owner: Literal["thought", "call"]) -> None:
         if raw := self._reader.claim():
             self._events.append(Span(owner, raw))
-
-
-def _framed(templates: tuple[str, ...]) -> list[str]:
-    return ["{newline}" + template[1:] for template in templates if template.startswith("\n")]
