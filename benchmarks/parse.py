@@ -32,6 +32,7 @@ OUTPUTS = {
     "unclosed call in a thought": ("qwen", "<think>" + JSON + '"s": "', ESCAPED, ""),
     "unclosed markers": ("qwen", "", "<tool_call>", ""),
     "unclosed parameters": ("qwen_xml", XML, "<parameter=x>\n</parameter>\n<parameter=x>", ""),
+    "forgotten closing tags": ("qwen_xml", "", XML + "a\n</function>\n</tool_call> So. ", ""),
     "broken drafts in many thoughts": ("qwen_xml", "", f"<think>{XML}</think>", ""),
     "many unclosed thoughts": ("qwen", "", f"<think>{JSON}}}}}</tool_call>", ""),
     "arguments before any name": ("llama", "<think>", '{"parameters": ', ""),

@@ -20,6 +20,7 @@ from proxy.core.events import Finish, Usage
 from proxy.core.request import GrammarKind, Request
 from proxy.core.stream import Next, Stream
 from proxy.formats import Formats, Registry
+from proxy.grammar.validation import first_fit
 from proxy.middleware.chain import chain
 from proxy.prompt import Model, load_model
 from proxy.workers import ChatStage, Pool, TokenStage
@@ -161,6 +162,7 @@ def _named_formats(settings: ModelSettings, registry: Registry) -> Formats | Non
     return Formats(
         None if tool == "auto" else registry.tool(tool),
         None if reasoning == "auto" else registry.reasoning(reasoning),
+        first_fit,
     )
 
 

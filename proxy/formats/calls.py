@@ -19,6 +19,7 @@ from proxy.formats.shape import Shape
 from proxy.formats.syntax import PythonSyntax, Syntax
 from proxy.formats.syntax.base import load, load_object
 from proxy.formats.syntax.json import copy_json
+from proxy.formats.syntax.values import Guess, Judge, readings
 from proxy.telemetry.metrics import PARSE_FAILURES
 
 _MEMBER = '"{word}" :'
@@ -49,16 +50,19 @@ class Calls:
         family: ToolFormat,
         tools: Sequence[Tool],
         calls_before: int,
+        judge: Judge | None,
     ) -> None:
         self._reader = reader
         self._events = events
         self._family = family
         self._tools = {tool.name: tool for tool in tools}
         self._calls_before = calls_before
+        self._judge = judge
         self._ids: set[str] = set()
         self._source: list[str] = []
         self._arguments: list[str] = []
-        self._spellings = (family, *family.variants)
+        self._waiting: list[str] = []
+        """The arguments from the first `Guess` on, which cannot be taken back once sent."""
         self.run: list[CallEnd] = []
         """The calls that the last `read` found."""
 
@@ -66,12 +70,14 @@ class Calls:
         """Consume the start of a call in any spelling, or nothing."""
         reader = self._reader
         start = furthest = reader.offset
-        for form in self._spellings:
+        for form in (self._family, *self._family.variants):
             wrapped = yield from reader.take(exact(form.section[0]))
             wrapped = (yield from reader.take(pattern(form.block[0]))) or wrapped
             listed = (form.listed or form.envelope) and (yield from reader.take(pattern("[")))
             if form.section[0] or form.block[0]:
-                opened, sure = bool(wrapped or form.lead), form.marked and bool(wrapped)
+                # A lead with a bar in it is a control token, which no ordinary XML has.
+                opened = bool(wrapped or form.lead)
+                sure = form.marked and bool(wrapped or {*form.lead} & {*"|｜"})
             else:
                 opened, sure = bool(listed or form.envelope or form.marked), form.marked
             if opened and (head := (yield from self._head(form, sure))):
@@ -89,7 +95,7 @@ class Calls:
         reader, self.run = self._reader, []
         while (inside := (yield from self._call(form, head))) is not None:
             start = reader.offset
-            yield from reader.take(pattern(form.separator, ",", ";"))
+            yield from reader.take(pattern(*form.separators))
             if reader.offset > start and (yield from reader.look(pattern("{end}"))):
                 break
             wrapped = yield from reader.take(pattern(form.block[0]))
@@ -126,8 +132,10 @@ class Calls:
             # It is still a call if the output ends here, unless it may have ended inside the name.
             named = form.marked and (declared or not form.head.rstrip().endswith("{name}"))
             finished = sure and (yield from reader.look(pattern("{end}"))) and not reader.cut
+            # What one spelling takes for a name may be part of the usual one's markup.
+            torn = reader.cut and (declared or form is self._family)
             expected = pattern(*form.syntax.starts, *closers)
-            if not (named and (finished or reader.cut) and reader.ends_in(expected)):
+            if not (named and (finished or torn) and reader.ends_in(expected)):
                 return None
             head.rest = "{}" if finished else ""
         return head
@@ -178,7 +186,7 @@ class Calls:
             return Head(name, arguments)
         if (yield from reader.look(pattern("}"))):
             # Unmarked, a lone name is more likely a mention than a call that lacks its arguments.
-            mention = not sure and self._shape(name).requires_keys()
+            mention = not sure and self._shape(name).required()
             return None if mention or extra else Head(name, "{}")
         return Head(name, "") if reader.ends_in(pattern(_MEMBER)) else None
 
@@ -216,6 +224,8 @@ class Calls:
             reader.in_arguments = True
             yield from head.rest.read(reader, self._write, self._shape(head.name), form.bounds)
             reader.in_arguments = False
+            if self._waiting:
+                self._settle(head.name)
         if form.envelope:
             yield from self._skip_members(form, self._shape(head.name).keys())
         # The tail's own brace, or those that a model adds when it loses count.
@@ -272,6 +282,9 @@ class Calls:
             self._events.append(Span("call", raw, (event,)))
 
     def _write(self, text: str) -> None:
+        if self._waiting or type(text) is Guess:
+            self._waiting.append(text)
+            return
         if not text:
             return
         self._arguments.append(text)
@@ -283,6 +296,12 @@ class Calls:
                     delta.text += text
                     return
         self._emit(CallDelta(text))
+
+    def _settle(self, name: str) -> None:
+        sent, schema = "".join(self._arguments), self._tools[name].parameters
+        parts, self._waiting = [sent, *self._waiting], []
+        chosen = self._judge and schema and self._judge(schema, readings(parts))
+        self._write((chosen or "".join(parts))[len(sent) :])
 
 
 def _unquote(quoted: str) -> str:

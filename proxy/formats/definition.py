@@ -14,7 +14,7 @@ from typing import Literal, TypeAlias
 
 from proxy.core.items import Call
 from proxy.formats.ids import IdRule, history_id
-from proxy.formats.pattern import fill, literals
+from proxy.formats.pattern import TAG, fill, literals
 from proxy.formats.syntax import Bounds, JsonSyntax, PythonSyntax, Syntax
 from proxy.formats.syntax.base import escape, load_object
 
@@ -45,6 +45,8 @@ class Wrapper:
     between: str = ""
     """Between two blocks, for families whose thoughts, answers and calls repeat in any order."""
     others: tuple[str, ...] = ()
+    garbled: tuple[str, ...] = ()
+    """Templates that are read, but that no grammar allows."""
 
     @property
     def templates(self) -> tuple[str, ...]:
@@ -127,6 +129,12 @@ class ToolFormat(Format):
         return literals(self.head)[0].strip() if is_marker else ""
 
     @cached_property
+    def separators(self) -> tuple[str, ...]:
+        """What models put after a call: its separator, punctuation, or a tag of it once more."""
+        tags = TAG.findall(self.tail + "".join(self.block))
+        return (self.separator, ",", ";", *(x for x in tags if not self.block[0].startswith(x)))
+
+    @cached_property
     def openers(self) -> tuple[str, ...]:
         """Every literal that can start a marked call, in any spelling."""
         section = self.opening if self.section[0].isalpha() else self.section[0]
@@ -172,6 +180,8 @@ class ReasoningFormat(Format):
     close: str = "</think>"
     variants: tuple[Pair, ...] = ()
     """Other spellings of the two markers."""
+    garbled: tuple[str, ...] = ()
+    """Templates of the opener that are read, but that no grammar allows."""
     wrapper: Wrapper | None = None
     telltale: str | None = None
     """Text in a chat template that tells this family from others with the same markers."""

@@ -23,6 +23,7 @@ from proxy.formats import (
     ToolFormat,
     from_response_template,
 )
+from proxy.formats.pattern import TAG
 
 PROBE_THOUGHT = "Zthought"
 PROBE_VALUE = "7391468"
@@ -45,7 +46,6 @@ Score: TypeAlias = tuple[float, ...]
 
 _SLOT = re.compile(r"\{\w+\}")
 _WORD = re.compile(r"<[^<>\s]+>?|\w+")
-_TAG = re.compile(r"<[^<>\s]+>")
 _FRAME = re.compile(r"<(?![^<>]*(?:tool|call|function|action))[^<>\s]+>", re.IGNORECASE)
 """A tag that says nothing of calls."""
 _SHIPPED = frozenset({"response_template", "hf"})
@@ -163,7 +163,7 @@ def _reads(format: ToolFormat, output: str) -> bool:
     # Readers forgive missing markup, and find bare JSON inside markup that they do not know.
     if format.marked:
         forms = (form for form in (format, *format.variants) if form.marked)
-        firsts = (_TAG.search(form.write([PROBE_CALL])) for form in forms)
+        firsts = (TAG.search(form.write([PROBE_CALL])) for form in forms)
         if all(first and first[0] not in output for first in firsts):
             return False
     elif not _FRAME.sub("", output).lstrip().startswith(("{", "[", *format.openers)):

@@ -13,6 +13,7 @@ from proxy.formats.ids import history_id
 from proxy.formats.opaque import OpaqueFormat, OpaqueScanner
 from proxy.formats.pattern import literals
 from proxy.formats.scanner import FormatScanner, Plan, Scanner
+from proxy.formats.syntax.values import Judge
 
 _TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 _MARKUP = re.compile(r"[<\[◁].*[\w|]")
@@ -22,6 +23,8 @@ _MARKUP = re.compile(r"[<\[◁].*[\w|]")
 class Formats:
     tool: ToolFormat | OpaqueFormat | None = None
     reasoning: ReasoningFormat | None = None
+    judge: Judge | None = None
+    """Chooses among the readings of a call. Without one, the likeliest is taken."""
 
     def scanner(
         self,
@@ -34,7 +37,8 @@ class Formats:
         tool = JSON if tool_format == JSON.name else self.tool
         if not (plan := self._plans.get(key := (tool is JSON, bool(tools)))):
             own = tool if isinstance(tool, ToolFormat) else None
-            plan = self._plans[key] = Plan(own, self.reasoning, self.wrapper, bool(tools))
+            plan = Plan(own, self.reasoning, self.wrapper, bool(tools), self.judge)
+            self._plans[key] = plan
         scanner = FormatScanner(plan, opening, tools, calls_before)
         if isinstance(tool, OpaqueFormat) and tools:
             return OpaqueScanner(tool, scanner, tools)

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 from functools import cache
 
+TAG = re.compile(r"<[^<>\s]+>")
 _SPACE = r"\s{0,256}+"
 _NAME = r"[\w$@][^\s<>\[\]{}()\"'`=,;|%s]{0,255}"
 _SLOTS = {
@@ -23,6 +24,10 @@ _SLOTS = {
     "hint": r"[^\n<>]{1,64}",
     "any": r"[^\n{]{0,96}?",
     "newline": r"\n",
+    "return": r"\r",
+    "breaks": r"\n\n{0,7}+",
+    "untagged": "(?=[^<])",
+    "noise": r"(?:(?!%s)[^\n`={]){0,64}?",
     "end": _SPACE + r"\Z",
 }
 _LOOSE = ("{name}", "{id}", "{index}")
@@ -94,6 +99,8 @@ def _parts(template: str) -> Iterator[tuple[str | None, str]]:
             yield None, _SPACE
         if slot == "name":
             yield slot, _name(after[:1])
+        elif slot == "noise":  # It never runs past the tag that ends the template.
+            yield slot, _SLOTS[slot] % re.escape(after[after.rfind("<") :])
         elif slot:
             yield slot, _SLOTS[slot]
         else:

@@ -116,13 +116,15 @@ class Reader:
             self._pos = found.end()
         return found
 
-    def near(self, text: str, within: int) -> Step[bool]:
-        """Whether `text` lies in the next so many characters."""
-        while self._text.find(text, self._pos, self._pos + within) < 0:
-            if self.ended or len(self._text) - self._pos >= within:
-                return False
+    def ahead(self, last: str, within: int) -> Step[str]:
+        """The next so many characters, or fewer if `last` or the output ends in them."""
+        while True:
+            text = self._text[self._pos : self._pos + within]
+            if last in text:
+                return text[: text.index(last) + len(last)]
+            if self.ended or len(text) == within:
+                return text
             yield
-        return True
 
     def ends_in(self, pattern: Pattern) -> bool:
         """After a failed `look`: whether the output ended short of the pattern. If so, go there."""

@@ -17,6 +17,7 @@ from proxy.formats.pattern import exact, pattern
 from proxy.formats.reader import Reader, Step, ignore
 from proxy.formats.syntax.base import escape
 from proxy.formats.syntax.json import copy_json
+from proxy.formats.syntax.values import Judge
 
 
 class Scanner(Protocol):
@@ -43,18 +44,24 @@ class Plan:
         reasoning: ReasoningFormat | None,
         wrapper: Wrapper | None,
         with_tools: bool,
+        judge: Judge | None = None,
     ) -> None:
         self.tool = tool if with_tools else None
-        self.reasoning, self.wrapper = reasoning, wrapper
+        self.reasoning, self.wrapper, self.judge = reasoning, wrapper, judge
         self.marked = tool.openers if tool else ()
         self.triggers = self.tool.triggers if self.tool else ()
-        self.thinkers = reasoning.openers if reasoning else ()
-        self.framing = framing = wrapper.templates if wrapper else ()
+        self.thinkers = (*reasoning.openers, *reasoning.garbled) if reasoning else ()
+        self.framing = framing = (*wrapper.templates, *wrapper.garbled) if wrapper else ()
         framed = ["{newline}" + x[1:] for x in framing if x.startswith("\n")]
+        # A template writes its own line breaks before a call, so they are not the text's.
+        framed += ["{breaks}" + x for x in self.triggers if x]
         self.stop = exact(*self.triggers, *framing, *framed)
         """What may interrupt the answer."""
-        self.initials = {x.lstrip()[:1] for x in (*self.thinkers, *framing)}
-        """How markup other than a call begins."""
+        self.begins = exact(*self.triggers, *self.thinkers, *framing).search
+        """Whether markup can begin with a character."""
+        forms = (self.tool, *self.tool.variants) if self.tool else ()
+        self.unled = any(x.marked and not (x.section[0] or x.block[0] or x.lead) for x in forms)
+        """A call may begin with no trigger, such as with its tool's name."""
 
 
 class FormatScanner:
@@ -64,8 +71,8 @@ class FormatScanner:
         self._events: list[Event] = []
         self._calls = self._rehearsal = None
         if plan.tool:
-            self._calls = Calls(reader, self._events, plan.tool, tools, calls_before)
-            self._rehearsal = Calls(reader, None, plan.tool, tools, calls_before)
+            self._calls = Calls(reader, self._events, plan.tool, tools, calls_before, plan.judge)
+            self._rehearsal = Calls(reader, None, plan.tool, tools, calls_before, None)
         state = plan.reasoning.state(opening) if plan.reasoning else "closed"
         self.thinking = state == "open"
         self._may_think = state != "closed"
@@ -112,7 +119,7 @@ class FormatScanner:
         while True:
             start = reader.offset
             more = yield from reader.skip_space()
-            suspect = more and (self._calls or more in plan.initials)
+            suspect = more and (plan.unled or plan.begins(more))
             if suspect and (owner := (yield from self._markup(after is not None or not start))):
                 after = owner
                 continue
@@ -128,14 +135,16 @@ class FormatScanner:
             if not (self._calls or plan.wrapper):
                 self._plain = True
                 return self._text(reader.step(sys.maxsize))
-            yield from self._false_start()
+            if suspect:
+                yield from self._false_start()
             yield from reader.until(plan.stop, self._text)
 
     def _markup(self, at_boundary: bool) -> Step[Literal["thought", "call"] | None]:
         """Read the calls, thought or wrapper that start here, and say whose they are."""
         reader, plan = self._reader, self._plan
         reasoning, wrapper = plan.reasoning, plan.wrapper
-        if self._calls and (yield from self._calls.read()):
+        header = self._calls and wrapper and (yield from reader.look(exact(*wrapper.garbled)))
+        if self._calls and not header and (yield from self._calls.read()):
             self._may_think, self._has_thought = True, False
             return "call"
         blocks = bool(wrapper and wrapper.between)

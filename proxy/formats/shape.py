@@ -22,6 +22,7 @@ _KINDS = {
     type(None): "null",
 }
 KINDS = frozenset(_KINDS.values())
+_NO_LIMITS = {"type", "nullable", "anyOf", "oneOf", "$ref", "title", "description", "default"}
 
 
 def kind_of(value: object) -> str:
@@ -31,12 +32,14 @@ def kind_of(value: object) -> str:
 class Shape:
     """Every schema that may apply at one place in the arguments."""
 
-    __slots__ = ("_nodes", "_root")
+    __slots__ = ("_forked", "_nodes", "_root")
 
     def __init__(self, root: Json | None, nodes: Iterable[object] | None = None) -> None:
         self._root = root
         found: dict[int, Json] = {}
         waiting: list[object] = [root] if nodes is None else list(nodes)
+        self._forked = sum(isinstance(node, dict) for node in waiting) > 1
+        """Which of them applies depends on the rest of the arguments."""
         while waiting:
             node = waiting.pop()
             if isinstance(node, dict) and id(node) not in found:
@@ -57,9 +60,11 @@ class Shape:
             yield target
 
     def member(self, key: str) -> Shape:
-        named = [x[key] for node in self._nodes if key in (x := _table(node.get("properties")))]
-        if not named:
-            for node in self._nodes:
+        named = []
+        for node in self._nodes:
+            if key in (properties := _table(node.get("properties"))):
+                named += [properties[key]]
+            else:
                 named += [node.get("additionalProperties")]
                 named += _table(node.get("patternProperties")).values()
         return Shape(self._root, named)
@@ -71,8 +76,13 @@ class Shape:
     def keys(self) -> set[str]:
         return {key for node in self._nodes for key in _table(node.get("properties"))}
 
-    def requires_keys(self) -> bool:
-        return any(node.get("required") for node in self._nodes)
+    def required(self) -> list[object]:
+        return [key for node in self._nodes for key in _listed(node.get("required") or [])]
+
+    def surely_takes(self, literal: str) -> bool:
+        """Whether JSON of one of the `kinds` is valid here, whatever else the call holds."""
+        unlimited = all(node.keys() <= _NO_LIMITS for node in self._nodes)
+        return not self._forked and (unlimited or literal == "null")
 
     def choices(self) -> list[object]:
         """The values that `enum` and `const` name."""

@@ -4,6 +4,8 @@ The work is bounded whatever the schema and the text. What cannot be decided wit
 under a schema that cannot be read, is not called a violation.
 """
 
+from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 import jsonschema_rs
@@ -20,6 +22,7 @@ _MAX_MESSAGE = 300
 _FUEL = 500_000
 _MAX_TRIALS = 10_000_000
 """Branches times values. Explaining a failed trial costs 500 times as much as making it."""
+_MAX_READINGS = 256
 _BRANCHING = ("anyOf", "oneOf", "allOf", "required")
 _PATTERNS = jsonschema_rs.FancyRegexOptions(backtrack_limit=20_000, size_limit=2 * 1024 * 1024)
 
@@ -64,6 +67,16 @@ class _Validator:
     def fitting(self, values: list[Any]) -> list[Any]:
         self._fuel = _FUEL
         return [value for value in values if self._native.is_valid(value) or self._fuel < 0]
+
+    def first_fit(self, texts: Iterable[str]) -> str | None:
+        self._fuel, trials = _FUEL, 0
+        for text in islice(texts, _MAX_READINGS):
+            trials += (1 + self._branches) * len(text)
+            if trials > _MAX_TRIALS or violation(None, text):
+                break
+            if self._native.is_valid(msgspec.json.decode(text)):
+                return text if self._fuel >= 0 else None
+        return None
 
     def violation(self, value: Any) -> str | None:
         size = 1 + sum(len(held) for level in levels(value) for held in level)
@@ -112,6 +125,12 @@ def fitting(schema: Json, values: list[Any]) -> list[Any]:
     """The values that are not known to break `schema`."""
     validator = _validator(schema, True)
     return values if isinstance(validator, str) else validator.fitting(values)
+
+
+def first_fit(schema: Json, texts: Iterable[str]) -> str | None:
+    """The first of these readings of one call's arguments that is known to fit `schema`."""
+    validator = _validator(schema, True)
+    return None if isinstance(validator, str) else validator.first_fit(texts)
 
 
 def unusable(schema: Json) -> str | None:

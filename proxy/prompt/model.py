@@ -16,6 +16,7 @@ from proxy.core.items import Call
 from proxy.core.request import Json, Tool
 from proxy.formats import Formats, Registry
 from proxy.formats.detect import Evidence, detect
+from proxy.grammar.validation import first_fit
 from proxy.prompt.encoder import control_tokens
 from proxy.prompt.escape import Escaper
 from proxy.prompt.files import ModelFiles, read_text
@@ -78,7 +79,7 @@ def load_model(settings: ModelSettings, source: str, registry: Registry) -> Mode
 
     evidence = _gather(probes[1], files, settings)
     tool, reasoning = detect(evidence, registry, settings.tool_format, settings.reasoning_format)
-    formats = Formats(tool.format, reasoning.format)
+    formats = Formats(tool.format, reasoning.format, first_fit)
     formats.warm()
     for kind, choice in (("tool", tool), ("reasoning", reasoning)):
         (log.warning if choice.doubtful else log.info)(

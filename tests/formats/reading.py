@@ -11,6 +11,7 @@ from proxy.core.items import Call
 from proxy.core.request import Tool
 from proxy.formats import Formats, Registry
 from proxy.formats.families import TOOL_FORMATS
+from proxy.grammar.validation import first_fit
 
 REGISTRY = Registry()
 
@@ -43,7 +44,8 @@ def typed(name, arguments):
 
 
 def formats(tool=None, reasoning=None):
-    return Formats(tool and REGISTRY.tool(tool), reasoning and REGISTRY.reasoning(reasoning))
+    found = tool and REGISTRY.tool(tool), reasoning and REGISTRY.reasoning(reasoning)
+    return Formats(*found, first_fit)
 
 
 def read(pair, chunks, tools=(), opening="", cut=False, **options):
@@ -113,7 +115,7 @@ def tools_for(*calls):
 def paired(tool):
     """A tool format with the reasoning format that goes with it."""
     fitting = [form for form in REGISTRY.reasonings if tool.name in form.tools]
-    return Formats(tool, fitting[0] if fitting else REGISTRY.reasoning("qwen3"))
+    return Formats(tool, fitting[0] if fitting else REGISTRY.reasoning("qwen3"), first_fit)
 
 
 def each_tool(condition=lambda tool: True):

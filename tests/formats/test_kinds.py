@@ -62,6 +62,29 @@ def test_whitespace_between_markup_is_no_content(pair):
     assert (reading.thought, reading.text, reading.values) == ("Hm.", "", values(TIDE, WIND))
 
 
+@each_tool(lambda tool: not tool.wrapper)
+def test_line_breaks_before_a_call_are_its_markup(pair):
+    written = pair.tool.write([TIDE])
+    for gap in ("\n", "\n\n"):
+        reading = read_any_way(pair, "Look.\n\nNow. " + gap + written, TOOLS)
+        assert (reading.text, reading.values) == ("Look.\n\nNow. ", values(TIDE))
+        assert reading.ends[0].source == gap + written
+    for text in ("Look.\n", "Look.\n\n" + written[0] + " no.", "Look." + "\n" * 30):
+        assert read_any_way(pair, text, TOOLS).text == text
+
+
+@each_tool(lambda tool: not tool.wrapper)
+def test_only_line_breaks_wait_for_a_call(pair):
+    for tools, sent in (
+        (TOOLS, ["So ", "it is.", "\n  ", "x"]),
+        ((), ["So ", "it is.\n", "  ", "x"]),
+    ):
+        scanner = pair.scanner("", tools)
+        scanner.feed("Well, ")
+        deltas = [scanner.feed(text) for text in ("So ", "it is.\n", "  ", "x")]
+        assert ["".join(x.text for x in each) for each in deltas] == sent
+
+
 @each_tool()
 def test_markers_in_an_argument_are_data(pair):
     for marker in sorted(pair.markers):
@@ -114,6 +137,52 @@ def test_types_come_from_the_resolved_schema(pair):
         "f", nights=3, boat="12", gone=None, code="1", level="None", crew={"a": "4"}, loop=5
     )
     round_trip(pair, sent, tools=[Tool("f", parameters=schema)])
+
+
+STRING, INTEGER = {"type": "string"}, {"type": "integer"}
+
+
+def shut(**properties):
+    return {"properties": properties, "required": [*properties], "additionalProperties": False}
+
+
+@each_tool(needs_schema)
+def test_a_value_with_two_readings_gets_the_one_that_the_schema_accepts(pair):
+    word, count = {"const": "word"}, {"const": "count"}
+    tagged = {"oneOf": [shut(v=STRING, kind=word), shut(v=INTEGER, kind=count)]}
+    keyed = {"anyOf": [shut(v=STRING, a=STRING), shut(v=INTEGER, b=STRING)]}
+    crossed = {"anyOf": [shut(v=STRING, w=INTEGER), shut(v=INTEGER, w=STRING, b=STRING)]}
+    listed = {"anyOf": [shut(v={"enum": ["3"]}, a=STRING), shut(v=INTEGER, b=STRING)]}
+    rest = {"anyOf": [shut(v=STRING, a=word), {"additionalProperties": INTEGER}]}
+    bounded = shut(v={"anyOf": [STRING, INTEGER | {"minimum": 10}]})
+    many = dict.fromkeys("abcdefghijkl", "3")
+    wide = {
+        "oneOf": [
+            shut(**dict.fromkeys(many, x), kind=y) for x, y in ((STRING, word), (INTEGER, count))
+        ]
+    }
+    for schema, *valid in (
+        (tagged, {"kind": "word", "v": "3"}, {"v": "3", "kind": "word"}, {"v": 3, "kind": "count"}),
+        (keyed, {"v": "3", "a": "x"}, {"v": 3, "b": "x"}),
+        (crossed, {"v": "3", "w": 4}, {"v": 3, "w": "4", "b": "x"}),
+        (listed, {"v": "3", "a": "x"}, {"v": 3, "b": "x"}),
+        (rest, {"v": "3", "a": "word"}, {"v": 3}),
+        (bounded, {"v": "3"}, {"v": 30}),
+        (wide, many | {"kind": "word"}),
+        (shut(o=tagged), {"o": {"v": "3", "kind": "word"}}, {"o": {"v": 3, "kind": "count"}}),
+    ):
+        round_trip(pair, *(call("f", **x) for x in valid), tools=[Tool("f", parameters=schema)])
+    round_trip(pair, call("f", v=3, kind="neither"), tools=[Tool("f", parameters=tagged)])
+
+
+@each_tool(needs_schema)
+def test_a_value_that_is_surely_valid_holds_nothing_back(pair):
+    optional = {"anyOf": [STRING | {"maxLength": 9}, {"type": "null"}]}
+    schema = shut(a=optional, b={"type": ["string", "integer"]}, body=STRING)
+    output = pair.tool.write([call("f", a=None, b=3, body="Cork")]).partition("rk")[0]
+    spans = pair.scanner("", [Tool("f", parameters=schema)]).feed(output)
+    deltas = [x.text for span in spans for x in span.events if isinstance(x, CallDelta)]
+    assert "".join(deltas) == '{"a": null, "b": 3, "body": "Co'
 
 
 @each_tool()
@@ -178,6 +247,54 @@ def test_closers_missing_at_the_end_of_the_turn(pair):
 @each_tool(lambda tool: isinstance(tool.syntax, ParameterSyntax))
 def test_a_value_whose_closing_tag_is_missing(pair):
     output = pair.tool.write([TIDE, WIND]).replace(pair.tool.syntax.close, "")
+    reading = read_any_way(pair, output, TOOLS)
+    assert (reading.values, reading.text) == (values(TIDE, WIND), "")
+
+
+@each_tool(lambda tool: isinstance(tool.syntax, ParameterSyntax))
+def test_a_closing_tag_that_is_missing_before_text(pair):
+    tide, wind = (pair.tool.write([each]) for each in (TIDE, WIND))
+    wind = wind.replace(pair.tool.syntax.close, "")
+    for output, calls in ((wind + " So.", [WIND]), (wind + " So." + tide, [WIND, TIDE])):
+        reading = read_any_way(pair, output, TOOLS)
+        assert (reading.values, reading.text) == (values(*calls), "So.")
+    assert not read_any_way(pair, wind + " So.", TOOLS, cut=True).calls[0][2]
+    round_trip(pair, call("note", text=wind.partition("Ayr")[2] + " ends it.", days=1), WIND)
+
+
+@each_tool(lambda tool: isinstance(tool.syntax, ParameterSyntax))
+def test_a_value_that_quotes_a_declared_parameter(pair):
+    write = pair.tool.syntax.write
+    tools = [Tool("f", parameters={"properties": {"text": STRING, "to": STRING, "n": INTEGER}})]
+    to, n = (write({key: "§"}).partition("§")[0] for key in ("to", "n"))
+    for arguments in (
+        {"text": f"See\n{n}in the manual"},
+        {"text": f"See\n{to}in the manual", "n": 1, "to": "Cork"},
+        {"text": f"See\n{write({'to': 'Ayr'})}and so on"},
+        {"text": f"See\n{write({'n': 2})}and so on", "to": "Cork"},
+    ):
+        round_trip(pair, call("f", **arguments), tools=tools)
+
+
+@each_tool(lambda tool: isinstance(tool.syntax, ParameterSyntax))
+def test_a_closing_tag_that_is_missing_before_a_parameter_on_the_same_line(pair):
+    syntax, sent = pair.tool.syntax, call("f", port="Cork", quay="North")
+    required = [Tool("f", parameters=shut(port=STRING, quay=STRING))]
+    for each, tools in ((TIDE, TOOLS), (sent, required)):
+        output = pair.tool.write([each]).replace(syntax.close + syntax.after, "", 1)
+        assert read_any_way(pair, output, tools).values == values(each)
+
+
+@each_tool()
+def test_lines_that_end_in_a_carriage_return(pair):
+    reading = read_any_way(pair, pair.tool.write([TIDE, WIND]).replace("\n", "\r\n"), TOOLS)
+    assert (reading.values, reading.text) == (values(TIDE, WIND), "")
+    round_trip(pair, call("note", text="\r\na\r\nb\r"))
+
+
+@each_tool(lambda tool: tool.block[1] and not tool.closing)
+def test_a_closer_that_is_written_twice(pair):
+    output = "".join(pair.tool.write([each]) + pair.tool.block[1] for each in (TIDE, WIND))
     reading = read_any_way(pair, output, TOOLS)
     assert (reading.values, reading.text) == (values(TIDE, WIND), "")
 

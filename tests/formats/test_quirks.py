@@ -6,6 +6,7 @@ import re
 import pytest
 from prometheus_client import REGISTRY as METRICS
 
+from proxy.core.events import TextDelta
 from proxy.core.items import Call
 from proxy.core.request import Tool
 from tests.formats.reading import call, formats, read, read_any_way, tools_for, values
@@ -38,6 +39,11 @@ KIMI = "<|tool_calls_section_begin|> <|tool_call_begin|> {} <|tool_call_argument
         ("kimik2", KIMI.format("3", ARGS)),
         ("harmony", f" to=functions.get_tide<|channel|>commentary json<|message|>{ARGS}"),
         ("harmony", f"<|channel|>commentary to=get_tide<|message|>{ARGS}<|end|>"),
+        ("harmony", f"<|channel|>comment? <|channel|>json to=get_tide<|message|>{ARGS}"),
+        ("seed_oss", '<seed:tool_call><function name="get_tide"><parameter name="port">Cork'
+         "</parameter><parameter name='days'>2</parameter></function></seed:tool_call>"),
+        ("glm47_moe", "<tool_call>get_tide<arg_key>port</arg_key><arg_value>Cork</arg_value>"
+         "<arg_key>days</arg_key>2</arg_value></tool_call>"),
         ("cohere", f'<|START_ACTION|>{{"tool_name": "get_tide", "parameters": {ARGS}}}'),
         ("sarashina", "[{'name': 'get_tide', 'arguments': {'port': 'Cork', 'days': 2}}]"),
         ("pythonic", "<|python_start|>[ get_tide( port = 'Cork', days = 0x2, ) ]<|python_end|>"),
@@ -65,6 +71,7 @@ def test_other_spellings(name, output):
         ('"""a "b"\nc"""', 'a "b"\nc'),
         ("'it's'", "it's"),
         ("''", ""),
+        ('"a" "b"\n  "c"', "abc"),
         ("(1_000, -.5, 5., 1e3, +2)", [1000, -0.5, 5.0, 1000.0, 2]),
         ("{1: None, 'a': (true,)}", {"1": None, "a": [True]}),
     ],
@@ -85,6 +92,7 @@ def test_a_python_expression_is_not_taken_for_a_value(expression):
     [
         ("array", "['a', True]", ["a", True]),
         ("object", '{"a": "\\ud83d\\udea2 \\/ </parameter>"}', {"a": "🚢 / </parameter>"}),
+        ("array", '["a" "b"]', '["a" "b"]'),
         ("boolean", "TRUE", True),
         ("integer", "two", "two"),
         ("number", "NaN", "NaN"),
@@ -124,6 +132,18 @@ def test_a_call_that_the_next_one_closes():
 @pytest.mark.parametrize("output", ["<|channel|>", "<|channel|>analysis", "<|channel|>final"])
 def test_a_harmony_header_that_is_cut_off_is_no_content(output):
     assert read_any_way(formats("harmony", "harmony"), output, TOOLS, cut=True).text == ""
+
+
+@pytest.mark.parametrize("header", ["final", "final?", "commentary to=assistant<|channel|>final"])
+def test_a_harmony_answer_flows_from_its_header_on(header):
+    scanner = formats("harmony", "harmony").scanner("", TOOLS)
+    assert scanner.feed(f'<|channel|>{header}<|message|>{{"analysis')[-1] == TextDelta('{"analysis')
+
+
+def test_a_gemma_string_that_is_cut_off_after_the_closers_stays_open():
+    output = '<|tool_call>call:get_tide{port:<|"|>Cork}<tool_call|>'
+    reading = read_any_way(formats("gemma4"), output, TOOLS, cut=True)
+    assert reading.calls == [("get_tide", '{"port": "Cork}<tool_call|>', False)]
 
 
 def test_kimi_k3_escapes_keys():

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from proxy.core.items import Call
 from proxy.testing import Reply, ScriptedWorker, running_proxy, write_model
 from tests.formats.reading import cases, formats, typed
 from tests.harness import ASK, TIDE, call, clients, stack
@@ -96,3 +97,18 @@ async def test_a_malformed_call_is_not_taken_for_one_cut_off(model, arguments, c
         (choice,) = (await proxy.chat(tools=[TIDE])).choices
     (written,) = choice.message.tool_calls
     assert (written.function.arguments, choice.finish_reason) == (arguments, finish)
+
+
+async def test_a_strict_call_is_read_as_the_branch_of_the_schema_that_it_fits(model):
+    def branch(kind):
+        properties = {"v": {"type": kind}, "kind": {"const": kind}}
+        return {"type": "object", "properties": properties, "required": ["v", "kind"]}
+
+    schema = {"oneOf": [branch("string"), branch("integer")]}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema, "strict": True}}]
+    sent = [{"v": "3", "kind": "string"}, {"v": 3, "kind": "integer"}]
+    calls = formats("qwen_xml").tool.write([Call("", "f", json.dumps(each)) for each in sent])
+    async with stack(model, "So.\n\n" + calls, model_settings={"tool_format": "qwen_xml"}) as proxy:
+        reply = await proxy.chat(tools=tools)
+    assert reading(reply)[2:] == ([typed("f", each) for each in sent], "tool_calls")
+    assert reply.choices[0].message.content == "So."

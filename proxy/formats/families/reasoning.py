@@ -19,6 +19,13 @@ HARMONY = Wrapper(
         "<|channel|>commentary {word}<|message|>",
         "<|channel|>commentary <|constrain|>{word}<|message|>",
     ),
+    # A header that names no tool and is no thought's opens the answer.
+    garbled=(
+        "<|channel|>{noise}<|message|>",
+        "<|channel|>{noise}to=assistant<|message|>",
+        "<|channel|>{noise}to=assistant <|channel|>{noise}<|message|>",
+        "<|message|>",
+    ),
 )
 INKLING = Wrapper(
     "<|content_text|>",
@@ -161,6 +168,7 @@ _OWN_MARKERS = (
         used_by="gpt-oss",
         open="<|channel|>analysis<|message|>",
         close="<|end|>",
+        garbled=("<|channel|>{noise}analysis{noise}<|message|>",),
         wrapper=HARMONY,
         tools=("harmony",),
     ),

@@ -5,6 +5,7 @@ from dataclasses import replace
 from proxy.formats.definition import Envelope, Pair, ToolFormat
 from proxy.formats.families.reasoning import COHERE, HARMONY, INKLING
 from proxy.formats.families.shorthand import also, tags
+from proxy.formats.families.tagged import QWEN_XML
 from proxy.formats.syntax import GemmaSyntax, PythonSyntax
 
 _UNMARKED = {"section": ("", ""), "marked": False}
@@ -37,6 +38,7 @@ _OBJECTS = (
             marked=False,
         ),
         {"section": ("<|python_tag|>", ""), "marked": True},
+        {"head": "<function={name}>", "tail": "</function>", "envelope": None, "marked": True},
     ),
     also(
         ToolFormat(
@@ -52,6 +54,7 @@ _OBJECTS = (
             separator="\n",
         ),
         {"head": "```json\n", "tail": "\n```"},
+        {"head": QWEN_XML.head, "tail": QWEN_XML.tail, "envelope": None, "syntax": QWEN_XML.syntax},
     ),
     ToolFormat(
         name="longcat",
@@ -131,13 +134,13 @@ _MISTRAL_V13 = also(
     {"head": "[TOOL_CALLS]{name}[CALL_ID]{id}[ARGS]"},
     {"head": "[TOOL_CALLS]{name}"},
 )
+_MISTRAL = replace(
+    _array("mistral", ("[TOOL_CALLS]", ""), "Mistral 7B, Mixtral, Nemo", "mi[sx]tral"),
+    ids="mistral",
+)
 _ARRAYS = (
-    replace(
-        _array("mistral", ("[TOOL_CALLS]", ""), "Mistral 7B, Mixtral, Nemo", "mi[sx]tral"),
-        ids="mistral",
-        # vLLM and SGLang read both generations under this name.
-        variants=(_MISTRAL_V13, *_MISTRAL_V13.variants),
-    ),
+    # vLLM and SGLang read both generations under one name.
+    replace(_MISTRAL, variants=(_MISTRAL_V13, *_MISTRAL_V13.variants)),
     replace(
         _array(
             "cohere", ("<|START_ACTION|>", "<|END_ACTION|>"), "Command R7B, A", "command|cohere"
@@ -199,11 +202,12 @@ _DEEPSEEK31 = replace(
     separator="",
 )
 _NAMED = (
-    _MISTRAL_V13,
+    replace(_MISTRAL_V13, variants=(*_MISTRAL_V13.variants, _MISTRAL)),
     also(
         _DEEPSEEK,
         {"head": "function<｜tool▁sep｜>{name}\n```"},
         {"head": "function<｜tool▁sep｜>{name}", "tail": ""},
+        {"head": _DEEPSEEK31.head, "tail": ""},
     ),
     also(_DEEPSEEK31, {"head": _DEEPSEEK.head, "tail": _DEEPSEEK.tail}),
     also(
@@ -237,12 +241,8 @@ _NAMED = (
         # The recipient may come before the channel, and a built-in tool has no namespace.
         *(
             {"head": channel + " to=" + namespace + "{name}{any}<|message|>"}
-            for channel in ("<|channel|>commentary", "<|channel|>analysis", "")
+            for channel in ("<|channel|>{noise}", "")
             for namespace in ("functions.", "")
-        ),
-        *(
-            {"head": "<|channel|>" + channel + " to=functions.{name}{any}<|message|>"}
-            for channel in ("final", "commentary json", "commentary <|constrain|>json")
         ),
     ),
     ToolFormat(

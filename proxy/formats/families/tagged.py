@@ -12,7 +12,7 @@ _AS_JSON = {"head": "", "tail": "", "envelope": Envelope(), "syntax": JsonSyntax
 
 # <function=f><parameter=k>
 
-_QWEN_XML = ToolFormat(
+QWEN_XML = ToolFormat(
     name="qwen_xml",
     aliases=(
         *("qwen_coder", "qwen3_coder", "qwen3_xml", "qwen_3_coder", "qwen_3_5", "qwen4"),
@@ -26,10 +26,26 @@ _QWEN_XML = ToolFormat(
     tail="</function>",
     separator="\n",
 )
+
+
+def _drifting(form: ToolFormat) -> ToolFormat:
+    """Models slip into real XML's attributes, or drop the bracket after the name."""
+    assert isinstance(form.syntax, ParameterSyntax)
+    named = replace(form.syntax, open=form.syntax.open.replace("={key}", " name={key}"))
+    return also(
+        form,
+        {"head": '<function="{name}">'},
+        {"head": "<function={name}"},
+        {"syntax": named},
+        {"head": '<function name="{name}">', "syntax": named},
+        _AS_JSON,
+    )
+
+
 _FUNCTIONS = (
-    also(_QWEN_XML, _AS_JSON),
+    QWEN_XML,
     replace(
-        _QWEN_XML,
+        QWEN_XML,
         name="seed_oss",
         aliases=(),
         models="seed-oss",
@@ -47,7 +63,7 @@ _FUNCTIONS = (
         tail="</function>",
     ),
     replace(
-        _QWEN_XML,
+        QWEN_XML,
         name="zaya",
         aliases=("zaya_xml", "zyphra_xml"),
         models="zaya",
@@ -127,15 +143,18 @@ _INVOKES = (
         r"gigachat-?(3\.5|4)",
         "gigachat4",
     ),
-    ToolFormat(
-        name="step3",
-        models=r"step-?3(?!\.)",
-        used_by="Step-3",
-        section=("<｜tool_calls_begin｜>", "<｜tool_calls_end｜>"),
-        block=("<｜tool_call_begin｜>function<｜tool_sep｜>", "<｜tool_call_end｜>"),
-        head='<steptml:invoke name="{name}">',
-        syntax=ParameterSyntax('<steptml:parameter name="{key}">', "</steptml:parameter>"),
-        tail="</steptml:invoke>",
+    also(
+        ToolFormat(
+            name="step3",
+            models=r"step-?3(?!\.)",
+            used_by="Step-3",
+            section=("<｜tool_calls_begin｜>", "<｜tool_calls_end｜>"),
+            block=("<｜tool_call_begin｜>function<｜tool_sep｜>", "<｜tool_call_end｜>"),
+            head='<steptml:invoke name="{name}">',
+            syntax=ParameterSyntax('<steptml:parameter name="{key}">', "</steptml:parameter>"),
+            tail="</steptml:invoke>",
+        ),
+        {"block": ("<｜tool_call_begin｜>", "<｜tool_call_end｜>")},
     ),
     ToolFormat(
         name="minicpm5",
@@ -212,7 +231,7 @@ _GLM47 = ToolFormat(
     head="{name}",
     syntax=_pairs(),
 )
-_KEYED = (
+_LIKE_GLM = (
     _GLM47,
     replace(
         _GLM47,
@@ -232,17 +251,17 @@ _KEYED = (
         used_by="IQuest Q1",
         block=tags("iquest_tool_call"),
     ),
-    also(
-        ToolFormat(
-            name="xing4_0",
-            models=r"\bxing",
-            used_by="Xing 4.0",
-            block=tags("tool_call"),
-            head="{name}",
-            syntax=_pairs("param_{}"),
-        ),
-        _AS_JSON,
+    replace(
+        _GLM47,
+        name="xing4_0",
+        aliases=(),
+        models=r"\bxing",
+        used_by="Xing 4.0",
+        syntax=_pairs("param_{}"),
     ),
+)
+_KEYED = (
+    *(also(form, _AS_JSON) for form in _LIKE_GLM),
     also(
         ToolFormat(
             name="k2_horizon",
@@ -269,4 +288,4 @@ _KEYED = (
     _HY4,
 )
 
-TAGGED = (*_FUNCTIONS, *_INVOKES, *_KEYED)
+TAGGED = (*map(_drifting, _FUNCTIONS), *_INVOKES, *_KEYED)

@@ -65,7 +65,7 @@ class ElementSyntax:
             write("}")
 
     def _leaf(self, reader: Reader, write: Sink, key: str, shape: Shape) -> Step[bool]:
-        value = Value(write, shape.kinds(), shape.choices())
+        value = Value(write, shape.kinds(), shape)
         close, tag = exact(self.prefix + "</{key}>"), pattern(self.prefix + "<{key}>")
         closed = False
         while not closed and (yield from reader.until(close, value.add, torn=True)):

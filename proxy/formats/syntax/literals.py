@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from proxy.core.request import Json
-from proxy.formats.pattern import Pattern, exact, pattern
+from proxy.formats.pattern import exact, pattern
 from proxy.formats.reader import Reader, Search, Sink, Step, ignore
 from proxy.formats.shape import Shape
 from proxy.formats.syntax.base import Bounds, dump, escape
@@ -39,7 +39,7 @@ class PythonSyntax:
         return ("( )", "( {name} =") if self.keywords else ("{",)
 
     def read(self, reader: Reader, write: Sink, shape: Shape, bounds: Bounds) -> Step[None]:
-        return translate(reader, write, exact(*bounds.markers), keywords=self.keywords)
+        return translate(reader, write, bounds.markers, keywords=self.keywords)
 
     def write(self, arguments: Json) -> str:
         if self.keywords:
@@ -60,7 +60,7 @@ class GemmaSyntax:
         return (self.quote,)
 
     def read(self, reader: Reader, write: Sink, shape: Shape, bounds: Bounds) -> Step[None]:
-        return translate(reader, write, exact(*bounds.markers), keywords=True, quote=self.quote)
+        return translate(reader, write, bounds.markers, keywords=True, quote=self.quote)
 
     def write(self, arguments: Any) -> str:
         if isinstance(arguments, dict):
@@ -73,9 +73,10 @@ class GemmaSyntax:
 
 
 def translate(
-    reader: Reader, write: Sink, stop: Pattern, *, keywords: bool = False, quote: str = ""
+    reader: Reader, write: Sink, markers: tuple[str, ...], keywords: bool = False, quote: str = ""
 ) -> Step[None]:
-    """Write one bracketed literal as JSON, ending early at a `stop` that is not in a string."""
+    """Write one bracketed literal as JSON, ending early at a marker that is not in a string."""
+    stop = exact(*markers)
     closers: list[str] = []
     gap = ""  # Written only once a value follows, so that a trailing comma is dropped.
     at_key = False
@@ -103,20 +104,22 @@ def translate(
             continue
         else:
             write(gap)
-            yield from _scalar(reader, write, _KEY_STOP if at_key else stop_of_value, quote)
+            if (yield from reader.take(exact(quote))):
+                yield from _token_string(reader, write, quote, markers)
+            else:
+                ends = _KEY_STOP if at_key else stop_of_value
+                yield from _scalar(reader, write, ends, quote, joins=keywords and not quote)
         gap = " "
 
 
-def _scalar(reader: Reader, write: Sink, stop: Search, quote: str) -> Step[None]:
-    if (yield from reader.take(exact(quote))):
-        return (yield from _token_string(reader, write, quote))
+def _scalar(reader: Reader, write: Sink, stop: Search, quote: str, joins: bool) -> Step[None]:
     start, at_key = reader.offset, stop is _KEY_STOP
     char = yield from reader.peek()
     if char not in "\"'":
         char = yield from reader.flow(stop, ignore)
     word = reader.since(start).strip()
     if char in ('"', "'") and word.lower() in ("", "r", "u"):
-        yield from _quoted_string(reader, write, raw=word.lower() == "r")
+        yield from _quoted_string(reader, write, word.lower() == "r", joins)
     elif not char:
         write('"' + escape(word) if at_key else word)
     elif not word:
@@ -140,15 +143,20 @@ def number(word: str) -> str | None:
     return None
 
 
-def _token_string(reader: Reader, write: Sink, quote: str) -> Step[None]:
+def _token_string(reader: Reader, write: Sink, quote: str, markers: tuple[str, ...]) -> Step[None]:
     write('"')
-    close = exact(*(f"{quote} {after}" for after in (",", ":", "]", "}", ") <", "{end}")))
-    if (yield from reader.until(close, lambda text: write(escape(text)), torn=True)):
-        yield from reader.take(exact(quote))
-        write('"')
+    closes = [f"{quote} {after}" for after in (",", ":", "]", "}", ") <", "{end}")]
+    # If the model forgets the last quote, the string ends where the call and the turn do.
+    stop = exact(*closes, *("} " + marker + "{end}" for marker in markers[:1]))
+    while (yield from reader.until(stop, lambda text: write(escape(text)), torn=True)):
+        if (yield from reader.take(exact(quote))) or not reader.cut:
+            write('"')
+            return
+        write(reader.step())
 
 
-def _quoted_string(reader: Reader, write: Sink, raw: bool) -> Step[None]:
+def _quoted_string(reader: Reader, write: Sink, raw: bool, joins: bool) -> Step[None]:
+    """With `joins`, strings that stand side by side are one, as in Python."""
     mark = reader.step()
     triple = yield from _repeats(reader, mark)
     write('"')
@@ -157,6 +165,9 @@ def _quoted_string(reader: Reader, write: Sink, raw: bool) -> Step[None]:
         if char == "\\":
             write((yield from _escaped(reader, raw)))
         elif char == mark and (yield from _closes(reader, mark, triple)):
+            if joins and not triple and (yield from reader.skip_space()) == mark:
+                reader.step()
+                continue
             write('"')
             return
         else:

@@ -1,25 +1,28 @@
 """Arguments as one pair of tags for each parameter. It looks like XML, but nothing is escaped.
 
 So a value may hold any markup, even a whole call. A closing tag ends the value only if what follows
-fits, and no later closing tag would be left over.
+fits, and no later closing tag would be left over. A tag counts as forgotten only on good evidence.
 """
 
+import re
 from dataclasses import dataclass
+from functools import cached_property
 
 from proxy.core.request import Json
-from proxy.formats.pattern import exact, fill, pattern
+from proxy.formats.pattern import exact, fill, literals, pattern
 from proxy.formats.reader import Reader, Sink, Step, ignore
 from proxy.formats.shape import KINDS, Shape, kind_of
-from proxy.formats.syntax.base import Bounds, dump
+from proxy.formats.syntax.base import Bounds, dump, load
 from proxy.formats.syntax.json import copy_json
 from proxy.formats.syntax.literals import translate
-from proxy.formats.syntax.values import Value
+from proxy.formats.syntax.values import Value, typed
 
+_CRLF = "{return}{newline}"
 _SHORT = 1024
-"""A list or object of up to this length is held, so that a malformed one can become a string."""
+"""How much is held to tell a malformed list from a string, or a quoted tag from a parameter."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class ParameterSyntax:
     open: str
     """With `{key}`, and `{type}` if each value carries one. A last newline is framing."""
@@ -36,16 +39,18 @@ class ParameterSyntax:
 
     @property
     def starts(self) -> tuple[str, ...]:
-        return (self.open, "{")
+        return (self.open, "{", *self.opens[1:])
+
+    @cached_property
+    def opens(self) -> tuple[str, ...]:
+        """Where a key and its value have a tag each, models also leave out the second."""
+        first = self.open[: max(self.open.rfind("<"), 0)]
+        paired = "{key}" in first and first.rstrip().endswith(">")
+        return (self.open, first + " {untagged}") if paired else (self.open,)
 
     @property
     def templates(self) -> tuple[str, ...]:
         return (self.open, self.close + self.after)
-
-    @property
-    def _closes(self) -> tuple[str, str]:
-        """The closing tag with its framing newline, and without."""
-        return self.close.replace("\n", "{newline}", 1), self.close
 
     def write(self, arguments: Json) -> str:
         parts = []
@@ -63,86 +68,151 @@ class ParameterSyntax:
 
     def read(self, reader: Reader, write: Sink, shape: Shape, bounds: Bounds) -> Step[None]:
         if (yield from reader.look(pattern("{"))):  # Models fall back on JSON now and then.
-            return (yield from copy_json(reader, write, exact(*bounds.markers)))
+            yield from copy_json(reader, write, exact(*bounds.markers))
+        else:
+            yield from _Parameters(self, reader, shape, bounds).read(write)
+
+
+class _Parameters:
+    """Reads the parameters of one call."""
+
+    def __init__(
+        self, syntax: ParameterSyntax, reader: Reader, shape: Shape, bounds: Bounds
+    ) -> None:
+        self._syntax, self._reader, self._shape, self._bounds = syntax, reader, shape, bounds
+        self._missing = shape.keys()
+        self._closes: tuple[str, ...] = ()
+        """The closing tag of the present value, with its framing and without."""
+
+    def read(self, write: Sink) -> Step[None]:
+        syntax, reader, bounds = self._syntax, self._reader, self._bounds
         write("{")
-        gap, missing = "", shape.keys()
-        while found := (yield from reader.take(pattern(self.open))):
-            key = found["key"].strip()
-            if self.escapes_keys:
-                key = key.replace("&quot;", '"').replace("&amp;", "&")
-            missing.discard(key)
+        gap = ""
+        while found := (
+            (yield from reader.take(pattern(syntax.open)))
+            or (yield from reader.take(pattern(*syntax.opens[1:])))
+        ):
+            self._missing.discard(key := self._key(found["key"]))
             reader.in_arguments = True
             write(f"{gap}{dump(key)}: ")
             gap = ", "
-            member = shape.member(key)
-            kinds = member.kinds()
-            if self.types:
-                is_raw = found["type"] == self.types[0]
-                kinds = frozenset({"string"}) if is_raw else KINDS - {"string"}
-            if self.open.endswith("\n"):
-                yield from reader.take(exact("{newline}"))
-            nested = kinds and "string" not in kinds and (yield from reader.look(pattern("{", "[")))
-            if nested and not (yield from reader.near(self.close.strip(), _SHORT)):
-                yield from translate(reader, write, exact(self.close, *bounds.markers))
-                # Anything but whitespace after the brackets must break the JSON, not vanish.
-                closed = yield from self._text(
-                    reader, lambda text: write("".join(text.split())), missing, bounds
-                )
-            else:
-                value = Value(write, kinds, () if self.types else member.choices())
-                closed = yield from self._text(reader, value.add, missing, bounds)
-                value.end(closed)
-            if not closed:
+            if not (yield from self._value(write, key, found.groupdict().get("type"))):
                 return
         if (yield from reader.look(pattern(*bounds.closers, bounds.again))):
             write("}")
         elif reader.cut:
-            reader.ends_in(pattern(self.open, *bounds.closers))
+            reader.ends_in(pattern(*syntax.opens, *bounds.closers))
         elif (yield from reader.look(pattern("{end}"))):
             write("}")
 
-    def _text(self, reader: Reader, sink: Sink, missing: set[str], bounds: Bounds) -> Step[bool]:
-        """Pass on a value's text and take its closing tag. False if the output ended first."""
-        if self.cdata and (yield from reader.take(exact("<![CDATA["))):
-            end = exact("]]>" + self.close)
+    def _key(self, written: str) -> str:
+        key = written.strip()
+        if self._syntax.escapes_keys:
+            return key.replace("&quot;", '"').replace("&amp;", "&")
+        return key[1:-1] if len(key) > 2 and key[0] + key[-1] in ('""', "''") else key
+
+    def _value(self, write: Sink, key: str, attribute: str | None) -> Step[bool]:
+        """Write a value and take its closing tag. False if the output ended first."""
+        syntax, reader = self._syntax, self._reader
+        member = self._shape.member(key)
+        kinds = member.kinds()
+        if syntax.types:
+            kinds = frozenset({"string"}) if attribute == syntax.types[0] else KINDS - {"string"}
+        breaks = ["{newline}", ""]
+        if syntax.open.endswith("\n") and not (yield from reader.take(exact("{newline}"))):
+            # A carriage return is framing only where the value opened with one too.
+            breaks += [_CRLF] * bool((yield from reader.take(exact(_CRLF))))
+        self._closes = tuple(syntax.close.replace("\n", each, 1) for each in breaks)
+        tag = syntax.close.strip()
+        nested = kinds and "string" not in kinds and (yield from reader.look(pattern("{", "[")))
+        if nested and tag not in (yield from reader.ahead(tag, _SHORT)):
+            yield from translate(reader, write, (tag, *self._bounds.markers))
+            # Anything but whitespace after the brackets must break the JSON, not vanish.
+            return (yield from self._text(lambda text: write("".join(text.split()))))
+        value = Value(write, kinds, member)
+        value.end(closed := (yield from self._text(value.add)))
+        return closed
+
+    def _text(self, sink: Sink) -> Step[bool]:
+        syntax, reader, bounds = self._syntax, self._reader, self._bounds
+        if syntax.cdata and (yield from reader.take(exact("<![CDATA["))):
+            end = exact("]]>" + syntax.close)
             yield from reader.until(end, sink, torn=True)
             return bool((yield from reader.take(end)))
-        line = "{newline}" if self.after == "\n" else ""
-        endings = [line + text for text in bounds.endings if text != "{end}"]
-        stop = exact(*self._closes, line + self.open, self.open, *endings, *bounds.markers)
+        line = "{newline}" if syntax.after == "\n" else ""
+        closing = "".join(bounds.closers)
+        framed = [line + x for x in (syntax.open, closing, *bounds.endings) if x and x != "{end}"]
+        stop = exact(*self._closes, syntax.open, *framed, *bounds.markers)
         quoted = 0  # Opening tags inside the value that are not closed yet.
+        plain = True  # A value that is about calls does not end at tags that it quotes.
         while (yield from reader.until(stop, sink, torn=True)):
             start = reader.offset
             reader.in_arguments = False  # Deciding may take a look beyond the call.
             if (yield from reader.take(exact(*self._closes))):
-                if not (yield from self._fits(reader, bounds)):
+                if not (yield from self._fits()):
                     quoted = max(quoted - 1, 0)
-                elif (yield from self._to_spare_closer(reader, quoted, bounds)):
+                elif (yield from self._to_spare_closer(quoted)):
                     quoted = 0
                 else:
                     return True
-            elif (yield from reader.look(pattern(self.open))):
-                found = yield from reader.look(exact(line + self.open))
-                if found and found["key"] in missing and not quoted:
-                    return True  # The model forgot the closing tag.
-                yield from reader.take(pattern(self.open))
-                quoted += 1
+            elif found := (yield from reader.take(pattern(syntax.open))):
+                placed = not line or found[0].startswith("\n")
+                if plain and not quoted and (yield from self._may_open(found, placed)):
+                    reader.seek(start)
+                    if not (yield from self._to_spare_closer(quoted=1)):
+                        return True  # The model forgot the closing tag.
+                else:
+                    quoted += 1
             elif (yield from reader.look(pattern(*bounds.endings))) and not (quoted or reader.cut):
                 return True  # Likewise.
+            elif plain and not quoted and (yield from self._ends_at(closing)):
+                return True  # Likewise, and text follows the call.
             else:
-                missing = set()  # The value is about calls, so its tags are not this call's.
-                reader.step()
+                plain = False
+                if reader.offset == start:
+                    reader.step()
             reader.in_arguments = True
             sink(reader.since(start))
         return False
 
-    def _to_spare_closer(self, reader: Reader, quoted: int, bounds: Bounds) -> Step[bool]:
+    def _may_open(self, tag: re.Match[str], placed: bool) -> Step[bool]:
+        """Whether a tag in a value could open the next one. If `placed`, it is where tags go."""
+        if (key := self._key(tag["key"])) not in self._missing:
+            return False
+        opener, closer = literals(self._syntax.open)[0], self._syntax.close.strip()
+        last = next(iter(self._bounds.closers), opener).strip()
+        rest = yield from self._reader.ahead(last, _SHORT)
+        if tag[0].strip() in rest or not (placed or rest.endswith(last)):
+            return False  # The real parameter comes later, or may.
+        end = min((rest.index(x) for x in (closer, opener, last) if x and x in rest), default=None)
+        kinds = self._shape.member(key).kinds()
+        if end is None or not kinds or "string" in kinds:
+            return placed or key in self._shape.required()
+        literal = typed(rest[:end], kinds)
+        return literal is not None and kind_of(load(literal)) in kinds
+
+    def _ends_at(self, closing: str) -> Step[bool]:
+        """Whether the call's closers are here, and no later tag closes the value."""
+        reader, closes = self._reader, self._closes
+        start = reader.offset
+        if start < reader.explored or not (yield from reader.take(pattern(closing))):
+            return False
+        more = yield from reader.until(exact(*closes, self._bounds.again), ignore)
+        closed = more and (yield from reader.look(exact(*closes)))
+        if more and not closed and (yield from self._to_spare_closer(quoted=1)):
+            return False  # All up to that tag is part of the value.
+        reader.explored = max(reader.explored, reader.offset)
+        reader.seek(start)
+        return not (closed or reader.cut)
+
+    def _to_spare_closer(self, quoted: int) -> Step[bool]:
         """Move to a later closing tag that would close nothing if the value ended here."""
+        reader, opens = self._reader, self._syntax.opens
         start, depth = reader.offset, 0
-        usual = not quoted and (yield from reader.look(pattern(self.open, *bounds.endings)))
+        usual = not quoted and (yield from reader.look(pattern(*opens, *self._bounds.endings)))
         if usual or start < reader.explored:
             return False
-        while (yield from reader.until(exact(self.open, *self._closes), ignore)):
+        while (yield from reader.until(exact(*opens, *self._closes), ignore)):
             at = reader.offset
             if not (yield from reader.take(exact(*self._closes))):
                 if not quoted:
@@ -151,15 +221,16 @@ class ParameterSyntax:
                 reader.step()
             elif depth:
                 depth -= 1
-            elif (yield from self._fits(reader, bounds)):
+            elif (yield from self._fits()):
                 reader.seek(at)
                 return True
         reader.explored = reader.offset
         reader.seek(start)
         return False
 
-    def _fits(self, reader: Reader, bounds: Bounds) -> Step[bool]:
-        follower, start = pattern(self.open, *bounds.closers, bounds.again), reader.offset
+    def _fits(self) -> Step[bool]:
+        reader, bounds = self._reader, self._bounds
+        follower, start = pattern(*self._syntax.opens, *bounds.closers, bounds.again), reader.offset
         fits = bool((yield from reader.look(follower))) or reader.ends_in(follower)
         reader.seek(start)
         return fits
