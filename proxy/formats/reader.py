@@ -65,6 +65,10 @@ class Reader:
         self._special = None
         return False
 
+    def passes(self, text: str) -> bool:
+        """Whether `add` would find it plain."""
+        return self._special is not None and not self._special(text, 0)
+
     def claim(self) -> str:
         """Hand over all that was consumed since the last claim."""
         text = self._text[self._claimed : self._pos]

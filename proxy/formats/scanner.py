@@ -87,6 +87,10 @@ class FormatScanner:
     def in_arguments(self) -> bool:
         return self._reader.in_arguments
 
+    def is_plain(self, text: str) -> bool:
+        """Whether `text` is known to pass through and leave the scanner's state as it is."""
+        return self._plain or self._reader.passes(text)
+
     def feed(self, text: str) -> list[Event]:
         if self._plain:
             return [TextDelta(text)] if text else []
