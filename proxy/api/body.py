@@ -14,6 +14,7 @@ T = TypeVar("T")
 
 _FAULT = re.compile(r"(.*?)(?: - at (?:`key` in )?`\$(.*)`)?", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(.*)`")
+_SHORT = 4096
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,256}")
 
 
@@ -34,8 +35,16 @@ def parse(data: bytes, limits: Limits) -> Json:
     for field, key in ("messages", "messages"), ("input", "messages"), ("tools", "tools"):
         if isinstance(body.get(field), list) and len(body[field]) > getattr(limits, key):
             raise _over(key, key, getattr(limits, key), field)
+    # A short body has too few brackets to be deep, and need not be walked.
+    shallow = len(data) < _SHORT and data.count(b"[") + data.count(b"{") <= limits.nesting
+    if not shallow and _is_deeper(body, limits.nesting):
+        raise _over("levels of nesting", "nesting", limits.nesting)
+    return {key: value for key, value in body.items() if value is not None}
+
+
+def _is_deeper(body: Json, limit: int) -> bool:
     level: list[Any] = [body]
-    for _ in range(limits.nesting):
+    for _ in range(limit):
         level = [
             member
             for node in level
@@ -43,8 +52,8 @@ def parse(data: bytes, limits: Limits) -> Json:
             if type(member) is dict or type(member) is list
         ]
         if not level:
-            return {key: value for key, value in body.items() if value is not None}
-    raise _over("levels of nesting", "nesting", limits.nesting)
+            return False
+    return True
 
 
 def convert(value: object, shape: type[T], path: str = "") -> T:

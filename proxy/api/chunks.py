@@ -111,6 +111,8 @@ def _add(values: list[Any], field: str = "") -> Any:
     match values:
         case []:
             return None
+        case [only]:
+            return only
         case [str(), *_]:
             return "".join(values)
         case [dict(), *_]:

@@ -5,7 +5,7 @@ responses notice one only while streaming, and cancel the clean-up as well.
 """
 
 import asyncio
-from collections.abc import Awaitable, Coroutine, Iterable
+from collections.abc import Awaitable, Coroutine, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -143,7 +143,9 @@ class Connection:
             self._flush_later()
         self._schedule_check()
 
-    def warn(self, warnings: Iterable[str]) -> None:
+    def warn(self, warnings: Sequence[str]) -> None:
+        if not warnings:
+            return
         for warning in list(dict.fromkeys(warnings))[:_MAX_WARNINGS]:
             text = warning.encode("unicode_escape")[:400].strip()
             if self.committed:

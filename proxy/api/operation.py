@@ -23,7 +23,7 @@ class Service(Protocol):
         """Every name and alias that a request may use."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Incoming:
     """An HTTP request that has passed the guard and the limits."""
 
@@ -51,7 +51,7 @@ class Encoder(Protocol):
         """The whole body, from all the events of the same stream."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Exchange:
     """A generation to run, and how to write it."""
 

@@ -72,8 +72,10 @@ class Responder:
                 await reply.send(request_id, caller, scope)
             except ClientGone as error:
                 visit.fail(error)
+                _untrace(error)
             except Exception as error:
                 await reply.fail(error)
+                _untrace(error)
             finally:
                 connection.close()
                 self._open.discard(connection)
@@ -155,6 +157,14 @@ class Endpoint:
 
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         return self.responder.respond(self.operation, scope, receive, send)
+
+
+def _untrace(error: BaseException | None) -> None:
+    """An error's frames refer back to it. They would keep the request, which may take megabytes,
+    until the next garbage collection."""
+    while error is not None:
+        error.__traceback__ = error.__cause__ = None
+        error.__context__, error = None, error.__context__
 
 
 def _shutting_down() -> Unavailable:

@@ -62,7 +62,7 @@ class Reader:
             self._pos = len(text)
             self._sink(text)
             return True
-        self._special = None
+        self._special, self._sink = None, ignore
         return False
 
     def passes(self, text: str) -> bool:

@@ -35,7 +35,7 @@ class WorkerInfo:
     """The worker takes messages, and renders and parses them itself."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Job:
     id: str
     """Unique to this attempt."""

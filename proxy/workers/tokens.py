@@ -45,7 +45,9 @@ class TokenStage:
         asked = sampling.with_defaults(request.sampling, self._defaults)
         context = self._context(worker.info)
         length = sampling.reply_length(asked, len(prompt.ids), context, _prompt_param(request))
-        ends = frozenset(asked.stop_token_ids).union(() if asked.ignore_eos else self._eos)
+        ends = frozenset() if asked.ignore_eos else self._eos
+        if asked.stop_token_ids:
+            ends = ends.union(asked.stop_token_ids)
         raw = request.raw is not None
         job = Job(
             f"{request.id}-{random.getrandbits(32):08x}",

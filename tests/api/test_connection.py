@@ -1,6 +1,7 @@
 """Clients that hang up, stall or wait, on both HTTP servers."""
 
 import asyncio
+import gc
 import json
 import re
 import socket
@@ -10,8 +11,9 @@ from urllib.parse import urlsplit
 import openai
 import pytest
 
+from proxy import Request
 from proxy.testing import Reply
-from tests.harness import ASK, stack
+from tests.harness import ASK, eventually, stack
 
 pytestmark = pytest.mark.parametrize("http", ["hypercorn", "uvicorn"])
 
@@ -81,6 +83,31 @@ async def test_a_worker_that_breaks_is_an_error_never_a_finish(model, http):
             await proxy.chat()
         with pytest.raises(openai.BadRequestError):
             await proxy.chat(stream=True)
+
+
+async def test_a_failed_request_is_freed_without_the_garbage_collector(model, http):
+    def kept():
+        return [each for each in gc.get_objects() if type(each) is Request]
+
+    async def freed():
+        return len(kept()) == len(earlier)
+
+    held = Reply("High water", hold_at=3)
+    replies = Reply(refuse=400), Reply("High water", break_at=4), held
+    async with stack(model, *replies, server={"http": http}) as proxy:
+        gc.collect()
+        gc.disable()
+        earlier = kept()
+        try:
+            for _ in range(2):
+                with pytest.raises(openai.APIStatusError):
+                    await proxy.chat()
+            async with raw_post(proxy, {"stream": True}):
+                await held.held.wait()
+                assert len(kept()) > len(earlier)
+            await eventually(freed, 20)
+        finally:
+            gc.enable()
 
 
 async def test_a_reader_that_stalls_is_dropped(model, http):

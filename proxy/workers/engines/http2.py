@@ -291,7 +291,8 @@ class _Connection(asyncio.Protocol):
         unfinished = self._sending.pop(call.id, None)
         if self._calls.pop(call.id, None) and (reset or unfinished):
             self.write(_frame(_RESET, 0, call.id, _WORD.pack(_CANCEL)))
-        self._advance()
+        if self._queued or self.retired:
+            self._advance()
 
     def _advance(self) -> None:
         """Send what the server's limits now allow."""

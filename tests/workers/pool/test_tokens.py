@@ -39,6 +39,20 @@ async def test_a_round_is_the_same_however_ids_are_batched(stage, one, per_chunk
     assert finish.generation.worker == one.url
 
 
+async def test_no_batching_changes_the_labels_or_the_count_of_thought(stage, one):
+    rng = random.Random(1)
+    parts = ["<think>", "</think>", "</thi", "nk>", "\n", " ", "word", "é", "<", "`", CALL]
+    for _ in range(60):
+        text = rng.choice(["<think>", ""]) + "".join(rng.choices(parts, k=12))
+        readings = []
+        for per_chunk in 1, rng.randint(2, 9), 1000:
+            one.queue(Reply(text, per_chunk=per_chunk))
+            events = await stage.run("Hello", request=TOOLS)
+            readings.append((spelled(events), content(events), events[-1].usage.reasoning))
+        assert readings[0][0] == text
+        assert readings[1:] == readings[:2], text
+
+
 async def test_many_ids_in_a_chunk_give_one_merged_batch(stage, one):
     one.queue(Reply("<think>a thought</think>some text", per_chunk=100))
     async with await stage.open() as stream:
