@@ -5,9 +5,9 @@ responses notice one only while streaming, and cancel the clean-up as well.
 """
 
 import asyncio
-from collections.abc import Awaitable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from starlette.types import Receive, Send
 
@@ -16,6 +16,10 @@ from proxy.core.deadline import within
 from proxy.core.errors import InvalidRequest, ProxyError
 
 T = TypeVar("T")
+HangUp: TypeAlias = Callable[[], "asyncio.Future[None]"]
+"""Gives a future that is done once the client has gone. It spares a task that waits for that."""
+HANG_UP = "proxy.hang_up"
+"""The key under which a server may offer one in the scope."""
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -93,14 +97,14 @@ class Connection:
             raise ClientGone("The client hung up.")
         return bytes(message.get("body", b""))
 
-    async def watch(self, work: Coroutine[Any, Any, T]) -> T:
+    async def watch(self, work: Coroutine[Any, Any, T], hang_up: HangUp | None = None) -> T:
         """Do work that `interrupt` can end, with that error raised from here.
 
         It has a task of its own, so that a token does not resume every caller above it.
         """
         self._work = self._loop.create_task(work)
-        listener = self._loop.create_task(self._listen())
-        self._schedule_check()
+        gone = hang_up() if hang_up else self._loop.create_task(self._listen())
+        gone.add_done_callback(self._hung_up)
         try:
             result: T = await self._work
             return result
@@ -110,8 +114,9 @@ class Connection:
             raise self._interruption from None
         finally:
             self._work = None
-            self._timer.cancel()
-            listener.cancel()
+            gone.remove_done_callback(self._hung_up)
+            if not hang_up:
+                gone.cancel()
 
     def close(self) -> None:
         """Drop what waits to be sent. `end` must come first: a cancelled write loses its bytes."""
@@ -126,14 +131,14 @@ class Connection:
     async def _listen(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":
             pass
+
+    def _hung_up(self, _: object) -> None:
         self.interrupt(ClientGone("The client hung up."))
 
-    def _schedule_check(self) -> None:
-        period = min(self._server.keep_alive_interval, self._limits.send_timeout) / 4
-        self._timer = self._loop.call_later(period, self._check)
-
-    def _check(self) -> None:
+    def check(self) -> None:
         """Drop a reader that has stalled, and break a long silence."""
+        if self._work is None:
+            return
         silence = self._now() - self._last_write
         if self._sending:
             if silence > self._limits.send_timeout:
@@ -141,7 +146,6 @@ class Connection:
         elif self.streamed and silence >= self._server.keep_alive_interval:
             self._pending += b": keep-alive\n\n"
             self._flush_later()
-        self._schedule_check()
 
     def warn(self, warnings: Sequence[str]) -> None:
         if not warnings:

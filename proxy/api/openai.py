@@ -1,5 +1,6 @@
 """Wire shapes that OpenAI's APIs have in common."""
 
+from functools import cache
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -26,6 +27,7 @@ def error_body(error: ProxyError) -> Json:
     }
 
 
+@cache
 def thinking(effort: Effort | None, separate: bool = True) -> Thinking:
     if effort == "none":
         return Thinking(False, None, separate)

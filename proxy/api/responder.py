@@ -14,12 +14,13 @@ from starlette.datastructures import QueryParams
 from starlette.types import Receive, Scope, Send
 
 from proxy.api import body
-from proxy.api.connection import ClientGone, Connection
+from proxy.api.connection import HANG_UP, ClientGone, Connection
 from proxy.api.guard import Guard
 from proxy.api.operation import Exchange, Incoming, Operation, Service, encode
 from proxy.config.settings import Settings
 from proxy.core.errors import ProxyError, Unavailable
 from proxy.core.events import Choice, Event, Finish, McpCall, Started
+from proxy.core.patrol import Patrol
 from proxy.core.request import Caller
 from proxy.core.stream import rest
 from proxy.middleware.fan_out import fan_out
@@ -33,7 +34,8 @@ class Responder:
         self._service = service
         self._settings = settings
         self._guard = Guard(settings.server)
-        self._open: set[Connection] = set()
+        shortest = min(settings.server.keep_alive_interval, settings.limits.send_timeout)
+        self._open = Patrol[Connection](shortest / 4)
         self._closed = False
         self.draining = False
 
@@ -97,9 +99,10 @@ class _Reply:
         data = await connection.read(caller.headers.get("content-length", ""))
         parsed = body.parse(data, self.settings.limits) if self.operation.method == "POST" else {}
         query = QueryParams(scope["query_string"]) if scope["query_string"] else {}
-        work = self._handle(Incoming(request_id, caller, parsed, scope["path_params"], query))
+        path = scope.get("path_params", {})
+        work = self._handle(Incoming(request_id, caller, parsed, path, query))
         del data, parsed  # A long stream need not keep its body.
-        last = await connection.watch(work)
+        last = await connection.watch(work, scope.get(HANG_UP))
         await (connection.end(last) if connection.streamed else connection.reply(200, last))
 
     async def _handle(self, incoming: Incoming) -> bytes:
@@ -121,7 +124,7 @@ class _Reply:
             async for events in stream:
                 last = events[-1]
                 if type(last) is Finish:
-                    self.visit.usage += last.usage
+                    self.visit.usages.append(last.usage)
                 if not exchange.streamed:
                     self.held += events
                 else:

@@ -7,7 +7,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route, Router
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from proxy.api import chat, completions, messages, models, responses
 from proxy.api.fallback import fallback
@@ -53,10 +53,19 @@ def application(gateway: Gateway, responder: Responder) -> ASGIApp:
     ]
     # The responder handles every error, and Starlette's own handlers would wrap each write.
     router = Router(routes, redirect_slashes=False)
+    fixed = {op.path: op for op in known if op.method == "POST" and "{" not in op.path}
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        """The generating routes need no matching."""
+        if scope.get("method") == "POST" and (operation := fixed.get(scope["path"])):
+            await responder.respond(operation, scope, receive, send)
+        else:
+            await router(scope, receive, send)
+
     if not (origins := gateway.settings.server.cors_origins):
-        return router
+        return app
     return CORSMiddleware(
-        router,
+        app,
         allow_origins=origins,
         allow_methods=["*"],
         allow_headers=["*"],

@@ -10,6 +10,8 @@ from typing import cast
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
+from proxy.api.connection import HANG_UP
+
 
 class BoundedProtocol(HttpToolsProtocol):
     _deadline: asyncio.TimerHandle | None = None
@@ -20,10 +22,12 @@ class BoundedProtocol(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self._lost: asyncio.Future[None] = self.loop.create_future()
         self._start_clock()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_clock()
+        self._lost.set_result(None)
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -66,6 +70,7 @@ class BoundedProtocol(HttpToolsProtocol):
             return
         self._head = None
         self._stop_clock()
+        cast(dict[str, object], self.scope)[HANG_UP] = self._hang_up
         super().on_headers_complete()
         if self.scope["method"] == "POST":
             self.cycle.transport = cast(asyncio.Transport, _Corked(self.cycle))
@@ -73,6 +78,10 @@ class BoundedProtocol(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         if not self._offer:
             super().on_message_complete()
+
+    def _hang_up(self) -> asyncio.Future[None]:
+        self.flow.resume_reading()  # A large body pauses it, and only a read finds the end.
+        return self._lost
 
     def _start_clock(self) -> None:
         if self._deadline is None:

@@ -1,5 +1,6 @@
 """What one HTTP request leaves behind: the root of its trace, a count and a log line."""
 
+import logging
 import time
 from collections.abc import Mapping
 from functools import lru_cache
@@ -36,7 +37,7 @@ class Visit:
             self._span = tracer.start_span(name, self._context, trace.SpanKind.SERVER, attributes)
             self._context = trace.set_span_in_context(self._span, self._context)
         self.model: str | None = None
-        self.usage = Usage()
+        self.usages: list[Usage] = []
 
     def fail(self, error: ProxyError) -> None:
         self._error = error
@@ -53,13 +54,6 @@ class Visit:
         error = self._error
         status = error.status if error else 200
         _requests(self._route, status).inc()
-        fields: dict[str, Any] = {"route": self._route, "status": status}
-        if self.model is not None:
-            fields["model"] = self.model[:200]
-            fields["input_tokens"] = self.usage.prompt
-            fields["output_tokens"] = self.usage.completion
-        if error:
-            fields["error"] = error.code
         if span := self._span:
             span.set_attribute("http.response.status_code", status)
             if error and status >= 500:
@@ -67,7 +61,18 @@ class Visit:
             elif error:
                 span.set_attribute("error.type", error.code)
             span.end()
-        write = log.warning if status >= 500 else log.info
-        write("request", **fields, seconds=round(time.monotonic() - self._began, 4))
+        level = logging.WARNING if status >= 500 else logging.INFO
+        if level >= logs.lowest:
+            log.log(level, "request", **self._fields(status))
         context.detach(self._tokens[0])
         logs.IDS.reset(self._tokens[1])
+
+    def _fields(self, status: int) -> dict[str, Any]:
+        fields: dict[str, Any] = {"route": self._route, "status": status}
+        if self.model is not None:
+            fields["model"] = self.model[:200]
+            fields["input_tokens"] = sum(usage.prompt for usage in self.usages)
+            fields["output_tokens"] = sum(usage.completion for usage in self.usages)
+        if self._error:
+            fields["error"] = self._error.code
+        return fields | {"seconds": round(time.monotonic() - self._began, 4)}

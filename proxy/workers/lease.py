@@ -1,8 +1,7 @@
 """One round on one worker, from sending it until the worker is free again.
 
 The worker is freed as soon as the round finishes, fails or is closed. Silence is timed only while
-a read is waiting, so a slow client is never the worker's fault. One timer serves the whole round,
-and is re-armed when it fires, so a token costs none.
+a read is waiting, so a slow client is never the worker's fault.
 """
 
 from __future__ import annotations
@@ -57,7 +56,6 @@ class Lease(Generic[Piece]):
         self._loop = asyncio.get_running_loop()
         self._attempt: Attempt[Piece] | None = None
         self._first: list[Event] | None = None
-        self._watchdog: asyncio.TimerHandle | None = None
         self._reader: asyncio.Task[Any] | None = None
         """The task that is waiting for the worker, which must answer by `_due`."""
         self._due = 0.0
@@ -69,7 +67,6 @@ class Lease(Generic[Piece]):
         self.worker.take(self)
         self._reader = asyncio.current_task(self._loop)
         self._due = monotonic() + self._settings.first_token_timeout
-        self._watch()
         try:
             self._attempt = attempt = await send(self.worker)
             events: list[Event] = []
@@ -81,6 +78,16 @@ class Lease(Generic[Piece]):
         except BaseException as error:
             self._break(error)
             raise
+
+    def check(self) -> None:
+        if self._reader is None or monotonic() < self._due:
+            return
+        settings = self._settings
+        if self.heard:
+            late = f"was silent for {settings.silence_timeout:g} s (silence_timeout)"
+        else:
+            late = f"gave no output in {settings.first_token_timeout:g} s (first_token_timeout)"
+        self._interrupt(WorkerTimeout(f"The worker {late}."))
 
     def abandon(self) -> None:
         if not self.heard:
@@ -122,20 +129,6 @@ class Lease(Generic[Piece]):
     async def aclose(self) -> None:
         self._end()
 
-    def _watch(self) -> None:
-        settings = self._settings
-        left = settings.silence_timeout
-        if self._reader is not None:
-            left = min(left, self._due - monotonic())
-        if left > 0:
-            self._watchdog = self._loop.call_later(left, self._watch)
-        elif self.heard:
-            late = f"was silent for {settings.silence_timeout:g} s (silence_timeout)"
-            self._interrupt(WorkerTimeout(f"The worker {late}."))
-        else:
-            late = f"gave no output in {settings.first_token_timeout:g} s (first_token_timeout)"
-            self._interrupt(WorkerTimeout(f"The worker {late}."))
-
     def _interrupt(self, error: ProxyError) -> None:
         if self._reader is not None and self._interruption is None:
             self._interruption = error
@@ -154,8 +147,6 @@ class Lease(Generic[Piece]):
         self._ended = True
         attempt, on_end = self._attempt, self.on_end
         self._attempt = self._reader = self.on_end = None
-        if self._watchdog is not None:
-            self._watchdog.cancel()
         self.worker.release(self)
         if on_end is not None:
             on_end(error)

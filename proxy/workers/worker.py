@@ -16,6 +16,7 @@ import structlog
 
 from proxy.config.models import ModelSettings
 from proxy.core.errors import ConfigError, Overloaded, ProxyError
+from proxy.core.patrol import Checked, Patrol
 from proxy.telemetry.metrics import WORKER_ACTIVE, WORKER_HEALTHY
 from proxy.workers import engines
 from proxy.workers.adapter import Adapter, WorkerInfo
@@ -27,7 +28,7 @@ _FIRST_RECHECK = 0.05
 _LAST_RECHECK = 1.0
 
 
-class Work(Protocol):
+class Work(Checked, Protocol):
     """A round, as its worker sees it."""
 
     heard: float
@@ -54,7 +55,8 @@ class Worker:
         self.key = f"{url} ({address})" if address else url
         self.error: str | None = "not checked yet"
         self.checked = False
-        self.work: set[Work] = set()
+        shortest = min(settings.pool.first_token_timeout, settings.pool.silence_timeout)
+        self.work = Patrol[Work](min(shortest / 10, 1))
         self.failures = 0
         """Rounds that failed since the last one that finished."""
         self.turn = 0

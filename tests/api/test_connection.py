@@ -44,7 +44,11 @@ async def raw_post(proxy, fields, withheld=0):
         yield reader
 
 
-@pytest.mark.parametrize("fields", [{}, {"stream": True}, {"stream": True, "n": 3}], ids=str)
+@pytest.mark.parametrize(
+    "fields",
+    [{}, {"stream": True}, {"stream": True, "n": 3}, {"padding": "x" * 2_000_000}],
+    ids=["whole", "streamed", "choices", "large"],
+)
 @pytest.mark.parametrize("tokens", [0, 3])
 async def test_a_hang_up_frees_the_worker(model, http, fields, tokens):
     replies = [Reply("High water", hold_at=tokens) for _ in range(fields.get("n", 1))]
