@@ -4,7 +4,7 @@ import argparse
 import asyncio
 import resource
 import statistics
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
@@ -16,20 +16,27 @@ from benchmarks.overhead import measures, work
 from benchmarks.overhead.servers import Bench, Server
 
 Measure = Callable[[Server], Awaitable[float]]
-SERVERS = "default", "tuned", "unflushed", "smg", "relay", "traced", "chat", "litellm", "mcp"
+SERVERS = "relay", "default", "tuned", "smg", "unflushed", "traced", "chat", "litellm", "mcp"
+"""In the order of their turns, so that those compared run next to each other."""
 _SETTLE = 20
 """Seconds. SMG returns freed memory only after a while."""
 _MAIN = "default tuned unflushed smg"
+_OTHERS = "traced chat litellm"
+_COMPARED = ("default", "smg"), ("tuned", "smg"), ("unflushed", "smg"), ("default", "relay")
+_CLOSE = "token, µs", "short, ms", "short, unstreamed, ms"
+"""These races are closer than a shared machine's noise, so they are run three times as often."""
 
 
 def rows(bench: Bench) -> list[tuple[str, str, Measure]]:
     """A title, the servers that take part, and the measure."""
     token = partial(measures.token, bench=bench)
     return [
-        ("agent turn, ms", f"{_MAIN} traced chat litellm", measures.turn),
+        ("agent turn, ms", f"{_MAIN} {_OTHERS}", measures.turn),
         ("agent turn, all new, ms", _MAIN, partial(measures.turn, fresh=True)),
-        ("token, µs", f"{_MAIN} relay traced chat litellm", token),
-        ("short, ms", f"{_MAIN} relay traced chat litellm", measures.short),
+        ("token, µs", f"{_MAIN} relay", token),
+        ("token, others, µs", _OTHERS, token),
+        ("short, ms", f"{_MAIN} relay", measures.short),
+        ("short, others, ms", _OTHERS, measures.short),
         ("short, unstreamed, ms", _MAIN, partial(measures.short, stream=False)),
         ("gap growth, ms", _MAIN, measures.gap_growth),
         ("first token added, ms", _MAIN, partial(measures.first_token, bench=bench)),
@@ -61,19 +68,24 @@ async def ratio(small: Measure, large: Measure, server: Server) -> float:
     return await large(server) / await small(server)
 
 
-def show(title: str, figures: Mapping[str, float]) -> None:
-    cells = [f"{figures[name]:.3g}" if name in figures else "" for name in SERVERS]
-    ratios = [
-        f"{ours}/{peer} {figures[ours] / figures[peer]:.2f}"
-        for ours, peer in [
-            ("default", "smg"),
-            ("tuned", "smg"),
-            ("unflushed", "smg"),
-            ("default", "relay"),
-        ]
-        if figures.keys() >= {ours, peer} and figures[peer] > 0
-    ]
+def show(title: str, runs: Mapping[str, Sequence[float]]) -> None:
+    """Each server's median, and the median and range of the ratios within a turn."""
+    cells = [f"{statistics.median(runs[name]):.3g}" if name in runs else "" for name in SERVERS]
+    ratios = []
+    for ours, peer in _COMPARED:
+        if runs.keys() >= {ours, peer} and min(runs[peer]) > 0:
+            each = sorted(a / b for a, b in zip(runs[ours], runs[peer], strict=True))
+            spread = f" ({each[0]:.2f} to {each[-1]:.2f})" * (len(each) > 1)
+            ratios.append(f"{ours}/{peer} {statistics.median(each):.2f}{spread}")
     print("|", " | ".join([title, *cells, ", ".join(ratios)]), "|", flush=True)
+
+
+async def in_turns(measure: Measure, servers: list[Server], runs: int) -> dict[str, list[float]]:
+    figures: dict[str, list[float]] = {server.name: [] for server in servers}
+    for _ in range(runs):
+        for server in servers:
+            figures[server.name].append(await measure(server))
+    return figures
 
 
 async def run(bench: Bench, options: argparse.Namespace) -> None:
@@ -84,22 +96,22 @@ async def run(bench: Bench, options: argparse.Namespace) -> None:
     async with bench.running_worker():
         async with AsyncExitStack() as stack:
             servers = [await stack.enter_async_context(bench.running(n)) for n in options.servers]
-            show("start, s", {server.name: server.start_seconds for server in servers})
+            show("start, s", {server.name: [server.start_seconds] for server in servers})
             await asyncio.sleep(0 if options.only else _SETTLE)
-            show("idle, MiB", {s.name: s.memory() for s in servers if s.name != "mcp"})
+            show("idle, MiB", {s.name: [s.memory()] for s in servers if s.name != "mcp"})
             for server in servers:
                 await measures.short(server, 100)
             for title, names, measure in rows(bench):
                 taking = [s for s in servers if s.name in names.split() and wanted(title)]
-                runs = [[await measure(server) for server in taking] for _ in range(options.runs)]
-                if medians := list(map(statistics.median, zip(*runs, strict=True))):
-                    show(title, dict(zip((s.name for s in taking), medians, strict=True)))
+                if taking:
+                    runs = options.runs * (3 if title in _CLOSE else 1)
+                    show(title, await in_turns(measure, taking, runs))
         # Memory is measured on new processes, which have no freed pages to reuse.
         names = [name for name in options.servers if name in _MAIN.split()]
         sizes = {}
         for name in names if wanted("open stream") else ():
             async with bench.running(name) as server:
-                sizes[name] = await measures.open_stream(server)
+                sizes[name] = [await measures.open_stream(server)]
         if sizes:
             show("open stream, KB", sizes)
         for name in sorted({"default", "tuned"} & {*names}) if wanted("soak") else ():

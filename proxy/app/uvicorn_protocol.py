@@ -70,7 +70,7 @@ class BoundedProtocol(HttpToolsProtocol):
             return
         self._head = None
         self._stop_clock()
-        cast(dict[str, object], self.scope)[HANG_UP] = self._hang_up
+        cast("dict[str, object]", self.scope)[HANG_UP] = self._hang_up
         super().on_headers_complete()
         if self.scope["method"] == "POST":
             self.cycle.transport = cast(asyncio.Transport, _Corked(self.cycle))

@@ -82,8 +82,9 @@ def ignored(request: Request, info: WorkerInfo) -> list[str]:
     """Warnings of what the request asks for and a token-level worker does not get."""
     warnings = [
         f"{name} was ignored: the {info.protocol} protocol cannot carry it"
-        for name in sorted(info.unsupported - {"stop"})
-        if getattr(request.sampling, name) not in (None, (), {}, _NEUTRAL.get(name))
+        for name in sorted(info.unsupported)
+        if name != "stop"
+        and getattr(request.sampling, name) not in (None, (), {}, _NEUTRAL.get(name))
     ]
     if request.extra:
         warnings.append(f"unknown fields were ignored: {', '.join(request.extra)}")
