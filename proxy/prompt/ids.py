@@ -22,7 +22,7 @@ class TokenIds(Sequence[int]):
 
     @classmethod
     def of(cls, ids: Sequence[int]) -> Self:
-        if isinstance(ids, cls):
+        if type(ids) is cls:
             return ids
         if len(ids) > _AT_ONCE:
             return cls.join(cls.of(ids[at : at + _AT_ONCE]) for at in range(0, len(ids), _AT_ONCE))

@@ -7,9 +7,10 @@ import signal
 import socket
 import subprocess
 import time
+import tomllib
 from collections.abc import Callable
 from contextlib import asynccontextmanager, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
@@ -49,9 +50,17 @@ class Engine:
     running: Callable[[], int] = field(repr=False)
     """Asks the engine itself how many requests it is working on."""
 
+    tables: dict = field(default_factory=dict)
+
+    def tuned(self):
+        """The same engine behind the settings of examples/tuned.toml."""
+        tuned = tomllib.loads((ROOT / "examples/tuned.toml").read_text())
+        model = self.model | {"connection": tuned["models"][0]["connection"]}
+        return replace(self, model=model, tables={"server": tuned["server"]})
+
     @asynccontextmanager
     async def client(self, **tables):
-        settings = {"models": [{"name": "demo"} | self.model]} | tables
+        settings = {"models": [{"name": "demo"} | self.model]} | self.tables | tables
         async with (
             running_proxy(settings) as url,
             AsyncOpenAI(

@@ -34,3 +34,9 @@ class TestConstraints(suite.Tags):
 
 class TestBasics(suite.Basics):
     pass
+
+
+class TestTuned(suite.Basics):
+    @pytest.fixture
+    def engine(self, engine):
+        return engine.tuned()

@@ -41,3 +41,9 @@ class TestBasics(suite.Basics):
     async def test_a_choice_and_a_regex(self, client):
         await suite.check_choice(client)
         await suite.check_regex(client)
+
+
+class TestTuned(suite.Basics):
+    @pytest.fixture
+    def engine(self, engine):
+        return engine.tuned()
