@@ -75,9 +75,7 @@ class Calls:
             wrapped = (yield from reader.take(pattern(form.block[0]))) or wrapped
             listed = (form.listed or form.envelope) and (yield from reader.take(pattern("[")))
             if form.section[0] or form.block[0]:
-                # A lead with a bar in it is a control token, which no ordinary XML has.
-                opened = bool(wrapped or form.lead)
-                sure = form.marked and bool(wrapped or {*form.lead} & {*"|｜"})
+                opened, sure = bool(wrapped or form.lead), form.marked and bool(wrapped)
             else:
                 opened, sure = bool(listed or form.envelope or form.marked), form.marked
             if opened and (head := (yield from self._head(form, sure))):

@@ -79,6 +79,8 @@ class ToolFormat(Format):
     """Square brackets go around the calls, inside the section."""
     marked: bool = True
     """False if nothing but a declared tool's name tells a call from ordinary text."""
+    wrapped: bool = False
+    """True for a spelling that counts only inside its section or block, since text may show it."""
     first_index: int = 0
     ids: IdRule = "openai"
     wrapper: Wrapper | None = None
@@ -126,7 +128,7 @@ class ToolFormat(Format):
         """The marker that `head` starts with, if any. It opens a call whose wrapping is missing."""
         alone = not (self.section[0] or self.block[0] or self.head.startswith(" "))
         is_marker = alone or self.head.startswith(("<", "[", "]"))
-        return literals(self.head)[0].strip() if is_marker else ""
+        return literals(self.head)[0].strip() if is_marker and not self.wrapped else ""
 
     @cached_property
     def separators(self) -> tuple[str, ...]:

@@ -120,16 +120,23 @@ class FormatScanner:
             yield from self._thought(reasoning, fresh)
         if reasoning and (reader.offset or opening.endswith(reasoning.closers)):
             after = "thought"
+        breaks = ""
+        """Those that went with a call, and that are due if the text goes on without its own."""
         while True:
             start = reader.offset
             more = yield from reader.skip_space()
+            space = reader.since(start)
             suspect = more and (plan.unled or plan.begins(more))
             if suspect and (owner := (yield from self._markup(after is not None or not start))):
+                if owner == "call" and self._answered and not after:
+                    breaks = "\n" * space.count("\n")
                 after = owner
                 continue
+            if breaks and more and "\n" not in space:
+                self._events.append(Span("call", "", (TextDelta(breaks),)))
+            breaks = ""
             if after and not (more and self._answered):
                 # Line breaks part the answer from the markup; its indentation is its own.
-                space = reader.since(start)
                 if more and space != " ":
                     reader.seek(start + space.rfind("\n") + 1)
                 self._span(after)

@@ -67,6 +67,8 @@ def read(pair, chunks, tools=(), opening="", cut=False, **options):
             match event:
                 case ThoughtDelta(text):
                     reading.thought += text
+                case TextDelta(text):
+                    reading.text += text
                 case CallStart():
                     assert started is None
                     started, arguments = event, ""

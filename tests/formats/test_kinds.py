@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from proxy.core.events import CallDelta, Span
 from proxy.core.items import Call, Turn
 from proxy.core.request import Tool
@@ -253,11 +255,9 @@ def test_a_value_whose_closing_tag_is_missing(pair):
 
 @each_tool(lambda tool: isinstance(tool.syntax, ParameterSyntax))
 def test_a_closing_tag_that_is_missing_before_text(pair):
-    tide, wind = (pair.tool.write([each]) for each in (TIDE, WIND))
-    wind = wind.replace(pair.tool.syntax.close, "")
-    for output, calls in ((wind + " So.", [WIND]), (wind + " So." + tide, [WIND, TIDE])):
-        reading = read_any_way(pair, output, TOOLS)
-        assert (reading.values, reading.text) == (values(*calls), "So.")
+    wind = pair.tool.write([WIND]).replace(pair.tool.syntax.close, "")
+    reading = read_any_way(pair, wind + " So.", TOOLS)
+    assert (reading.values, reading.text) == (values(WIND), "So.")
     assert not read_any_way(pair, wind + " So.", TOOLS, cut=True).calls[0][2]
     round_trip(pair, call("note", text=wind.partition("Ayr")[2] + " ends it.", days=1), WIND)
 
@@ -277,12 +277,37 @@ def test_a_value_that_quotes_a_declared_parameter(pair):
 
 
 @each_tool(lambda tool: isinstance(tool.syntax, ParameterSyntax))
-def test_a_closing_tag_that_is_missing_before_a_parameter_on_the_same_line(pair):
-    syntax, sent = pair.tool.syntax, call("f", port="Cork", quay="North")
-    required = [Tool("f", parameters=shut(port=STRING, quay=STRING))]
-    for each, tools in ((TIDE, TOOLS), (sent, required)):
-        output = pair.tool.write([each]).replace(syntax.close + syntax.after, "", 1)
-        assert read_any_way(pair, output, tools).values == values(each)
+def test_a_file_about_calls_is_not_cut_short(pair):
+    tool, syntax = pair.tool, pair.tool.syntax
+    schema = {"properties": {"text": STRING, "to": STRING, "n": INTEGER}, "required": ["to"]}
+    to, n = (syntax.write({key: "§"}).partition("§")[0].strip() for key in ("to", "n"))
+    end, begun = tool.frame("f")[1] + tool.closing, tool.write([WIND]).partition("Ayr")[0]
+    texts = [f"It ends:\n{end}\nand starts:\n{begun}..."]
+    if syntax.after == "\n":  # Elsewhere a tag in the middle of a line is where tags go.
+        texts += [f'OPEN = "{to}"\nEND = "{end}"\n', f"Use {n}3"]
+    for text in texts:
+        round_trip(pair, call("f", text=text, to="a"), tools=[Tool("f", parameters=schema), *TOOLS])
+
+
+@each_tool(lambda tool: isinstance(tool.syntax, ParameterSyntax))
+def test_a_declared_key_keeps_its_quotes(pair):
+    round_trip(pair, call("f", **{"'k'": "v"}))
+
+
+@each_tool(lambda tool: not tool.wrapper and tool.marked)
+@pytest.mark.parametrize(("after", "text"), [("", "A.\n\nB."), ("\n", "A.\nB.")])
+def test_texts_around_a_call_are_not_fused(pair, after, text):
+    assert read_any_way(pair, f"A.\n\n{pair.tool.write([WIND])}{after}B.", TOOLS).text == text
+
+
+@each_tool(lambda tool: tool.name in ("qwen", "llama", "qwen_xml", "seed_oss"))
+def test_text_that_shows_another_familys_call_stays_text(pair):
+    texts = ['<function name="get_wind"><parameter name="port">Ayr</parameter></function>']
+    if not isinstance(pair.tool.syntax, ParameterSyntax):
+        texts.append("<function=get_wind>\n<parameter=port>\nAyr\n</parameter>\n</function>")
+    for text in texts:
+        reading = read_any_way(pair, f"So:\n```\n{text}\n```", TOOLS)
+        assert (reading.calls, reading.text) == ([], f"So:\n```\n{text}\n```")
 
 
 @each_tool()

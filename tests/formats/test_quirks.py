@@ -134,7 +134,10 @@ def test_a_harmony_header_that_is_cut_off_is_no_content(output):
     assert read_any_way(formats("harmony", "harmony"), output, TOOLS, cut=True).text == ""
 
 
-@pytest.mark.parametrize("header", ["final", "final?", "commentary to=assistant<|channel|>final"])
+@pytest.mark.parametrize(
+    "header",
+    ["final", "final?", "final <|constrain|>analysis", "commentary to=assistant<|channel|>final"],
+)
 def test_a_harmony_answer_flows_from_its_header_on(header):
     scanner = formats("harmony", "harmony").scanner("", TOOLS)
     assert scanner.feed(f'<|channel|>{header}<|message|>{{"analysis')[-1] == TextDelta('{"analysis')

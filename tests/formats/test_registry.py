@@ -82,6 +82,16 @@ def test_a_declared_family_reads_what_it_writes(table):
     assert (reading.text, reading.values) == ("Well. ", values(*CALLS))
 
 
+@pytest.mark.parametrize("parameter", [["{key}=", ";"], ["{key}: ", "\n;"], ["{key}=<<", ">>\n"]])
+@pytest.mark.parametrize("text", ["hello world", "x=1 y: 2", " indented"])
+def test_a_declared_parameter_may_start_with_its_key(parameter, text):
+    table = {"syntax": "parameters", "block": ["<c>", "</c>"], "head": "{name}\n"}
+    settings = FormatsSettings(tools={"own": table | {"parameter": parameter}})
+    pair = Formats(Registry(settings).tool("own"))
+    sent = call("f", a=text, b=3)
+    assert read_any_way(pair, pair.tool.write([sent]), tools_for(sent)).values == values(sent)
+
+
 @pytest.mark.parametrize(
     ("table", "message"),
     [

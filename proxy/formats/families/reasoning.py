@@ -168,7 +168,7 @@ _OWN_MARKERS = (
         used_by="gpt-oss",
         open="<|channel|>analysis<|message|>",
         close="<|end|>",
-        garbled=("<|channel|>{noise}analysis{noise}<|message|>",),
+        garbled=("<|channel|>analysis{noise}<|message|>",),
         wrapper=HARMONY,
         tools=("harmony",),
     ),

@@ -38,7 +38,6 @@ _OBJECTS = (
             marked=False,
         ),
         {"section": ("<|python_tag|>", ""), "marked": True},
-        {"head": "<function={name}>", "tail": "</function>", "envelope": None, "marked": True},
     ),
     also(
         ToolFormat(
@@ -54,7 +53,13 @@ _OBJECTS = (
             separator="\n",
         ),
         {"head": "```json\n", "tail": "\n```"},
-        {"head": QWEN_XML.head, "tail": QWEN_XML.tail, "envelope": None, "syntax": QWEN_XML.syntax},
+        {
+            "head": QWEN_XML.head,
+            "tail": QWEN_XML.tail,
+            "envelope": None,
+            "syntax": QWEN_XML.syntax,
+            "wrapped": True,
+        },
     ),
     ToolFormat(
         name="longcat",

@@ -32,14 +32,13 @@ def _drifting(form: ToolFormat) -> ToolFormat:
     """Models slip into real XML's attributes, or drop the bracket after the name."""
     assert isinstance(form.syntax, ParameterSyntax)
     named = replace(form.syntax, open=form.syntax.open.replace("={key}", " name={key}"))
-    return also(
-        form,
+    slips = (
         {"head": '<function="{name}">'},
         {"head": "<function={name}"},
         {"syntax": named},
         {"head": '<function name="{name}">', "syntax": named},
-        _AS_JSON,
     )
+    return also(form, *({"wrapped": True, **slip} for slip in slips), _AS_JSON)
 
 
 _FUNCTIONS = (

@@ -1,7 +1,8 @@
 """Arguments as one pair of tags for each parameter. It looks like XML, but nothing is escaped.
 
 So a value may hold any markup, even a whole call. A closing tag ends the value only if what follows
-fits, and no later closing tag would be left over. A tag counts as forgotten only on good evidence.
+fits, and no later closing tag would be left over. A tag counts as forgotten only on good evidence,
+since a value that is cut short passes for a whole one.
 """
 
 import re
@@ -25,7 +26,8 @@ _SHORT = 1024
 @dataclass(frozen=True)
 class ParameterSyntax:
     open: str
-    """With `{key}`, and `{type}` if each value carries one. A last newline is framing."""
+    """With `{key}`, and `{type}` if each value carries one. A last newline or space is
+    framing."""
     close: str
     """A first newline is framing."""
     after: str = ""
@@ -109,7 +111,8 @@ class _Parameters:
         key = written.strip()
         if self._syntax.escapes_keys:
             return key.replace("&quot;", '"').replace("&amp;", "&")
-        return key[1:-1] if len(key) > 2 and key[0] + key[-1] in ('""', "''") else key
+        quoted = len(key) > 2 and key[0] + key[-1] in ('""', "''") and key not in self._missing
+        return key[1:-1] if quoted else key
 
     def _value(self, write: Sink, key: str, attribute: str | None) -> Step[bool]:
         """Write a value and take its closing tag. False if the output ended first."""
@@ -118,6 +121,8 @@ class _Parameters:
         kinds = member.kinds()
         if syntax.types:
             kinds = frozenset({"string"}) if attribute == syntax.types[0] else KINDS - {"string"}
+        if syntax.open.endswith(" ") and (yield from reader.peek()) == " ":
+            reader.step()
         breaks = ["{newline}", ""]
         if syntax.open.endswith("\n") and not (yield from reader.take(exact("{newline}"))):
             # A carriage return is framing only where the value opened with one too.
@@ -141,8 +146,10 @@ class _Parameters:
             return bool((yield from reader.take(end)))
         line = "{newline}" if syntax.after == "\n" else ""
         closing = "".join(bounds.closers)
-        framed = [line + x for x in (syntax.open, closing, *bounds.endings) if x and x != "{end}"]
-        stop = exact(*self._closes, syntax.open, *framed, *bounds.markers)
+        # An opener with no marker before its key would be found in any text.
+        opener = "" if syntax.open.lstrip().startswith("{key}") else syntax.open
+        framed = [line + x for x in (opener, closing, *bounds.endings) if x and x != "{end}"]
+        stop = exact(*self._closes, opener, *framed, *bounds.markers)
         quoted = 0  # Opening tags inside the value that are not closed yet.
         plain = True  # A value that is about calls does not end at tags that it quotes.
         while (yield from reader.until(stop, sink, torn=True)):
@@ -155,9 +162,9 @@ class _Parameters:
                     quoted = 0
                 else:
                     return True
-            elif found := (yield from reader.take(pattern(syntax.open))):
+            elif found := (yield from reader.take(pattern(opener))):
                 placed = not line or found[0].startswith("\n")
-                if plain and not quoted and (yield from self._may_open(found, placed)):
+                if placed and plain and not quoted and (yield from self._may_open(found)):
                     reader.seek(start)
                     if not (yield from self._to_spare_closer(quoted=1)):
                         return True  # The model forgot the closing tag.
@@ -175,19 +182,19 @@ class _Parameters:
             sink(reader.since(start))
         return False
 
-    def _may_open(self, tag: re.Match[str], placed: bool) -> Step[bool]:
-        """Whether a tag in a value could open the next one. If `placed`, it is where tags go."""
+    def _may_open(self, tag: re.Match[str]) -> Step[bool]:
+        """Whether a tag in a value could open the next one."""
         if (key := self._key(tag["key"])) not in self._missing:
             return False
         opener, closer = literals(self._syntax.open)[0], self._syntax.close.strip()
         last = next(iter(self._bounds.closers), opener).strip()
         rest = yield from self._reader.ahead(last, _SHORT)
-        if tag[0].strip() in rest or not (placed or rest.endswith(last)):
-            return False  # The real parameter comes later, or may.
+        if tag[0].strip() in rest:
+            return False  # The real parameter comes later.
         end = min((rest.index(x) for x in (closer, opener, last) if x and x in rest), default=None)
         kinds = self._shape.member(key).kinds()
         if end is None or not kinds or "string" in kinds:
-            return placed or key in self._shape.required()
+            return True
         literal = typed(rest[:end], kinds)
         return literal is not None and kind_of(load(literal)) in kinds
 
@@ -197,10 +204,7 @@ class _Parameters:
         start = reader.offset
         if start < reader.explored or not (yield from reader.take(pattern(closing))):
             return False
-        more = yield from reader.until(exact(*closes, self._bounds.again), ignore)
-        closed = more and (yield from reader.look(exact(*closes)))
-        if more and not closed and (yield from self._to_spare_closer(quoted=1)):
-            return False  # All up to that tag is part of the value.
+        closed = yield from reader.until(exact(*closes), ignore)
         reader.explored = max(reader.explored, reader.offset)
         reader.seek(start)
         return not (closed or reader.cut)
@@ -212,7 +216,7 @@ class _Parameters:
         usual = not quoted and (yield from reader.look(pattern(*opens, *self._bounds.endings)))
         if usual or start < reader.explored:
             return False
-        while (yield from reader.until(exact(*opens, *self._closes), ignore)):
+        while (yield from reader.until(exact(self._syntax.open, *self._closes), ignore)):
             at = reader.offset
             if not (yield from reader.take(exact(*self._closes))):
                 if not quoted:
@@ -230,7 +234,10 @@ class _Parameters:
 
     def _fits(self) -> Step[bool]:
         reader, bounds = self._reader, self._bounds
-        follower, start = pattern(*self._syntax.opens, *bounds.closers, bounds.again), reader.offset
+        usual, *untagged = self._syntax.opens
+        follower, start = pattern(usual, *bounds.closers, bounds.again), reader.offset
         fits = bool((yield from reader.look(follower))) or reader.ends_in(follower)
         reader.seek(start)
+        if not fits and untagged and (found := (yield from reader.look(pattern(*untagged)))):
+            return self._key(found["key"]) in self._missing
         return fits
