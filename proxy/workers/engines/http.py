@@ -30,6 +30,8 @@ _LINE_END = re.compile(rb"\r\n?")
 # uvicorn, which most engines run on, closes an idle connection after 5 s.
 _KEEP_ALIVE = 4
 _LINGER = 0.05
+_FLOOD = 32 * 1024
+"""A stream that gathers this many bytes rests no more: a full buffer would hold its worker back."""
 
 
 class HttpTransport:
@@ -121,14 +123,14 @@ class HttpTransport:
 class Events:
     """The `data` of each server-sent event in one response."""
 
-    __slots__ = ("_after_cr", "_partial", "_ready", "_response", "_transport")
+    __slots__ = ("_after_cr", "_flooded", "_partial", "_ready", "_response", "_transport")
 
     def __init__(self, transport: HttpTransport, response: aiohttp.ClientResponse) -> None:
         self._transport = transport
         self._response = response
         self._ready: deque[bytes] = deque()
         self._partial = bytearray()
-        self._after_cr = False
+        self._after_cr = self._flooded = False
 
     @property
     def waiting(self) -> bool:
@@ -143,6 +145,7 @@ class Events:
             except _faults() as error:
                 raise WorkerFailed(f"The worker's stream broke: {_cause(error)}") from None
             if data:
+                self._flooded = self._flooded or len(data) > _FLOOD
                 self._split(data)
             elif self._partial:
                 # The last event may lack its blank line, or be a plain JSON error under a 200.
@@ -160,6 +163,8 @@ class Events:
         return event
 
     async def rest(self, seconds: float) -> None:
+        if self._flooded:
+            return
         with suppress(*_faults()):  # The next read meets a fault again.
             async with asyncio.timeout(seconds):
                 await self._response.content.wait_eof()

@@ -104,6 +104,20 @@ async def test_output_that_gathers_during_a_rest_arrives_whole(worker, adapter, 
     assert [each.id for each in output.logprobs] == (output.ids if logprobs else [])
 
 
+async def test_an_http_stream_that_floods_rests_no_more(folder, reach):
+    """aiohttp stops reading once its buffer is full, so each rest would throttle the worker."""
+    reply = Reply("x" * 1001, hold_at=1000)
+    async with http_servers.VllmHttp(folder, reply) as worker:
+        adapter = await reach(worker.url, protocol="vllm")
+        chunks, output = await adapter.generate(job(max_tokens=2000)), Output()
+        await reply.held.wait()
+        while output.count < 1000:
+            output.add(await chunks.read())
+        await chunks.rest(3600)
+        chunks.cancel()
+    assert output.finish is None
+
+
 async def test_the_length_limit_ends_the_output(worker, adapter):
     worker.queue("abcdefgh")
     output = await run(adapter, job(max_tokens=3))
