@@ -35,7 +35,8 @@ def caller_context(headers: Mapping[str, str]) -> context.Context:
 def trace_headers() -> dict[str, str]:
     """The current trace context, for a worker."""
     headers: dict[str, str] = {}
-    _propagator.inject(headers)
+    if current := context.get_current():
+        _propagator.inject(headers, current)
     return headers
 
 

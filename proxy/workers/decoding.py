@@ -51,7 +51,7 @@ class Decoder:
         self._started = False
         self._end: FinishReason | None = None
 
-        stops = [stop for stop in job.sampling.stop if stop]
+        stops = [*filter(None, job.sampling.stop)]
         self._stops = Stops(stops, job.sampling.min_tokens or 0) if stops else None
         self._is_plain: Callable[[str], bool] | None = None
         if not stops:  # A stop string is traced to its token. A plugin's scanner cannot tell.
@@ -71,11 +71,13 @@ class Decoder:
             over = self._take_text(chunk, events)
         if len(events) > 1:
             events = _merged(events)
-        if not (over or chunk.finish):
-            return events + self._logprobs(chunk.logprobs) if chunk.logprobs else events
-        self._drain(chunk, events)
-        logprobs = chunk.logprobs[: max(self._count - before, 0)] if over else chunk.logprobs
-        return [*events, *self._logprobs(logprobs), self._finish(chunk)]
+        if last := over or chunk.finish:
+            self._drain(chunk, events)
+        if logprobs := chunk.logprobs:
+            events += self._logprobs(logprobs[: max(self._count - before, 0)] if over else logprobs)
+        if last:
+            events.append(self._finish(chunk))
+        return events
 
     def _take_ids(self, chunk: Chunk, events: list[Event]) -> bool:
         """True if the proxy must end the round, because the worker would go on."""

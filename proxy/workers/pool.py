@@ -145,7 +145,7 @@ class Pool:
                 return lease
 
     def _candidates(self, request: Request, tried: list[Worker]) -> list[Worker]:
-        workers = [worker for worker in self._fit if worker not in tried]
+        workers = [worker for worker in self._fit if worker not in tried] if tried else self._fit
         if request.grammar is None:
             return workers
         return [w for w in workers if request.grammar.kind in w.info.grammars] or workers

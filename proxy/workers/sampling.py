@@ -1,6 +1,6 @@
 """From the sampling that a request asks for to the sampling that a worker is sent."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from proxy.config.models import ModelSettings
@@ -69,13 +69,14 @@ def reply_length(sampling: Sampling, prompt: int, context: int | None, param: st
     return length
 
 
-def check_ids(ids: Iterable[int], vocabulary: int, param: str) -> None:
-    for token in ids:
-        if not 0 <= token < vocabulary:
-            raise InvalidRequest(
-                f"Token id {token} is outside the model's vocabulary, 0 to {vocabulary - 1}.",
-                param=param,
-            )
+def check_ids(sampling: Sampling, vocabulary: int) -> None:
+    for param in "logit_bias", "stop_token_ids":
+        for token in getattr(sampling, param) or ():
+            if not 0 <= token < vocabulary:
+                raise InvalidRequest(
+                    f"Token id {token} is outside the model's vocabulary, 0 to {vocabulary - 1}.",
+                    param=param,
+                )
 
 
 def ignored(request: Request, info: WorkerInfo) -> list[str]:

@@ -1,6 +1,7 @@
 """The last stage for token-level workers: a prompt's ids go out, and events come back."""
 
 import random
+from functools import partial
 
 from proxy.config.models import ModelSettings
 from proxy.core.errors import InvalidRequest
@@ -34,9 +35,8 @@ class TokenStage:
         prompt = request.prompt
         if prompt is None or not prompt.ids:
             raise InvalidRequest("The prompt is empty.", param=_prompt_param(request))
-        sampling.check_ids(request.sampling.logit_bias or (), self._vocabulary, "logit_bias")
-        sampling.check_ids(request.sampling.stop_token_ids, self._vocabulary, "stop_token_ids")
-        lease = await self._pool.lease(request, lambda worker: self._send(request, prompt, worker))
+        sampling.check_ids(request.sampling, self._vocabulary)
+        lease = await self._pool.lease(request, partial(self._send, request, prompt))
         stream = follow(Stream(lease), lease)
         stream.warnings += sampling.ignored(request, lease.worker.info)
         return stream

@@ -327,15 +327,11 @@ class _Connection(asyncio.Protocol):
         self._calls[call.id] = self._sending[call.id] = call
         self._next_id += 2
         self.retired = self._next_id > _LARGEST
-        return [
-            _frame(
-                _CONTINUATION if at else _HEADERS,
-                _END_HEADERS if at + _FRAME_SIZE >= len(block) else 0,
-                call.id,
-                block[at : at + _FRAME_SIZE],
-            )
-            for at in range(0, len(block), _FRAME_SIZE)
-        ]
+        frames, kind = [], _HEADERS
+        while len(block) > _FRAME_SIZE:
+            frames.append(_frame(kind, 0, call.id, block[:_FRAME_SIZE]))
+            block, kind = block[_FRAME_SIZE:], _CONTINUATION
+        return [*frames, _frame(kind, _END_HEADERS, call.id, block)]
 
     def data_received(self, data: bytes) -> None:
         if self._rest:
