@@ -60,12 +60,14 @@ class Connection:
         self._loop = asyncio.get_running_loop()
         self._now = self._loop.time
         self._sending = False
-        self._last_write = self._now()
+        self._quiet_from = self._now()
+        """No write has begun since. A write clears it, and the next check sets it again."""
+        self._interval = server.flush_interval
         self._pending = b""
         self._flush_at = 0.0
         self._flusher: asyncio.Task[None] | None = None
         self._unread = True
-        self._read_by = self._last_write + limits.receive_timeout
+        self._read_by = self._quiet_from + limits.receive_timeout
         self._work: asyncio.Task[Any] | None = None
         self._interruption: ProxyError | None = None
         self.streamed = False
@@ -139,7 +141,8 @@ class Connection:
         """Drop a reader that has stalled, and break a long silence."""
         if self._work is None:
             return
-        silence = self._now() - self._last_write
+        self._quiet_from = self._quiet_from or self._now()
+        silence = self._now() - self._quiet_from
         if self._sending:
             if silence > self._limits.send_timeout:
                 self.interrupt(ClientGone("The client stopped reading."))
@@ -183,8 +186,9 @@ class Connection:
         self._sending = True
         try:
             while self._pending or not more:
-                self._last_write = self._now()
-                self._flush_at = self._last_write + self._server.flush_interval
+                self._quiet_from = 0.0
+                if self._interval:
+                    self._flush_at = self._now() + self._interval
                 if not self.committed:
                     self.committed = True
                     await self._start(200, _STREAM_HEADERS)

@@ -35,7 +35,7 @@ class Responder:
         self._settings = settings
         self._guard = Guard(settings.server)
         shortest = min(settings.server.keep_alive_interval, settings.limits.send_timeout)
-        self._open = Patrol[Connection](shortest / 4)
+        self._open = Patrol[Connection](shortest / 8)
         self._closed = False
         self.draining = False
 

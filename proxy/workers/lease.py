@@ -48,8 +48,6 @@ class Lease(Generic[Piece]):
 
     def __init__(self, worker: Worker, settings: PoolSettings) -> None:
         self.worker = worker
-        self.heard = 0.0
-        """When output last came. Zero until the first."""
         self.on_end: Callable[[ProxyError | None], None] | None = None
         """Told once that the round is over, and of the error if it broke."""
         self._settings = settings
@@ -57,8 +55,10 @@ class Lease(Generic[Piece]):
         self._attempt: Attempt[Piece] | None = None
         self._first: list[Event] | None = None
         self._reader: asyncio.Task[Any] | None = None
-        """The task that is waiting for the worker, which must answer by `_due`."""
-        self._due = 0.0
+        """The task that is waiting for the worker."""
+        self._waited_from = 0.0
+        """When a check first found it waiting. A clock for each token would cost more."""
+        self._answered = False
         self._interruption: ProxyError | None = None
         self._ended = False
 
@@ -66,31 +66,30 @@ class Lease(Generic[Piece]):
         """Send the round and wait for its first output. If this raises, the worker is free."""
         self.worker.take(self)
         self._reader = asyncio.current_task(self._loop)
-        self._due = monotonic() + self._settings.first_token_timeout
         try:
             self._attempt = attempt = await send(self.worker)
             events: list[Event] = []
-            while not self.heard:
+            while not self._answered:
                 piece = await attempt.source.read()
                 events += attempt.decode(piece)
                 if attempt.has_output(piece):
-                    self._first, self._reader, self.heard = events, None, monotonic()
+                    self._first, self._reader = events, None
+                    self._answered = self.worker.heard = True
         except BaseException as error:
             self._break(error)
             raise
 
     def check(self) -> None:
-        if self._reader is None or monotonic() < self._due:
+        if self._reader is None:
             return
-        settings = self._settings
-        if self.heard:
-            late = f"was silent for {settings.silence_timeout:g} s (silence_timeout)"
-        else:
-            late = f"gave no output in {settings.first_token_timeout:g} s (first_token_timeout)"
-        self._interrupt(WorkerTimeout(f"The worker {late}."))
+        self._waited_from = self._waited_from or monotonic()
+        key = "silence_timeout" if self._answered else "first_token_timeout"
+        if monotonic() - self._waited_from >= (limit := getattr(self._settings, key)):
+            fault = "was silent for" if self._answered else "gave no output in"
+            self._interrupt(WorkerTimeout(f"The worker {fault} {limit:g} s ({key})."))
 
     def abandon(self) -> None:
-        if not self.heard:
+        if not self._answered:
             self._interrupt(Unavailable("The worker went down before it answered."))
 
     def caught_up(self) -> bool:
@@ -113,10 +112,10 @@ class Lease(Generic[Piece]):
                 self._first = None
             else:
                 self._reader = asyncio.current_task(self._loop)
-                self._due = monotonic() + self._settings.silence_timeout
+                self._waited_from = 0.0
                 piece = await attempt.source.read()
                 self._reader = None
-                self.heard = monotonic()
+                self.worker.heard = True
                 events = attempt.decode(piece)
         except BaseException as error:
             self._break(error)

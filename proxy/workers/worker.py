@@ -31,9 +31,6 @@ _LAST_RECHECK = 1.0
 class Work(Checked, Protocol):
     """A round, as its worker sees it."""
 
-    heard: float
-    """When it last had output, by `time.monotonic`; 0 before the first."""
-
     def abandon(self) -> None:
         """Stop waiting for a first output, so that another worker can be tried."""
 
@@ -56,7 +53,9 @@ class Worker:
         self.error: str | None = "not checked yet"
         self.checked = False
         shortest = min(settings.pool.first_token_timeout, settings.pool.silence_timeout)
-        self.work = Patrol[Work](min(shortest / 10, 1))
+        self.work = Patrol[Work](min(shortest / 20, 0.5))
+        self.heard = False
+        """A round has had output since the last health check began."""
         self.failures = 0
         """Rounds that failed since the last one that finished."""
         self.turn = 0
@@ -139,7 +138,7 @@ class Worker:
 
     async def _check(self) -> str | None:
         """Why the worker is unfit, if it is."""
-        began, limit = time.monotonic(), self._settings.pool.health_timeout
+        self.heard, limit = False, self._settings.pool.health_timeout
         try:
             async with asyncio.timeout(limit):
                 if self.error is None:
@@ -148,7 +147,7 @@ class Worker:
                     await self._meet()
         except TimeoutError:
             # Some engines queue the check behind their work. Output proves them alive.
-            if self.error is None and any(work.heard > began for work in self.work):
+            if self.error is None and self.heard:
                 return None
             return f"no answer to a health check in {limit:g} s (health_timeout)"
         except (ProxyError, ConfigError) as error:
