@@ -146,7 +146,10 @@ def answer(stream, *middle):
 async def framing(reader, respond):
     """A server that answers each frame with those that `respond` gives, a byte at a time."""
 
+    sinks = []
+
     async def serve(source, sink):
+        sinks.append(sink)
         sink.write(frame.SettingsFrame().serialize())
         try:
             await source.readexactly(24)
@@ -166,7 +169,11 @@ async def framing(reader, respond):
         await asyncio.start_server(serve, "127.0.0.1", 0) as server,
         transport_to(server.sockets[0].getsockname()[1], reader) as call,
     ):
-        yield call
+        try:
+            yield call
+        finally:
+            for sink in sinks:  # From Python 3.12 on, a server waits for its connections to close.
+                sink.close()
 
 
 def ends_request(got):
