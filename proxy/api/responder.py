@@ -6,7 +6,7 @@ event, never a normal finish. The worker is freed before the last bytes are writ
 
 import asyncio
 import secrets
-from collections.abc import Awaitable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import structlog
@@ -158,8 +158,8 @@ class Endpoint:
     responder: Responder
     operation: Operation
 
-    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        return self.responder.respond(self.operation, scope, receive, send)
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.responder.respond(self.operation, scope, receive, send)
 
 
 def _untrace(error: BaseException | None) -> None:

@@ -184,7 +184,7 @@ class Calls:
             return Head(name, arguments)
         if (yield from reader.look(pattern("}"))):
             # Unmarked, a lone name is more likely a mention than a call that lacks its arguments.
-            mention = not sure and self._shape(name).required()
+            mention = not sure and self._shape(name).requires_keys()
             return None if mention or extra else Head(name, "{}")
         return Head(name, "") if reader.ends_in(pattern(_MEMBER)) else None
 

@@ -76,8 +76,8 @@ class Shape:
     def keys(self) -> set[str]:
         return {key for node in self._nodes for key in _table(node.get("properties"))}
 
-    def required(self) -> list[object]:
-        return [key for node in self._nodes for key in _listed(node.get("required") or [])]
+    def requires_keys(self) -> bool:
+        return any(node.get("required") for node in self._nodes)
 
     def surely_takes(self, literal: str) -> bool:
         """Whether JSON of one of the `kinds` is valid here, whatever else the call holds."""
