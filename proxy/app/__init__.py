@@ -1,1 +1,1 @@
-"""The one place that wires the layers together, and the server around them."""
+"""What stands behind the APIs: the gateway, its models, their chains, and plugin loading."""

@@ -13,6 +13,7 @@ from typing import get_args
 
 import structlog
 
+from proxy.app.chain import chain
 from proxy.app.wiring import Shared, Wiring, replay
 from proxy.config.models import UNNAMED, ModelSettings
 from proxy.core.errors import ConfigError, ProxyError, Unavailable
@@ -21,7 +22,6 @@ from proxy.core.request import GrammarKind, Request
 from proxy.core.stream import Next, Stream
 from proxy.formats import Formats, Registry
 from proxy.grammar.validation import first_fit
-from proxy.middleware.chain import chain
 from proxy.prompt import Model, load_model
 from proxy.workers import ChatStage, Pool, TokenStage
 from proxy.workers.adapter import WorkerInfo

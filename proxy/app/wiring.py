@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
+from proxy.app.chain import Link
 from proxy.app.plugins import Plugin
 from proxy.config.models import ModelSettings
 from proxy.config.settings import Settings
@@ -10,7 +11,6 @@ from proxy.core.events import Event
 from proxy.core.stream import Middleware, Stream
 from proxy.formats import Formats
 from proxy.middleware import plumbing
-from proxy.middleware.chain import Link
 from proxy.middleware.constraints import Constraints
 from proxy.middleware.reasoning import split_reasoning
 from proxy.middleware.tool_calls import extract_tool_calls

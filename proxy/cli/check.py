@@ -3,14 +3,14 @@
 import asyncio
 from collections.abc import AsyncIterator
 
-from proxy.api.guard import Guard
 from proxy.app.gateway import Gateway
 from proxy.app.served import ServedModel
-from proxy.app.server import check_tls
 from proxy.cli.explain import describe_formats
 from proxy.config.settings import Settings
 from proxy.core.errors import ConfigError, ProxyError
 from proxy.mcp import Hub
+from proxy.server.guard import Guard
+from proxy.server.serving import check_tls
 from proxy.store import Store
 
 _Finding = tuple[str, str, str | None]

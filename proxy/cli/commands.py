@@ -44,8 +44,8 @@ def run(options: Namespace, argv: Sequence[str]) -> int:
 
 
 def _serve(settings: Settings, argv: Sequence[str]) -> int:
-    from proxy.app import supervisor
-    from proxy.app.sockets import bind
+    from proxy.server import supervisor
+    from proxy.server.sockets import bind
     from proxy.telemetry.export import exporting
 
     inherited = supervisor.inherited_socket()
@@ -58,7 +58,7 @@ def _serve(settings: Settings, argv: Sequence[str]) -> int:
             inherited or bind(settings) as sock,
             exporting(settings.telemetry, metrics=not inherited),
         ):
-            from proxy.app.process import serve
+            from proxy.server.process import serve
 
             uvloop.run(serve(settings, sock, supervised=bool(inherited)))
     except ConfigError as error:

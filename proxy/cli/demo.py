@@ -17,13 +17,13 @@ from tempfile import TemporaryDirectory
 import aiohttp
 from huggingface_hub.constants import HF_HUB_CACHE
 
-from proxy.app.server import serving
-from proxy.app.sockets import bind, url
 from proxy.config.load import validate
 from proxy.config.settings import Settings
 from proxy.core.errors import ConfigError
 from proxy.core.request import Json
 from proxy.local import DEFAULT_MODEL, require_extra
+from proxy.server.serving import serving
+from proxy.server.sockets import bind, url
 from proxy.telemetry import logs
 
 QUESTION = "What time is it in Tokyo?"

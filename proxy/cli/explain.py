@@ -9,8 +9,8 @@ from pathlib import Path
 
 from proxy.api import body
 from proxy.api.operation import Exchange, Incoming
+from proxy.app.chain import Link, chain
 from proxy.app.gateway import Gateway
-from proxy.app.routes import operations
 from proxy.app.wiring import replay
 from proxy.config.settings import Settings
 from proxy.config.text import read_text
@@ -21,8 +21,8 @@ from proxy.core.request import Caller, Json, Request
 from proxy.core.stream import Stream
 from proxy.formats import Formats
 from proxy.grammar.validation import violation
-from proxy.middleware.chain import Link, chain
 from proxy.prompt import Model
+from proxy.server.routes import operations
 
 _ROUTES = {"chat": "/v1/chat/completions"}
 

@@ -1,1 +1,1 @@
-"""The stages of the chain. Configuration decides which are in it; none asks if it is enabled."""
+"""The five built-in middleware. They use only the contract that a plugin has."""

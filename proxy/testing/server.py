@@ -14,9 +14,9 @@ async def running_proxy(settings: dict[str, Any], *, wait: bool = True) -> Async
 
     With `wait`, every model is ready by then. The store is temporary unless `settings` has one.
     """
-    from proxy.app.server import serving
-    from proxy.app.sockets import bind, url
     from proxy.config.load import validate
+    from proxy.server.serving import serving
+    from proxy.server.sockets import bind, url
 
     with TemporaryDirectory() as folder:
         values = {"store": {"path": str(Path(folder, "store.db"))}} | settings

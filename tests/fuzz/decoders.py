@@ -7,14 +7,14 @@ from tempfile import TemporaryDirectory
 
 from proxy.api import body
 from proxy.api.operation import Incoming, encode
+from proxy.app.chain import chain
 from proxy.app.gateway import Gateway
-from proxy.app.routes import operations
 from proxy.app.wiring import replay
 from proxy.config.load import validate
 from proxy.core.errors import ProxyError
 from proxy.core.events import Finish, TextDelta, Usage
 from proxy.core.request import Caller
-from proxy.middleware.chain import chain
+from proxy.server.routes import operations
 from proxy.testing import write_model
 from tests.fuzz.seeds import SEEDS, SPARE
 

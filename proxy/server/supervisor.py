@@ -18,9 +18,9 @@ from tempfile import TemporaryDirectory
 import structlog
 from prometheus_client.multiprocess import mark_process_dead
 
-from proxy.app.sockets import bind
 from proxy.config.settings import Settings
 from proxy.core.errors import ConfigError
+from proxy.server.sockets import bind
 from proxy.telemetry.export import exporting
 
 log = structlog.get_logger(__name__)

@@ -8,9 +8,9 @@ import openai
 import pytest
 
 from proxy.app.gateway import Gateway
-from proxy.app.sockets import bind, listen
 from proxy.config.load import validate
 from proxy.core.errors import ConfigError
+from proxy.server.sockets import bind, listen
 from proxy.testing import Reply, ScriptedWorker, running_proxy
 from tests.harness import ASK, clients, eventually, model_table, server, stack
 from tests.redis_server import redis_server  # noqa: F401

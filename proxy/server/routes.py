@@ -10,10 +10,10 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from proxy.api import chat, completions, messages, models, responses
-from proxy.api.fallback import fallback
 from proxy.api.operation import Operation
-from proxy.api.responder import Endpoint, Responder
 from proxy.app.gateway import Gateway
+from proxy.server.fallback import fallback
+from proxy.server.responder import Endpoint, Responder
 from proxy.telemetry import metrics
 
 

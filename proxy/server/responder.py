@@ -14,16 +14,16 @@ from starlette.datastructures import QueryParams
 from starlette.types import Receive, Scope, Send
 
 from proxy.api import body
-from proxy.api.connection import HANG_UP, ClientGone, Connection
-from proxy.api.guard import Guard
 from proxy.api.operation import Exchange, Incoming, Operation, Service, encode
+from proxy.app.fan_out import fan_out
 from proxy.config.settings import Settings
 from proxy.core.errors import ProxyError, Unavailable
 from proxy.core.events import Choice, Event, Finish, McpCall, Started
 from proxy.core.patrol import Patrol
 from proxy.core.request import Caller
 from proxy.core.stream import rest
-from proxy.middleware.fan_out import fan_out
+from proxy.server.connection import HANG_UP, ClientGone, Connection
+from proxy.server.guard import Guard
 from proxy.telemetry.visits import Visit
 
 log = structlog.get_logger(__name__)

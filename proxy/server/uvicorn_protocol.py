@@ -10,7 +10,7 @@ from typing import cast
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-from proxy.api.connection import HANG_UP
+from proxy.server.connection import HANG_UP
 
 
 class BoundedProtocol(HttpToolsProtocol):

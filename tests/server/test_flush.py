@@ -1,7 +1,7 @@
 import asyncio
 
-from proxy.api.connection import Connection
 from proxy.config.server import Limits, ServerSettings
+from proxy.server.connection import Connection
 
 
 async def test_a_write_that_waits_for_the_reader_is_not_lost_at_the_end():

@@ -10,9 +10,9 @@ from contextlib import suppress
 
 import structlog
 
-from proxy.app.server import serving
-from proxy.app.sockets import url
 from proxy.config.settings import Settings
+from proxy.server.serving import serving
+from proxy.server.sockets import url
 
 log = structlog.get_logger(__name__)
 

@@ -10,13 +10,13 @@ from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from proxy.api.responder import Responder
 from proxy.app.gateway import Gateway
-from proxy.app.routes import application
-from proxy.app.sockets import BACKLOG, listen
 from proxy.config.server import ServerSettings
 from proxy.config.settings import Settings
 from proxy.core.errors import ConfigError
+from proxy.server.responder import Responder
+from proxy.server.routes import application
+from proxy.server.sockets import BACKLOG, listen
 
 _HEADER_BYTES = 64 * 1024
 
@@ -106,7 +106,7 @@ def _uvicorn(
     try:
         import uvicorn
 
-        from proxy.app.uvicorn_protocol import BoundedProtocol
+        from proxy.server.uvicorn_protocol import BoundedProtocol
     except ImportError:
         sock.close()
         raise ConfigError('server.http = "uvicorn" needs the uvicorn extra installed') from None

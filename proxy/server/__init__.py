@@ -1,0 +1,1 @@
+"""The side that faces clients: processes, sockets, keys, routes, and one responder."""
