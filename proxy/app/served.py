@@ -15,6 +15,8 @@ import structlog
 
 from proxy.app.chain import chain
 from proxy.app.wiring import Shared, Wiring, replay
+from proxy.backends.chat.backend import ChatStage
+from proxy.backends.tokens.backend import TokenStage
 from proxy.config.models import UNNAMED, ModelSettings
 from proxy.core.errors import ConfigError, ProxyError, Unavailable
 from proxy.core.events import Finish, Usage
@@ -23,7 +25,7 @@ from proxy.core.stream import Next, Stream
 from proxy.formats import Formats, Registry
 from proxy.grammar.validation import first_fit
 from proxy.prompt import Model, load_model
-from proxy.workers import ChatStage, Pool, TokenStage
+from proxy.workers import Pool
 from proxy.workers.adapter import WorkerInfo
 
 log = structlog.get_logger(__name__)

@@ -1,8 +1,6 @@
-"""The bottom of the chain: a model's workers, and the two stages that generate on them."""
+"""A model's workers: the pool, a lease on one of them, and how each engine is spoken to."""
 
 from proxy.workers.adapter import WorkerInfo
-from proxy.workers.chat.stage import ChatStage
 from proxy.workers.pool import Pool, WorkerStatus
-from proxy.workers.tokens import TokenStage
 
-__all__ = ["ChatStage", "Pool", "TokenStage", "WorkerInfo", "WorkerStatus"]
+__all__ = ["Pool", "WorkerInfo", "WorkerStatus"]

@@ -20,7 +20,7 @@ from proxy.core.patrol import Checked, Patrol
 from proxy.telemetry.metrics import WORKER_ACTIVE, WORKER_HEALTHY
 from proxy.workers import engines
 from proxy.workers.adapter import Adapter, WorkerInfo
-from proxy.workers.chat.adapter import ChatAdapter
+from proxy.workers.engines.chat import ChatAdapter
 
 log = structlog.get_logger(__name__)
 

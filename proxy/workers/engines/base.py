@@ -16,9 +16,9 @@ from google.protobuf.message import DecodeError
 from proxy.config.models import ModelSettings
 from proxy.core.errors import ProxyError, WorkerFailed
 from proxy.workers.adapter import Chunk
-from proxy.workers.engines.endpoint import NoSuchRoute
-from proxy.workers.engines.http import HttpTransport
-from proxy.workers.engines.rpc import GrpcTransport
+from proxy.workers.transport.endpoint import NoSuchRoute
+from proxy.workers.transport.http import HttpTransport
+from proxy.workers.transport.rpc import GrpcTransport
 
 Transport = TypeVar("Transport", GrpcTransport, HttpTransport)
 Decode: TypeAlias = Callable[[bytes], Chunk | None]

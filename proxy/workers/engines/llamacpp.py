@@ -14,7 +14,7 @@ from proxy.core.request import Grammar
 from proxy.workers.adapter import Chunk, Chunks, Job, WorkerInfo
 from proxy.workers.engines import fields
 from proxy.workers.engines.base import Decoded, Engine, cards, stated
-from proxy.workers.engines.http import HttpTransport
+from proxy.workers.transport.http import HttpTransport
 
 _GBNF_SYNTAX = re.compile(r'["\\\x00-\x1f]')
 _ROOT = re.compile(r"(?<![\w-])root(?![\w-])")

@@ -4,8 +4,8 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2
 
 from proxy.workers.adapter import Chunks, Job, WorkerInfo
 from proxy.workers.engines import fields, sglang
-from proxy.workers.engines.endpoint import NoSuchRoute
 from proxy.workers.engines.smg import SmgEngine
+from proxy.workers.transport.endpoint import NoSuchRoute
 
 
 class SglangGrpc(SmgEngine):

@@ -7,7 +7,7 @@ import msgspec
 from proxy.workers.adapter import Chunk, Chunks, Job, WorkerInfo
 from proxy.workers.engines import fields, sglang
 from proxy.workers.engines.base import Decoded, Engine, cards, stated
-from proxy.workers.engines.http import HttpTransport
+from proxy.workers.transport.http import HttpTransport
 
 INFO = ("/server_info", "/get_server_info", "/model_info", "/get_model_info")
 """Where its versions tell of their model."""

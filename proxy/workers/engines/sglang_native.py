@@ -5,7 +5,7 @@ from typing import Any
 from proxy.workers.adapter import Chunk, Chunks, Job, WorkerInfo
 from proxy.workers.engines import fields, sglang
 from proxy.workers.engines.base import Decoded, GrpcEngine
-from proxy.workers.engines.wire import declare, ids_field
+from proxy.workers.transport.protobuf import declare, ids_field
 
 # The fields in use, numbered as in SGLang's proto/sglang/api/v1. Most values of a request come
 # wrapped as "one or a list".

@@ -16,8 +16,8 @@ from proxy.core.errors import InvalidRequest, WorkerFailed
 from proxy.workers.adapter import Chunk, Job, TokenLogprob
 from proxy.workers.engines import fields
 from proxy.workers.engines.base import Decoded, GrpcEngine
-from proxy.workers.engines.endpoint import NoSuchRoute
-from proxy.workers.engines.wire import ids_field
+from proxy.workers.transport.endpoint import NoSuchRoute
+from proxy.workers.transport.protobuf import ids_field
 
 _MAX_TOKENIZER = 256 << 20
 

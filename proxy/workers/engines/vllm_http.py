@@ -8,8 +8,8 @@ from proxy.core.errors import WorkerFailed
 from proxy.workers.adapter import Chunk, Chunks, Job, TokenLogprob, WorkerInfo
 from proxy.workers.engines import fields
 from proxy.workers.engines.base import Card, Decoded, Engine, cards
-from proxy.workers.engines.http import HttpTransport
 from proxy.workers.engines.vllm_grpc import constraint
+from proxy.workers.transport.http import HttpTransport
 
 
 class _Logprobs(msgspec.Struct):

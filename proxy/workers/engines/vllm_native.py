@@ -6,9 +6,9 @@ from proxy.core.errors import InvalidRequest, WorkerFailed
 from proxy.workers.adapter import Chunk, Chunks, Job, TokenLogprob, WorkerInfo
 from proxy.workers.engines import fields
 from proxy.workers.engines.base import Decoded, GrpcEngine
-from proxy.workers.engines.endpoint import NoSuchRoute
 from proxy.workers.engines.vllm_grpc import constraint
-from proxy.workers.engines.wire import declare, ids_field
+from proxy.workers.transport.endpoint import NoSuchRoute
+from proxy.workers.transport.protobuf import declare, ids_field
 
 # The fields in use, numbered as in vLLM's rust/proto/inference.proto and control.proto. The grammar
 # goes in the older inline fields, since 0.32 ignores the newer `structured_output` without a word.

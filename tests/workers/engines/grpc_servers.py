@@ -10,7 +10,7 @@ from proxy.core.request import Grammar
 from proxy.testing.script import Failure, alternatives, read_sampling
 from proxy.testing.worker import GrpcScript, output_logprobs, set_fields
 from proxy.workers.engines import sglang_native, vllm_native
-from proxy.workers.engines.wire import declare
+from proxy.workers.transport.protobuf import declare
 
 HEALTH = "grpc.health.v1.Health/Check"
 health = declare("Response { int32 status = 1; }")

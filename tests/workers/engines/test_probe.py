@@ -8,8 +8,8 @@ from smg_grpc_proto.generated import common_pb2, trtllm_service_pb2, vllm_engine
 from proxy.config.models import ModelSettings
 from proxy.core.errors import ConfigError, InvalidRequest, WorkerFailed
 from proxy.testing import ScriptedWorker, write_model
-from proxy.workers.chat.adapter import ChatAdapter
 from proxy.workers.engines import check_protocol
+from proxy.workers.engines.chat import ChatAdapter
 from tests.workers.engines import grpc_servers, http_servers
 from tests.workers.engines.jobs import job, run
 

@@ -4,7 +4,7 @@ import pytest
 from aiohttp import web
 
 from proxy.testing import ScriptedWorker
-from proxy.workers.chat.adapter import ChatAdapter
+from proxy.workers.engines.chat import ChatAdapter
 from tests.workers.engines import grpc_servers, http_servers
 from tests.workers.engines.jobs import job, run
 

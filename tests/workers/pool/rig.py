@@ -4,6 +4,7 @@ import asyncio
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
+from proxy.backends.tokens.backend import TokenStage
 from proxy.config.formats import FormatsSettings
 from proxy.config.models import ModelSettings
 from proxy.core.events import Span, TextDelta
@@ -11,7 +12,7 @@ from proxy.core.items import Text
 from proxy.core.request import Prompt, Request, Sampling
 from proxy.formats import Registry
 from proxy.prompt import Model, load_model
-from proxy.workers import Pool, TokenStage
+from proxy.workers import Pool
 
 REGISTRY = Registry(FormatsSettings())
 NO_CHECKS = 3600

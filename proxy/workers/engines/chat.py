@@ -9,8 +9,8 @@ from proxy.config.models import ModelSettings
 from proxy.core.errors import InvalidRequest
 from proxy.core.request import GrammarKind, Json
 from proxy.workers.adapter import Chunks, Job, WorkerInfo
-from proxy.workers.engines.endpoint import NoSuchRoute
-from proxy.workers.engines.http import Events, HttpTransport
+from proxy.workers.transport.endpoint import NoSuchRoute
+from proxy.workers.transport.http import Events, HttpTransport
 
 _ENGINES = ("vllm", "sglang", "llamacpp")
 _TOO_LONG = re.compile(r"context.(length|size|window)|maximum model length", re.IGNORECASE)

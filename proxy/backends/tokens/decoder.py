@@ -8,6 +8,7 @@ is counted, but never shown.
 import math
 from collections.abc import Callable, Sequence, Set
 
+from proxy.backends.tokens.stops import Stops
 from proxy.core.events import (
     CallDelta,
     Event,
@@ -25,7 +26,6 @@ from proxy.core.request import Generation, Request
 from proxy.formats import Scanner
 from proxy.prompt import Tokenizer
 from proxy.workers.adapter import Chunk, Job, TokenLogprob
-from proxy.workers.stops import Stops
 
 
 class Decoder:

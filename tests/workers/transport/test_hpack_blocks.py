@@ -2,7 +2,7 @@ import random
 
 import hpack
 
-from proxy.workers.engines.hpack_blocks import BlockDecoder
+from proxy.workers.transport.hpack_blocks import BlockDecoder
 
 
 def test_a_block_that_comes_again_is_read_with_the_table_of_its_time():

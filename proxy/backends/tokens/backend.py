@@ -3,6 +3,8 @@
 import random
 from functools import partial
 
+from proxy.backends.tokens import sampling
+from proxy.backends.tokens.decoder import Decoder
 from proxy.config.models import ModelSettings
 from proxy.core.errors import InvalidRequest
 from proxy.core.items import Call
@@ -10,9 +12,7 @@ from proxy.core.request import Prompt, Request, amended
 from proxy.core.stream import Stream, follow
 from proxy.prompt import Model
 from proxy.telemetry.tracing import trace_headers
-from proxy.workers import sampling
 from proxy.workers.adapter import Chunk, Job, WorkerInfo
-from proxy.workers.decoding import Decoder
 from proxy.workers.lease import Attempt
 from proxy.workers.pool import Pool
 from proxy.workers.worker import Worker

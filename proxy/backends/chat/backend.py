@@ -3,6 +3,9 @@
 from dataclasses import replace
 from typing import cast
 
+from proxy.backends.chat.body import chat_body, completion_body
+from proxy.backends.chat.decoder import Reply
+from proxy.backends.tokens import sampling
 from proxy.config.models import ModelSettings
 from proxy.core.events import Event
 from proxy.core.items import Call, Text
@@ -10,11 +13,8 @@ from proxy.core.request import Request
 from proxy.core.stream import Stream
 from proxy.formats import Formats
 from proxy.telemetry.tracing import trace_headers
-from proxy.workers import sampling
 from proxy.workers.adapter import WorkerInfo
-from proxy.workers.chat.adapter import ChatAdapter
-from proxy.workers.chat.body import chat_body, completion_body
-from proxy.workers.chat.reply import Reply
+from proxy.workers.engines.chat import ChatAdapter
 from proxy.workers.lease import Attempt
 from proxy.workers.pool import Pool
 from proxy.workers.worker import Worker

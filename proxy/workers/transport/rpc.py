@@ -16,9 +16,9 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from proxy.core.errors import ProxyError, Unavailable, WorkerFailed
-from proxy.workers.engines import http2
-from proxy.workers.engines.endpoint import CLOSED, MAX_MESSAGE, Endpoint, NoSuchRoute
-from proxy.workers.engines.wire import declare
+from proxy.workers.transport import http2
+from proxy.workers.transport.endpoint import CLOSED, MAX_MESSAGE, Endpoint, NoSuchRoute
+from proxy.workers.transport.protobuf import declare
 
 _OPTIONS = {
     "grpc.max_receive_message_length": MAX_MESSAGE,

@@ -7,8 +7,8 @@ import pytest
 
 from proxy.testing import running_proxy
 from tests.api.rig import LEDGER, Rig, user
-from tests.workers.pool.test_chat import DONE, PARAMETERS, call, delta
-from tests.workers.pool.test_chat import upstream as upstream
+from tests.backends.test_chat import DONE, PARAMETERS, call, delta
+from tests.backends.test_chat import upstream as upstream
 
 USAGE = {"choices": [], "usage": {"prompt_tokens": 10, "completion_tokens": 3}}
 

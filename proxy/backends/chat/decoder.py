@@ -7,6 +7,8 @@ them and the toggles keep their meaning. A stream that ends with no finish reaso
 import math
 from collections.abc import Iterable
 
+from proxy.backends.chat import wire
+from proxy.backends.chat.calls import Calls
 from proxy.core.errors import WorkerFailed
 from proxy.core.events import (
     Event,
@@ -20,9 +22,7 @@ from proxy.core.events import (
     Usage,
 )
 from proxy.formats import Scanner
-from proxy.workers.chat import wire
-from proxy.workers.chat.calls import Calls
-from proxy.workers.engines.http import Events, HttpTransport
+from proxy.workers.transport.http import Events, HttpTransport
 
 _FAILED = ("abort", "error", "insufficient_system_resource")
 _REASONS: dict[str, FinishReason] = {

@@ -19,8 +19,8 @@ from typing import TypeAlias, cast
 import hpack
 
 from proxy.core.errors import ProxyError, Unavailable, WorkerFailed
-from proxy.workers.engines.endpoint import CLOSED, MAX_MESSAGE, Endpoint
-from proxy.workers.engines.hpack_blocks import MAX_BLOCK, NO_TABLE, BlockDecoder, literals
+from proxy.workers.transport.endpoint import CLOSED, MAX_MESSAGE, Endpoint
+from proxy.workers.transport.hpack_blocks import MAX_BLOCK, NO_TABLE, BlockDecoder, literals
 
 Verdict: TypeAlias = Callable[[Mapping[str, str]], ProxyError | None]
 """Reads a call's headers and trailers, and gives its error if it has one."""

@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from proxy.backends.chat.body import is_json
+from proxy.backends.chat.wire import CallPart, Function
 from proxy.core.errors import WorkerFailed
 from proxy.core.events import CallDelta, CallEnd, CallStart, Event, Span
 from proxy.core.items import Call
-from proxy.workers.chat.body import is_json
-from proxy.workers.chat.wire import CallPart, Function
 
 _CLOSE = "}\n</tool_call>"
 

@@ -15,8 +15,8 @@ from proxy.config.connection import ConnectionSettings
 from proxy.core.errors import InvalidRequest, Unavailable, WorkerFailed
 from proxy.core.request import Grammar
 from proxy.testing import Reply, ScriptedWorker
-from proxy.workers.engines.endpoint import Endpoint
-from proxy.workers.engines.http import HttpTransport
+from proxy.workers.transport.endpoint import Endpoint
+from proxy.workers.transport.http import HttpTransport
 from tests.workers.engines.http_servers import HttpScript, VllmHttp
 from tests.workers.engines.jobs import job, run
 

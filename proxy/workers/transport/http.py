@@ -21,7 +21,7 @@ import msgspec
 
 from proxy.config.connection import VERSIONED
 from proxy.core.errors import ProxyError, Unavailable, WorkerFailed
-from proxy.workers.engines.endpoint import MAX_MESSAGE, Endpoint, NoSuchRoute
+from proxy.workers.transport.endpoint import MAX_MESSAGE, Endpoint, NoSuchRoute
 
 if TYPE_CHECKING:
     import aiohttp

@@ -11,8 +11,8 @@ from hyperframe import frame
 
 from proxy.config.connection import ConnectionSettings
 from proxy.core.errors import Unavailable, WorkerFailed
-from proxy.workers.engines.endpoint import Endpoint
-from proxy.workers.engines.rpc import GrpcTransport
+from proxy.workers.transport.endpoint import Endpoint
+from proxy.workers.transport.rpc import GrpcTransport
 
 both = pytest.mark.parametrize("reader", ["grpcio", "lean"])
 

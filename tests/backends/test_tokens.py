@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import pytest
 
+from proxy.backends.tokens.backend import TokenStage
 from proxy.config.models import ModelSettings
 from proxy.core.errors import InvalidRequest
 from proxy.core.events import Finish, Logprobs, Span, Started, TextDelta, ThoughtDelta, Usage
 from proxy.core.request import Prompt, Tool
 from proxy.formats import Formats, OpaqueFormat
 from proxy.testing import Reply, ScriptedWorker, write_model
-from proxy.workers import TokenStage
 from tests.workers.engines.grpc_servers import SglangGrpc
 from tests.workers.pool.rig import content, drain, rig, spelled
 

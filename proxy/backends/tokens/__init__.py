@@ -1,0 +1,1 @@
+"""The backend for workers that take token ids."""

@@ -1,0 +1,1 @@
+"""How bytes reach a worker: HTTP, gRPC, and a lean HTTP/2 reader for the latter."""

@@ -1,0 +1,1 @@
+from tests.workers.engines.conftest import folder, reach  # noqa: F401
