@@ -24,7 +24,7 @@ from proxy.core.request import GrammarKind, Request
 from proxy.core.stream import Next, Stream
 from proxy.formats import Formats, Registry
 from proxy.grammar.validation import first_fit
-from proxy.prompt import Model, load_model
+from proxy.model import Model, load_model
 from proxy.workers import Pool
 from proxy.workers.adapter import WorkerInfo
 

@@ -15,7 +15,8 @@ from proxy.middleware.constraints import Constraints
 from proxy.middleware.reasoning import split_reasoning
 from proxy.middleware.tool_calls import extract_tool_calls
 from proxy.middleware.tool_choice import filter_tool_choice
-from proxy.prompt import Model, PromptStage
+from proxy.model import Model
+from proxy.prompt import PromptStage
 from proxy.telemetry import tracing
 from proxy.telemetry.rounds import RoundTracer
 from proxy.telemetry.stages import Meter

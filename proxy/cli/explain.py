@@ -21,7 +21,7 @@ from proxy.core.request import Caller, Json, Request
 from proxy.core.stream import Stream
 from proxy.formats import Formats
 from proxy.grammar.validation import violation
-from proxy.prompt import Model
+from proxy.model import Model
 from proxy.server.routes import operations
 
 _ROUTES = {"chat": "/v1/chat/completions"}

@@ -1,8 +1,6 @@
-"""From a conversation to token ids: the chat template, the tokenizer and the token cache."""
+"""From a request to token ids: rendered afresh, or by extending what a worker has seen."""
 
 from proxy.prompt.ids import TokenIds
-from proxy.prompt.model import Model, load_model
 from proxy.prompt.stage import PromptStage
-from proxy.prompt.tokenizer import Detokenizer, Tokenizer
 
-__all__ = ["Detokenizer", "Model", "PromptStage", "TokenIds", "Tokenizer", "load_model"]
+__all__ = ["PromptStage", "TokenIds"]

@@ -7,32 +7,16 @@ earlier segments, and only the new ones are encoded.
 """
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
-from proxy.prompt.cache import Cache
-from proxy.prompt.escape import Escaper, unescape
+from proxy.model.escape import Escaper, unescape
+from proxy.model.tokenizer import Tokenizer
 from proxy.prompt.ids import TokenIds
-from proxy.prompt.tokenizer import Tokenizer
+from proxy.store.cache import Cache
 
 _MIN_SEGMENT = 256
 """Characters. A shorter stretch costs as much to look up as to encode."""
-_MARKUP = re.compile(r"[<>\[\]|｜◁]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
-
-
-def control_tokens(tokenizer: Tokenizer, literals: Collection[str]) -> dict[str, int]:
-    """The added tokens that mean something, given the template's and the formats' `literals`.
-
-    The rest are ordinary text, such as runs of spaces and the HTML tags of Gemma's vocabulary.
-    """
-    known = "\n".join(literals)
-    return {
-        token.text: id
-        for id, token in tokenizer.vocabulary.added.items()
-        if token.special
-        or token.text in literals
-        or (_MARKUP.search(token.text) and (not token.learned or token.text in known))
-    }
 
 
 def well_formed(text: str) -> str:

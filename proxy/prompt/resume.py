@@ -10,11 +10,11 @@ from dataclasses import replace
 
 from proxy.core.items import Call, Result, Text
 from proxy.core.request import Generation, Prompt, Request
-from proxy.prompt.calls import write_calls
-from proxy.prompt.escape import new_mark, unescape
+from proxy.model.escape import new_mark, unescape
+from proxy.model.model import Model
+from proxy.model.template.calls import write_calls
+from proxy.model.template.probe import ATOM
 from proxy.prompt.ids import TokenIds
-from proxy.prompt.model import Model
-from proxy.prompt.probe import ATOM
 
 _MARK = new_mark()
 _ARGUMENTS = f'{{"mark": {_MARK}}}'

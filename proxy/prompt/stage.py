@@ -10,12 +10,12 @@ from proxy.core.errors import InvalidRequest
 from proxy.core.items import Call, Item
 from proxy.core.request import Prompt, Request, amended
 from proxy.core.stream import Next, Stream
+from proxy.model.escape import unescape
+from proxy.model.model import Model
+from proxy.model.template.thinking import settle
 from proxy.prompt.encoder import Encoder, well_formed
-from proxy.prompt.escape import unescape
 from proxy.prompt.ids import TokenIds
-from proxy.prompt.model import Model
 from proxy.prompt.resume import resume
-from proxy.prompt.thinking import settle
 
 _INLINE_SIZE = 8_000
 """Characters. Up to here, rendering costs less than the hand-over to a thread and back."""

@@ -7,7 +7,7 @@ import pytest
 from proxy.core.items import Call, Result, Text, Thought
 from proxy.core.request import Thinking
 from tests.grammar.test_formats import FULL, TOOLS, oracle, read
-from tests.prompt.models import Served, needs_public, write_public
+from tests.model.models import Served, needs_public, write_public
 
 
 @needs_public

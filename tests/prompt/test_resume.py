@@ -4,8 +4,8 @@ import pytest
 
 from proxy.core.items import Thought
 from proxy.core.request import Generation, Request, Tool
-from tests.prompt.conversations import WEATHER, assistant, call, result, system, user
-from tests.prompt.models import CHATML, PUBLIC, Served, needs_public, write_model
+from tests.model.conversations import WEATHER, assistant, call, result, system, user
+from tests.model.models import CHATML, PUBLIC, Served, needs_public, write_model
 
 STOPS = {
     "glm-4.6": "<|observation|>",

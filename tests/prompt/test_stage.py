@@ -8,8 +8,8 @@ from proxy.core.errors import InvalidRequest
 from proxy.core.items import Call, Media, Result, Text, Thought
 from proxy.core.request import Request, Thinking, Tool, ToolChoice
 from proxy.core.stream import Stream
-from tests.prompt.conversations import ROUND, WEATHER, assistant, call, result, system, user
-from tests.prompt.models import CHATML, Served, write_model
+from tests.model.conversations import ROUND, WEATHER, assistant, call, result, system, user
+from tests.model.models import CHATML, Served, write_model
 
 STRICT = (
     "{% for m in messages %}{% if m.role != loop.cycle('user', 'assistant') %}"

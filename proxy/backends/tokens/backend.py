@@ -10,7 +10,7 @@ from proxy.core.errors import InvalidRequest
 from proxy.core.items import Call
 from proxy.core.request import Prompt, Request, amended
 from proxy.core.stream import Stream, follow
-from proxy.prompt import Model
+from proxy.model import Model
 from proxy.telemetry.tracing import trace_headers
 from proxy.workers.adapter import Chunk, Job, WorkerInfo
 from proxy.workers.lease import Attempt

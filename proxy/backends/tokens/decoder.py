@@ -24,7 +24,7 @@ from proxy.core.events import (
 )
 from proxy.core.request import Generation, Request
 from proxy.formats import Scanner
-from proxy.prompt import Tokenizer
+from proxy.model import Tokenizer
 from proxy.workers.adapter import Chunk, Job, TokenLogprob
 
 

@@ -11,7 +11,7 @@ from proxy.core.events import Span, TextDelta
 from proxy.core.items import Text
 from proxy.core.request import Prompt, Request, Sampling
 from proxy.formats import Registry
-from proxy.prompt import Model, load_model
+from proxy.model import Model, load_model
 from proxy.workers import Pool
 
 REGISTRY = Registry(FormatsSettings())

@@ -17,10 +17,10 @@ from proxy.core.errors import InvalidRequest
 from proxy.core.items import Call, Item, Result, Text, Turn, turns
 from proxy.core.request import Json
 from proxy.formats import Formats
-from proxy.prompt.calls import write_calls
-from proxy.prompt.escape import Escaper, new_mark
-from proxy.prompt.probe import say, tool_call
-from proxy.prompt.quirks import THOUGHT_PART, Quirks, with_thought
+from proxy.model.escape import Escaper, new_mark
+from proxy.model.template.calls import write_calls
+from proxy.model.template.probe import say, tool_call
+from proxy.model.template.quirks import THOUGHT_PART, Quirks, with_thought
 
 # What a template cannot take is replaced by a numbered mark, and put back after rendering.
 _RAW, _BEFORE = new_mark(), new_mark()

@@ -18,9 +18,9 @@ import tokenizers
 
 from proxy.core.errors import ConfigError
 from proxy.core.request import Json
-from proxy.prompt.files import ModelFiles
-from proxy.prompt.literals import any_of
-from proxy.prompt.merges import shrink
+from proxy.model.files import ModelFiles
+from proxy.model.literals import any_of
+from proxy.model.merges import shrink
 
 
 @dataclass(frozen=True, slots=True)

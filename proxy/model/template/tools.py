@@ -7,7 +7,7 @@ from typing import Any
 from proxy.core.items import Call
 from proxy.core.request import Json, Tool
 from proxy.formats import Formats
-from proxy.prompt.calls import write_calls
+from proxy.model.template.calls import write_calls
 
 
 def as_sent(tool: Tool) -> Json:

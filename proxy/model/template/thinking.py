@@ -6,7 +6,7 @@ Families name their switches differently. A template gets those that change what
 import re
 
 from proxy.core.request import Json, Thinking
-from proxy.prompt.probe import USER, Probe, say
+from proxy.model.template.probe import USER, Probe, say
 
 _SWITCHES: dict[str, tuple[tuple[object, object], ...]] = {
     # Each variable's known values for (off, on).

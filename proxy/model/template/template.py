@@ -13,15 +13,15 @@ from proxy.core.errors import InvalidRequest
 from proxy.core.items import Item, Result, Text, Thought, Turn, turns
 from proxy.core.request import Json, Request, Thinking, Tool
 from proxy.formats import Formats
-from proxy.prompt.cache import Cache
-from proxy.prompt.escape import Escaper, new_mark, unescape
-from proxy.prompt.jinja import Refusal
-from proxy.prompt.literals import any_of
-from proxy.prompt.messages import Conversation
-from proxy.prompt.probe import ASK, ATOM, CALL, RESULT, THOUGHT, USER, Probe, say
-from proxy.prompt.quirks import learn
-from proxy.prompt.thinking import Switches, settle
-from proxy.prompt.tools import SHAPES, as_sent, describe
+from proxy.model.escape import Escaper, new_mark, unescape
+from proxy.model.literals import any_of
+from proxy.model.template.jinja import Refusal
+from proxy.model.template.messages import Conversation
+from proxy.model.template.probe import ASK, ATOM, CALL, RESULT, THOUGHT, USER, Probe, say
+from proxy.model.template.quirks import learn
+from proxy.model.template.thinking import Switches, settle
+from proxy.model.template.tools import SHAPES, as_sent, describe
+from proxy.store.cache import Cache
 
 _PREFILL_END = new_mark() + " "
 """The space shows whether the template trims."""

@@ -6,7 +6,7 @@ Decoding is by bytes and needs no context, so a text decodes the same whole or s
 import codecs
 from collections.abc import Iterable
 
-from proxy.prompt.vocabulary import Vocabulary
+from proxy.model.vocabulary import Vocabulary
 
 
 class Tokenizer:

@@ -11,7 +11,8 @@ from proxy.config.formats import FormatsSettings
 from proxy.config.models import ModelSettings
 from proxy.core.request import Request
 from proxy.formats import Registry
-from proxy.prompt import PromptStage, load_model
+from proxy.model import load_model
+from proxy.prompt import PromptStage
 
 SHARED = Path(__file__).parents[2].parent / "shared" / "templates"
 INDEX = json.loads((SHARED / "index.json").read_text()) if SHARED.is_dir() else []

@@ -7,8 +7,8 @@ from huggingface_hub import constants
 from structlog.testing import capture_logs
 
 from proxy.core.errors import ConfigError
-from tests.prompt.conversations import WEATHER, user
-from tests.prompt.models import CHATML, Served, write_model
+from tests.model.conversations import WEATHER, user
+from tests.model.models import CHATML, Served, write_model
 
 PLAIN, TOOLS = "plain" + CHATML, "tools {{ tools }}" + CHATML
 

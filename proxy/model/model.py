@@ -17,16 +17,15 @@ from proxy.core.request import Json, Tool
 from proxy.formats import Formats, Registry
 from proxy.formats.detect import Evidence, detect
 from proxy.grammar.validation import first_fit
-from proxy.prompt.encoder import control_tokens
-from proxy.prompt.escape import Escaper
-from proxy.prompt.files import ModelFiles, read_text
-from proxy.prompt.jinja import Jinja
-from proxy.prompt.probe import ANSWER, CALL, THOUGHT, USER, VALUE, Probe, calling, say
-from proxy.prompt.quirks import THOUGHT_KEYS
-from proxy.prompt.template import Template
-from proxy.prompt.thinking import Switches
-from proxy.prompt.tokenizer import Tokenizer
-from proxy.prompt.vocabulary import load_vocabulary
+from proxy.model.escape import Escaper, control_tokens
+from proxy.model.files import ModelFiles, read_text
+from proxy.model.template.jinja import Jinja
+from proxy.model.template.probe import ANSWER, CALL, THOUGHT, USER, VALUE, Probe, calling, say
+from proxy.model.template.quirks import THOUGHT_KEYS
+from proxy.model.template.template import Template
+from proxy.model.template.thinking import Switches
+from proxy.model.tokenizer import Tokenizer
+from proxy.model.vocabulary import load_vocabulary
 
 log = structlog.get_logger(__name__)
 

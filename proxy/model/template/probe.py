@@ -7,8 +7,8 @@ from itertools import takewhile
 from proxy.core.items import Call
 from proxy.core.request import Json
 from proxy.formats.detect import PROBE_CALL, PROBE_THOUGHT, PROBE_TOOL, PROBE_VALUE
-from proxy.prompt.jinja import Jinja
-from proxy.prompt.tools import as_sent
+from proxy.model.template.jinja import Jinja
+from proxy.model.template.tools import as_sent
 
 ASK, ANSWER, RULE, RESULT, AGAIN, DONE = "Zask", "Zanswer", "Zrule", "Zresult", "Zagain", "Zdone"
 THOUGHT, VALUE = PROBE_THOUGHT, PROBE_VALUE

@@ -11,7 +11,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from proxy.core.events import CallEnd, Span
 from proxy.core.items import Call, Result, Text, Thought
 from proxy.core.request import Thinking, Tool
-from tests.prompt.conversations import (
+from tests.model.conversations import (
     CONVERSATIONS,
     ODD_SCHEMAS,
     ROUND,
@@ -22,7 +22,7 @@ from tests.prompt.conversations import (
     system,
     user,
 )
-from tests.prompt.models import PUBLIC, SHARED, needs_public, registry
+from tests.model.models import PUBLIC, SHARED, needs_public, registry
 
 pytestmark = needs_public
 

@@ -8,7 +8,7 @@ from typing import Literal
 
 from proxy.core.request import Json
 from proxy.formats import Formats, ToolFormat
-from proxy.prompt.probe import (
+from proxy.model.template.probe import (
     AGAIN,
     ANSWER,
     ASK,

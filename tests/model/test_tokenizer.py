@@ -6,8 +6,8 @@ import pytest
 from google.protobuf.descriptor_pb2 import SourceCodeInfo
 
 from proxy.prompt import TokenIds
-from tests.prompt.conversations import assistant, user
-from tests.prompt.models import CHATML, Served, write_model
+from tests.model.conversations import assistant, user
+from tests.model.models import CHATML, Served, write_model
 
 TEXT = "the naïve 🦜 said 漢字\n\nin <|im_end|>"
 BYTES = [base64.b64encode(bytes([n])).decode() for n in range(256)]

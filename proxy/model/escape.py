@@ -13,7 +13,8 @@ import secrets
 from collections.abc import Collection
 from typing import Any
 
-from proxy.prompt.literals import any_of
+from proxy.model.literals import any_of
+from proxy.model.tokenizer import Tokenizer
 
 
 def new_mark() -> str:
@@ -22,10 +23,26 @@ def new_mark() -> str:
 
 _MARK = new_mark()
 _LONGEST_TOKEN = 128
+_MARKUP = re.compile(r"[<>\[\]|｜◁]")
 
 
 def unescape(text: str) -> str:
     return text.replace(_MARK, "")
+
+
+def control_tokens(tokenizer: Tokenizer, literals: Collection[str]) -> dict[str, int]:
+    """The added tokens that mean something, given the template's and the formats' `literals`.
+
+    The rest are ordinary text, such as runs of spaces and the HTML tags of Gemma's vocabulary.
+    """
+    known = "\n".join(literals)
+    return {
+        token.text: id
+        for id, token in tokenizer.vocabulary.added.items()
+        if token.special
+        or token.text in literals
+        or (_MARKUP.search(token.text) and (not token.learned or token.text in known))
+    }
 
 
 class Escaper:

@@ -7,9 +7,9 @@ import msgspec
 import pytest
 import tokenizers
 
-from proxy.prompt.files import ModelFiles
-from proxy.prompt.merges import shrink
-from proxy.prompt.vocabulary import load_vocabulary
+from proxy.model.files import ModelFiles
+from proxy.model.merges import shrink
+from proxy.model.vocabulary import load_vocabulary
 
 PROSE = (
     "the other theme is there, in the inner tin. Привет, приветливый мир! 漢字と漢語の字 "

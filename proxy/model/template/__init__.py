@@ -1,0 +1,1 @@
+"""A chat template, probed once and then made to render any conversation."""
