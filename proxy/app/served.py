@@ -23,8 +23,8 @@ from proxy.core.events import Finish, Usage
 from proxy.core.request import GrammarKind, Request
 from proxy.core.stream import Next, Stream
 from proxy.formats import Formats, Registry
-from proxy.grammar.validation import first_fit
 from proxy.model import Model, load_model
+from proxy.schema.validation import first_fit
 from proxy.workers import Pool
 from proxy.workers.adapter import WorkerInfo
 

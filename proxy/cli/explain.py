@@ -20,8 +20,8 @@ from proxy.core.items import Call
 from proxy.core.request import Caller, Json, Request
 from proxy.core.stream import Stream
 from proxy.formats import Formats
-from proxy.grammar.validation import violation
 from proxy.model import Model
+from proxy.schema.validation import violation
 from proxy.server.routes import operations
 
 _ROUTES = {"chat": "/v1/chat/completions"}

@@ -1,1 +1,1 @@
-"""From schemas and tool choices to what a worker enforces, and the check that it did."""
+"""Structural tags: from what a request asks of its reply to the grammar that a worker enforces."""

@@ -14,12 +14,14 @@ import msgspec
 from proxy.core.errors import InvalidRequest
 from proxy.core.request import Constraint, Grammar, GrammarKind, Json
 from proxy.formats import Formats, ToolFormat
-from proxy.grammar import patterns, tags
+from proxy.grammar import tags
 from proxy.grammar.arguments import arguments, expressible
-from proxy.grammar.backends import BACKENDS, BASIC, GUIDANCE, OUTLINES, XGRAMMAR
-from proxy.grammar.fit import Budget, Fitted
 from proxy.grammar.reply import Reply, call_starts
-from proxy.grammar.schema import (
+from proxy.grammar.tags import Piece
+from proxy.grammar.wanted import Callee, Wanted
+from proxy.schema import patterns
+from proxy.schema.compilers import BACKENDS, BASIC, GUIDANCE, OUTLINES, XGRAMMAR
+from proxy.schema.document import (
     MAX_BYTES,
     MAX_VALUES,
     Schema,
@@ -28,9 +30,8 @@ from proxy.grammar.schema import (
     levels,
     read,
 )
-from proxy.grammar.tags import Piece
-from proxy.grammar.validation import unusable
-from proxy.grammar.wanted import Callee, Wanted
+from proxy.schema.fit import Budget, Fitted
+from proxy.schema.validation import unusable
 
 MAX_TEXT = 100_000
 """Characters of a regex or a grammar."""

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from proxy.core.errors import WorkerFailed
 from proxy.core.events import CallEnd, Event, Finish, Span, TextDelta
 from proxy.formats import Scanner
-from proxy.grammar.validation import TRUNCATED, violation
 from proxy.grammar.wanted import Wanted
+from proxy.schema.validation import TRUNCATED, violation
 from proxy.telemetry import tracing
 from proxy.telemetry.metrics import VALIDATION_FAILURES
 

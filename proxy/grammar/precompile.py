@@ -14,7 +14,7 @@ import msgspec
 import structlog
 
 from proxy.core.errors import Overloaded
-from proxy.grammar.cache import Cache
+from proxy.schema.cache import Cache
 
 log = structlog.get_logger(__name__)
 

@@ -20,9 +20,9 @@ from proxy.formats import Formats, ReasoningFormat, Scanner
 from proxy.formats.families import TOOL_FORMATS
 from proxy.grammar import precompile
 from proxy.grammar.build import Builder, refusal, screen
-from proxy.grammar.cache import Cache
 from proxy.grammar.check import Check, promises
 from proxy.grammar.wanted import Start, Wanted, callees
+from proxy.schema.cache import Cache
 from proxy.workers.adapter import WorkerInfo
 
 _MAX_BYTES = 4 * 1024 * 1024

@@ -12,7 +12,7 @@ from proxy.core.events import CallEnd, Event, Finish, Span
 from proxy.core.items import Call
 from proxy.core.request import Request
 from proxy.core.stream import Next, Stream
-from proxy.grammar.validation import TRUNCATED, violation
+from proxy.schema.validation import TRUNCATED, violation
 from proxy.telemetry import metrics, tracing
 
 log = structlog.get_logger(__name__)

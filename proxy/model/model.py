@@ -16,7 +16,6 @@ from proxy.core.items import Call
 from proxy.core.request import Json, Tool
 from proxy.formats import Formats, Registry
 from proxy.formats.detect import Evidence, detect
-from proxy.grammar.validation import first_fit
 from proxy.model.escape import Escaper, control_tokens
 from proxy.model.files import ModelFiles, read_text
 from proxy.model.template.jinja import Jinja
@@ -26,6 +25,7 @@ from proxy.model.template.template import Template
 from proxy.model.template.thinking import Switches
 from proxy.model.tokenizer import Tokenizer
 from proxy.model.vocabulary import load_vocabulary
+from proxy.schema.validation import first_fit
 
 log = structlog.get_logger(__name__)
 

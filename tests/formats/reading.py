@@ -11,7 +11,7 @@ from proxy.core.items import Call
 from proxy.core.request import Tool
 from proxy.formats import Formats, Registry
 from proxy.formats.families import TOOL_FORMATS
-from proxy.grammar.validation import first_fit
+from proxy.schema.validation import first_fit
 
 REGISTRY = Registry()
 

@@ -14,8 +14,8 @@ from proxy.core.items import Call, Turn
 from proxy.core.request import Constraint, Prompt, Request, Tool, ToolChoice
 from proxy.formats import Formats, Registry
 from proxy.formats.pattern import fill
-from proxy.grammar.validation import violation
 from proxy.middleware.constraints import Constraints
+from proxy.schema.validation import violation
 from proxy.workers import WorkerInfo
 from tests.grammar.oracle import Oracle
 

@@ -11,7 +11,7 @@ from proxy.grammar.arguments.elements import Elements
 from proxy.grammar.arguments.literals import Literals
 from proxy.grammar.arguments.parameters import parameters
 from proxy.grammar.arguments.parts import roots
-from proxy.grammar.fit import Fitted
+from proxy.schema.fit import Fitted
 
 
 def expressible(tool: ToolFormat) -> bool:

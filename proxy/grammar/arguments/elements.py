@@ -4,9 +4,9 @@ from proxy.core.request import Json
 from proxy.formats.syntax import ElementSyntax
 from proxy.grammar import tags
 from proxy.grammar.arguments.parts import branches, constants, raw_string, undeclared
-from proxy.grammar.fit import Fitted
-from proxy.grammar.schema import Node
 from proxy.grammar.tags import Piece
+from proxy.schema.document import Node
+from proxy.schema.fit import Fitted
 
 _DEPTH = 8
 _ANY_KEY = r"[^\s<>/]+"

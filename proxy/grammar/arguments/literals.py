@@ -12,9 +12,9 @@ from proxy.formats.syntax import GemmaSyntax, PythonSyntax
 from proxy.formats.syntax.base import dump
 from proxy.grammar import tags
 from proxy.grammar.arguments.parts import branches, constants, raw_string, undeclared
-from proxy.grammar.fit import Fitted
-from proxy.grammar.schema import Node
 from proxy.grammar.tags import Piece
+from proxy.schema.document import Node
+from proxy.schema.fit import Fitted
 
 _DEPTH = 4
 _BARE_KEY = r"[A-Za-z0-9_$@-]+"

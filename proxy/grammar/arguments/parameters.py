@@ -7,11 +7,11 @@ from proxy.formats.pattern import fill
 from proxy.formats.syntax import ParameterSyntax
 from proxy.formats.syntax.base import dump
 from proxy.grammar import tags
-from proxy.grammar.algebra import type_of
 from proxy.grammar.arguments.parts import branches, constants, raw_string, undeclared
-from proxy.grammar.fit import Fitted
-from proxy.grammar.schema import Node
 from proxy.grammar.tags import Piece
+from proxy.schema.algebra import type_of
+from proxy.schema.document import Node
+from proxy.schema.fit import Fitted
 
 _ANY_KEY = r'[^\s<>"]+(?: [^\s<>"]+)*'
 

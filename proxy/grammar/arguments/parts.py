@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterator
 
 from proxy.core.request import Json
 from proxy.grammar import tags
-from proxy.grammar.fit import Fitted
-from proxy.grammar.patterns import escape
-from proxy.grammar.schema import Node
 from proxy.grammar.tags import Piece
+from proxy.schema.document import Node
+from proxy.schema.fit import Fitted
+from proxy.schema.patterns import escape
 
 _DATE = r"\d{4}-(?:0[1-9]|1[0-2])-(?:0[1-9]|[12]\d|3[01])"
 _TIME = r"(?:[01]\d|2[0-3]):[0-5]\d:[0-5]\d(?:\.\d{1,9})?(?:Z|[+-](?:[01]\d|2[0-3]):[0-5]\d)"

@@ -14,9 +14,9 @@ import structlog
 from proxy.config.mcp import McpLoopSettings
 from proxy.core.items import Call
 from proxy.core.request import Json, Request
-from proxy.grammar.validation import TRUNCATED, violation
 from proxy.mcp import Hub, Offered, Outcome, Toolset
 from proxy.middleware.mcp.transcript import Clipped
+from proxy.schema.validation import TRUNCATED, violation
 from proxy.telemetry import tracing
 from proxy.telemetry.metrics import MCP_TOOL_CALLS, MCP_TOOL_DURATION
 

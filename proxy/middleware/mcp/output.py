@@ -12,8 +12,8 @@ from proxy.core.events import (
 )
 from proxy.core.items import Call, Item, Text, Thought
 from proxy.core.request import ToolChoice
-from proxy.grammar.validation import TRUNCATED, violation
 from proxy.middleware.mcp.calls import Calls, Job
+from proxy.schema.validation import TRUNCATED, violation
 
 
 class Output:

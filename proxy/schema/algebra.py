@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from proxy.core.request import Json
-from proxy.grammar.schema import TYPES, Node
+from proxy.schema.document import TYPES, Node
 
 _LEAST = {"minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties"}
 _MOST = {"maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties"}

@@ -13,8 +13,8 @@ from math import ceil, floor
 import msgspec
 
 from proxy.core.request import Json
-from proxy.grammar import patterns
-from proxy.grammar.algebra import (
+from proxy.schema import patterns
+from proxy.schema.algebra import (
     admits,
     all_of,
     any_of,
@@ -26,9 +26,9 @@ from proxy.grammar.algebra import (
     type_of,
     without,
 )
-from proxy.grammar.backends import BOUNDS, GUIDANCE, OUTLINES, XGRAMMAR, Backend
-from proxy.grammar.schema import MAX_DEPTH, TYPES, Node, SchemaError, export, levels, read
-from proxy.grammar.validation import fitting
+from proxy.schema.compilers import BOUNDS, GUIDANCE, OUTLINES, XGRAMMAR, Backend
+from proxy.schema.document import MAX_DEPTH, TYPES, Node, SchemaError, export, levels, read
+from proxy.schema.validation import fitting
 
 MAX_STEPS = 50_000
 

@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from proxy.grammar.validation import unusable, violation
+from proxy.schema.validation import unusable, violation
 
 ORDER = {
     "type": "object",

@@ -12,8 +12,8 @@ import jsonschema_rs
 import msgspec
 
 from proxy.core.request import Json
-from proxy.grammar.cache import Cache
-from proxy.grammar.schema import MAX_BYTES, Node, SchemaError, deeper_than, export, levels, read
+from proxy.schema.cache import Cache
+from proxy.schema.document import MAX_BYTES, Node, SchemaError, deeper_than, export, levels, read
 
 TRUNCATED = "not valid JSON: it ends too soon"
 _UNEXPLAINED = "the value does not fit the schema"

@@ -12,10 +12,10 @@ import pydantic
 import pytest
 
 from proxy.core.request import Grammar
-from proxy.grammar.backends import BASIC, GUIDANCE, OUTLINES, XGRAMMAR
-from proxy.grammar.fit import Budget, Fitted
-from proxy.grammar.schema import SchemaError
-from proxy.grammar.validation import violation
+from proxy.schema.compilers import BASIC, GUIDANCE, OUTLINES, XGRAMMAR
+from proxy.schema.document import SchemaError
+from proxy.schema.fit import Budget, Fitted
+from proxy.schema.validation import violation
 from tests.grammar.oracle import Oracle
 
 INT, STR = {"type": "integer"}, {"type": "string"}

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 from urllib.parse import unquote
 
 from proxy.core.request import Json
-from proxy.grammar.patterns import portable
+from proxy.schema.patterns import portable
 
 Node: TypeAlias = Json | bool
 
