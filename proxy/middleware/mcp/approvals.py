@@ -14,7 +14,7 @@ from proxy.core.events import ApprovalNeeded
 from proxy.core.items import Call
 from proxy.core.request import Approval, Request
 from proxy.mcp import Offered, Toolset
-from proxy.middleware.mcp.calls import Job
+from proxy.middleware.mcp.dispatcher import Job
 from proxy.store.base import Store
 
 

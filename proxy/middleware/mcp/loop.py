@@ -8,8 +8,8 @@ from proxy.core.request import Request, ToolChoice
 from proxy.core.stream import Next, Stream
 from proxy.mcp import Hub, Toolset
 from proxy.middleware.mcp import hidden
-from proxy.middleware.mcp.calls import Calls
-from proxy.middleware.mcp.reply import Reply
+from proxy.middleware.mcp.dispatcher import Calls
+from proxy.middleware.mcp.execution import Reply
 from proxy.middleware.mcp.rounds import Rounds
 from proxy.middleware.mcp.transcript import Transcript
 from proxy.store.base import Store

@@ -12,7 +12,7 @@ from proxy.core.events import (
 )
 from proxy.core.items import Call, Item, Text, Thought
 from proxy.core.request import ToolChoice
-from proxy.middleware.mcp.calls import Calls, Job
+from proxy.middleware.mcp.dispatcher import Calls, Job
 from proxy.schema.validation import TRUNCATED, violation
 
 

@@ -16,7 +16,7 @@ from proxy.core.request import Approval, Request
 from proxy.core.stream import Stream, follow, rest
 from proxy.mcp import Toolset
 from proxy.middleware.mcp import approvals, hidden
-from proxy.middleware.mcp.calls import Calls, Job
+from proxy.middleware.mcp.dispatcher import Calls, Job
 from proxy.middleware.mcp.output import Output
 from proxy.middleware.mcp.rounds import Rounds
 from proxy.middleware.mcp.transcript import Clipped
