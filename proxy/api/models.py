@@ -4,7 +4,7 @@ import time
 
 from proxy.api.openai import error_body
 from proxy.api.operation import Incoming, Operation, Service
-from proxy.core.errors import NotFound
+from proxy.core.errors import UnknownModel
 from proxy.core.request import Json
 
 
@@ -20,15 +20,10 @@ def operations(service: Service) -> list[Operation]:
     async def retrieve(incoming: Incoming) -> Json:
         name = incoming.path["model"]
         if name not in service.names():
-            raise unknown_model(name, service)
+            raise UnknownModel(name, service.names())
         return card(name)
 
     return [
         Operation("GET", "/v1/models", listing, error_body),
         Operation("GET", "/v1/models/{model:path}", retrieve, error_body),
     ]
-
-
-def unknown_model(name: str, service: Service) -> NotFound:
-    message = f"There is no model {name[:200]!r}. The models are: {', '.join(service.names())}."
-    return NotFound(message, param="model", code="model_not_found")

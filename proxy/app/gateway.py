@@ -6,14 +6,13 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 import structlog
 
-from proxy.api.models import unknown_model
 from proxy.app.plugins import load_plugins
 from proxy.app.served import ServedModel
 from proxy.app.wiring import Shared
 from proxy.config.models import UNNAMED
 from proxy.config.server import is_loopback
 from proxy.config.settings import Settings
-from proxy.core.errors import ConfigError
+from proxy.core.errors import ConfigError, UnknownModel
 from proxy.core.request import Request
 from proxy.core.stream import Stream
 from proxy.formats import Registry
@@ -86,7 +85,7 @@ class Gateway:
         for model in self.models:
             if model.answers_to(name):
                 return model
-        raise unknown_model(name, self)
+        raise UnknownModel(name, self.names())
 
     async def generate(self, request: Request) -> Stream:
         return await self.find(request.model).generate(request)

@@ -15,8 +15,8 @@ import structlog
 
 from proxy.app.chain import chain
 from proxy.app.wiring import Shared, Wiring, replay
-from proxy.backends.chat.backend import ChatStage
-from proxy.backends.tokens.backend import TokenStage
+from proxy.backends.chat.backend import ChatBackend
+from proxy.backends.tokens.backend import TokenBackend
 from proxy.config.models import UNNAMED, ModelSettings
 from proxy.core.errors import ConfigError, ProxyError, Unavailable
 from proxy.core.events import Finish, Usage
@@ -112,10 +112,10 @@ class ServedModel:
         self._workers: Next
         if info.chat:
             self.formats = _named_formats(self.settings, self._registry)
-            self._workers = ChatStage(self.pool, self.formats, info, self.settings)
+            self._workers = ChatBackend(self.pool, self.formats, info, self.settings)
         else:
             assert self.model
-            self._workers = TokenStage(self.pool, self.model, info, self.settings)
+            self._workers = TokenBackend(self.pool, self.model, info, self.settings)
         wiring = self.wire(info)
         self._chat = chain(wiring.chat, self._workers)
         self._raw = chain(wiring.raw, self._workers)

@@ -33,6 +33,24 @@ class InvalidRequest(ProxyError):
     code = "invalid_request"
 
 
+class ContextOverflow(InvalidRequest):
+    """The prompt and its reply do not fit the context. A count is None if no worker told it."""
+
+    code = "context_length_exceeded"
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        prompt_tokens: int | None = None,
+        context_length: int | None = None,
+        param: str | None = "items",
+    ) -> None:
+        super().__init__(message, param=param)
+        self.prompt_tokens = prompt_tokens
+        self.context_length = context_length
+
+
 class Unauthorized(ProxyError):
     status = 401
     code = "invalid_api_key"
@@ -46,6 +64,14 @@ class Forbidden(ProxyError):
 class NotFound(ProxyError):
     status = 404
     code = "not_found"
+
+
+class UnknownModel(NotFound):
+    code = "model_not_found"
+
+    def __init__(self, name: str, known: list[str]) -> None:
+        message = f"There is no model {name[:200]!r}. The models are: {', '.join(known)}."
+        super().__init__(message, param="model")
 
 
 class Overloaded(ProxyError):

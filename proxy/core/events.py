@@ -53,6 +53,14 @@ class CallEnd:
     """False if the output ended or broke inside the arguments. Such a call is never executed."""
     source: str = ""
     """The call as the model wrote it, markup included."""
+    fault: Literal["cut", "malformed"] = "cut"
+    """Why it is not `complete`. Read it through `ending`."""
+
+    @property
+    def ending(self) -> Literal["whole", "cut", "malformed"]:
+        """`cut` if the output ended inside the call. `malformed` if the model finished the call,
+        but its arguments are no JSON object."""
+        return "whole" if self.complete else self.fault
 
 
 @dataclass(slots=True)

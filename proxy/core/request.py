@@ -158,8 +158,10 @@ class Prompt:
     ids: Sequence[int]
     text: str = ""
     opening: str = ""
-    """The end of `text` that already belongs to the reply: the generation prompt and any prefill.
-    It alone decides whether the output starts inside a thought."""
+    """The end of `text` that belongs to the reply: the generation prompt and any prefill."""
+    start: Literal["open", "undecided", "closed"] | None = None
+    """Whether the output starts inside a thought, may begin one, or is past it. None leaves that
+    to be read from `opening`."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -40,7 +40,7 @@ class Head:
     id: str = ""
 
 
-class Calls:
+class CallReader:
     """Reads the calls of one reply into `events`. With None for that, it only rehearses."""
 
     def __init__(

@@ -70,7 +70,7 @@ class Evidence:
 
 
 @dataclass(frozen=True, slots=True)
-class Choice(Generic[F]):
+class Detection(Generic[F]):
     format: F | None
     reason: str
     doubtful: bool = False
@@ -79,7 +79,7 @@ class Choice(Generic[F]):
 
 def detect(
     evidence: Evidence, registry: Registry, tool_name: str, reasoning_name: str
-) -> tuple[Choice[ToolFormat | OpaqueFormat], Choice[ReasoningFormat]]:
+) -> tuple[Detection[ToolFormat | OpaqueFormat], Detection[ReasoningFormat]]:
     """Each name is a format's, "passthrough", "response_template" or "auto"."""
     shipped, note = Formats(None, None), ""
     demanded = not _SHIPPED.isdisjoint((tool_name, reasoning_name))
@@ -94,12 +94,12 @@ def detect(
             note = f" (its response_template is not used: {error})"
 
     def choose(
-        name: str, named: Callable[[str], T | None], own: T | None, find: Callable[[], Choice[T]]
-    ) -> Choice[T]:
+        name: str, named: Callable[[str], T | None], own: T | None, find: Callable[[], Detection[T]]
+    ) -> Detection[T]:
         if name != "auto" and name not in _SHIPPED:
-            return Choice(named(name), "set in the configuration")
+            return Detection(named(name), "set in the configuration")
         if own is not None or name in _SHIPPED:
-            return Choice(own, "the model ships a response_template")
+            return Detection(own, "the model ships a response_template")
         found = find()
         return replace(found, reason=found.reason + note)
 
@@ -112,7 +112,7 @@ def detect(
     )
 
 
-def _tool(evidence: Evidence, registry: Registry) -> Choice[ToolFormat | OpaqueFormat]:
+def _tool(evidence: Evidence, registry: Registry) -> Detection[ToolFormat | OpaqueFormat]:
     known = [format for format in registry.tools if isinstance(format, ToolFormat)]
     called = cache(evidence.called)
     text = evidence.prompt + evidence.source
@@ -153,10 +153,10 @@ def _tool(evidence: Evidence, registry: Registry) -> Choice[ToolFormat | OpaqueF
         best = [f for f, score in zip(known, scores, strict=True) if score and score == max(scores)]
         best = list(filter(evidence.suggests, best)) or best
         if best:
-            return Choice(best[0], reason) if len(best) == 1 else _tie(best, "tool_format")
+            return Detection(best[0], reason) if len(best) == 1 else _tie(best, "tool_format")
     if called(PROBE_CALL) or evidence.lists_tools:
-        return Choice(None, "no known format fits the chat template; set `tool_format`", True)
-    return Choice(None, "the chat template has no tools")
+        return Detection(None, "no known format fits the chat template; set `tool_format`", True)
+    return Detection(None, "the chat template has no tools")
 
 
 def _reads(format: ToolFormat, output: str) -> bool:
@@ -176,7 +176,7 @@ def _reads(format: ToolFormat, output: str) -> bool:
     return read in ([(PROBE_CALL.name, {"zkey": x})] for x in (PROBE_VALUE, int(PROBE_VALUE)))
 
 
-def _reasoning(evidence: Evidence, registry: Registry, tool: str) -> Choice[ReasoningFormat]:
+def _reasoning(evidence: Evidence, registry: Registry, tool: str) -> Detection[ReasoningFormat]:
     known, text = registry.reasonings, evidence.prompt + evidence.source
     tests: dict[str, Callable[[ReasoningFormat], bool]] = {
         "it reads back a thought that the chat template wrote": lambda format: any(
@@ -210,10 +210,12 @@ def _reasoning(evidence: Evidence, registry: Registry, tool: str) -> Choice[Reas
         # Formats with the same markers read alike, so any of them will do.
         if len({(format.open.strip(), format.close.strip()) for format in found}) > 1:
             return _tie(found, "reasoning_format")
-        return Choice(found[0], reason)
+        return Detection(found[0], reason)
     if PROBE_THOUGHT in replies:
-        return Choice(None, "no known format fits the chat template; set `reasoning_format`", True)
-    return Choice(None, "the chat template has no reasoning")
+        return Detection(
+            None, "no known format fits the chat template; set `reasoning_format`", True
+        )
+    return Detection(None, "the chat template has no reasoning")
 
 
 def _encloses(format: ReasoningFormat, reply: str) -> bool:
@@ -222,6 +224,6 @@ def _encloses(format: ReasoningFormat, reply: str) -> bool:
     return bool(found) and opened and after.lstrip().startswith(format.closers)
 
 
-def _tie(formats: Sequence[ToolFormat | ReasoningFormat], key: str) -> Choice[T]:
+def _tie(formats: Sequence[ToolFormat | ReasoningFormat], key: str) -> Detection[T]:
     names = ", ".join(format.name for format in formats)
-    return Choice(None, f"these fit equally well: {names}; set `{key}`", doubtful=True)
+    return Detection(None, f"these fit equally well: {names}; set `{key}`", doubtful=True)

@@ -11,7 +11,7 @@ from typing import Literal, Protocol
 
 from proxy.core.events import CallEnd, Event, Span, TextDelta, ThoughtDelta
 from proxy.core.request import Tool
-from proxy.formats.calls import MERGED, Calls
+from proxy.formats.calls import MERGED, CallReader
 from proxy.formats.definition import ReasoningFormat, ToolFormat, Wrapper
 from proxy.formats.pattern import exact, pattern
 from proxy.formats.reader import Reader, Step, ignore
@@ -71,8 +71,10 @@ class FormatScanner:
         self._events: list[Event] = []
         self._calls = self._rehearsal = None
         if plan.tool:
-            self._calls = Calls(reader, self._events, plan.tool, tools, calls_before, plan.judge)
-            self._rehearsal = Calls(reader, None, plan.tool, tools, calls_before, None)
+            self._calls = CallReader(
+                reader, self._events, plan.tool, tools, calls_before, plan.judge
+            )
+            self._rehearsal = CallReader(reader, None, plan.tool, tools, calls_before, None)
         state = plan.reasoning.state(opening) if plan.reasoning else "closed"
         self.thinking = state == "open"
         self._may_think = state != "closed"

@@ -16,11 +16,11 @@ from proxy.core.request import Constraint, Grammar, GrammarKind, Json
 from proxy.formats import Formats, ToolFormat
 from proxy.grammar import tags
 from proxy.grammar.arguments import arguments, expressible
-from proxy.grammar.reply import Reply, call_starts
+from proxy.grammar.reply import ReplyShape, call_starts
 from proxy.grammar.tags import Piece
 from proxy.grammar.wanted import Callee, Wanted
 from proxy.schema import patterns
-from proxy.schema.compilers import BACKENDS, BASIC, GUIDANCE, OUTLINES, XGRAMMAR
+from proxy.schema.compilers import BASIC, COMPILERS, GUIDANCE, OUTLINES, XGRAMMAR
 from proxy.schema.document import (
     MAX_BYTES,
     MAX_VALUES,
@@ -53,7 +53,9 @@ class Builder:
         self._kinds = kinds
         self._max_calls = max_calls
         self.tagged = backend == XGRAMMAR.name and "structural_tag" in kinds
-        self._backend = BASIC if backend == XGRAMMAR.name and not self.tagged else BACKENDS[backend]
+        self._backend = (
+            BASIC if backend == XGRAMMAR.name and not self.tagged else COMPILERS[backend]
+        )
         tool = formats.tool
         self.native = (
             tool if self.tagged and isinstance(tool, ToolFormat) and expressible(tool) else None
@@ -75,7 +77,7 @@ class Builder:
         # A client that spells out the end of the thought has described the whole output.
         own = answer and answer.kind not in _JSON_KINDS and _encode(answer.value)
         whole = wanted.start == "raw" or any(own and closer in own for closer in closers)
-        reply = Reply(Formats() if whole else self._formats, wanted.start, wanted.prefilled)
+        reply = ReplyShape(Formats() if whole else self._formats, wanted.start, wanted.prefilled)
         options: list[Piece] = []
         names = [*(tool.name for tool in wanted.callees), *wanted.barred]
         as_json = False
@@ -94,7 +96,7 @@ class Builder:
         tag = {"type": "structural_tag", "format": reply.whole(tags.either(options))}
         return _grammar("structural_tag", tag, wanted, as_json)
 
-    def _calls(self, reply: Reply, tool: ToolFormat, wanted: Wanted, budget: Budget) -> Piece:
+    def _calls(self, reply: ReplyShape, tool: ToolFormat, wanted: Wanted, budget: Budget) -> Piece:
         pieces = {}
         for callee in wanted.callees:
             with _blaming(callee):

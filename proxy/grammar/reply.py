@@ -19,7 +19,7 @@ _LINES = tags.regex(r"\n{0,2}")
 _INDENT = tags.regex(r"\n {0,4}")
 
 
-class Reply:
+class ReplyShape:
     def __init__(self, formats: Formats, start: Start, prefilled: bool) -> None:
         self._reasoning = formats.reasoning
         self._wrapper = formats.wrapper or Wrapper("", "")

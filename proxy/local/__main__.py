@@ -32,10 +32,10 @@ def main() -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         require_extra()
-        from proxy.local.model import Model
+        from proxy.local.model import LocalModel
         from proxy.local.service import serve
 
-        asyncio.run(serve(Model(options.model, options.dtype), options.port))
+        asyncio.run(serve(LocalModel(options.model, options.dtype), options.port))
     except ConfigError as error:
         sys.exit(f"error: {error}")
 

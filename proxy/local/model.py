@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicLayer
 from proxy.core.errors import ConfigError
 
 
-class Model:
+class LocalModel:
     def __init__(self, name: str, dtype: str) -> None:
         self.name = name
         try:

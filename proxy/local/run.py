@@ -5,7 +5,7 @@ from typing import Any
 from smg_grpc_proto import vllm_engine_pb2 as pb
 
 from proxy.core.errors import InvalidRequest
-from proxy.local.model import Model
+from proxy.local.model import LocalModel
 from proxy.local.sampling import Sampler
 
 PREFILL = 256
@@ -13,7 +13,7 @@ PREFILL = 256
 
 
 class Run:
-    def __init__(self, model: Model, request: Any, index: int) -> None:
+    def __init__(self, model: LocalModel, request: Any, index: int) -> None:
         params = request.sampling_params
         prompt = list(request.tokenized.input_ids)
         if request.HasField("text"):

@@ -11,7 +11,7 @@ import torch
 import xgrammar
 
 from proxy.core.errors import InvalidRequest
-from proxy.local.model import Model
+from proxy.local.model import LocalModel
 
 RANGES = {
     "temperature": (0, 1e6),
@@ -28,7 +28,7 @@ RANGES = {
 class Sampler:
     """Samples one output. `params` is the protocol's `SamplingParams`."""
 
-    def __init__(self, model: Model, params: Any, prompt: list[int], index: int) -> None:
+    def __init__(self, model: LocalModel, params: Any, prompt: list[int], index: int) -> None:
         for name, (low, high) in RANGES.items():
             if not low <= getattr(params, name) <= high:
                 raise InvalidRequest(f"{name} must be between {low} and {high:g}")

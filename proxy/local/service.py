@@ -17,7 +17,7 @@ from smg_grpc_proto import vllm_engine_pb2_grpc
 from smg_grpc_proto.generated import common_pb2
 
 from proxy.core.errors import ConfigError, InvalidRequest
-from proxy.local.model import Model
+from proxy.local.model import LocalModel
 from proxy.local.run import Run
 
 MAX_RUNNING = 4
@@ -33,8 +33,8 @@ class Admitted:
     aborted: bool = False
 
 
-class Service(vllm_engine_pb2_grpc.VllmEngineServicer):  # type: ignore[misc]
-    def __init__(self, model: Model) -> None:
+class LocalService(vllm_engine_pb2_grpc.VllmEngineServicer):  # type: ignore[misc]
+    def __init__(self, model: LocalModel) -> None:
         self._model = model
         self._archive = model.archive()
         self._thread = ThreadPoolExecutor(1, "model")
@@ -121,10 +121,10 @@ class Service(vllm_engine_pb2_grpc.VllmEngineServicer):  # type: ignore[misc]
             yield common_pb2.GetTokenizerChunk(data=archive[end - PIECE : end], sha256=digest)
 
 
-async def serve(model: Model, port: int) -> None:
+async def serve(model: LocalModel, port: int) -> None:
     # By default gRPC would share a port that another worker already has.
     server = grpc.aio.server(options=[("grpc.so_reuseport", 0)])
-    vllm_engine_pb2_grpc.add_VllmEngineServicer_to_server(Service(model), server)
+    vllm_engine_pb2_grpc.add_VllmEngineServicer_to_server(LocalService(model), server)
     try:
         port = server.add_insecure_port(f"127.0.0.1:{port}")
     except RuntimeError:

@@ -19,7 +19,7 @@ log = structlog.get_logger(__name__)
 
 
 async def extract_tool_calls(request: Request, call_next: Next) -> Stream:
-    return (await call_next(request)).pipe(_Calls(request))
+    return (await call_next(request)).pipe(_Extractor(request))
 
 
 def _is_malformed(arguments: str) -> bool:
@@ -27,7 +27,7 @@ def _is_malformed(arguments: str) -> bool:
     return arguments.rstrip().endswith("}") and violation(None, arguments) != TRUNCATED
 
 
-class _Calls:
+class _Extractor:
     def __init__(self, request: Request) -> None:
         self._request = request
         self._called = False

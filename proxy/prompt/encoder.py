@@ -29,7 +29,7 @@ def well_formed(text: str) -> str:
     return text
 
 
-class Encoder:
+class PromptEncoder:
     def __init__(
         self, tokenizer: Tokenizer, controls: Mapping[str, int], escaper: Escaper, cache_bytes: int
     ) -> None:

@@ -13,7 +13,7 @@ from proxy.core.stream import Next, Stream
 from proxy.model.escape import unescape
 from proxy.model.model import Model
 from proxy.model.template.thinking import settle
-from proxy.prompt.encoder import Encoder, well_formed
+from proxy.prompt.encoder import PromptEncoder, well_formed
 from proxy.prompt.ids import TokenIds
 from proxy.prompt.resume import resume
 
@@ -35,7 +35,7 @@ class PromptStage:
         self._context = settings.context_length or context or model.context_length
         self._undetected = settings.tool_format == "auto" and model.formats.tool is None
         cache_bytes = settings.token_cache_mb << 20
-        self._encoder = Encoder(model.tokenizer, model.controls, model.escaper, cache_bytes)
+        self._encoder = PromptEncoder(model.tokenizer, model.controls, model.escaper, cache_bytes)
 
     async def __call__(self, request: Request, call_next: Next) -> Stream:
         warnings = self._check(request)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True, slots=True)
-class Backend:
+class Compiler:
     name: str
     """As error messages call it."""
     formats: frozenset[str]
@@ -25,7 +25,7 @@ _COUNTS = _keywords("object", "minProperties", "maxProperties")
 _TIMES = frozenset(["date", "time", "date-time", "uuid"])
 _ADDRESSES = frozenset(["email", "uri", "hostname", "ipv4", "ipv6", "duration"])
 
-XGRAMMAR = Backend(
+XGRAMMAR = Compiler(
     "xgrammar",
     _TIMES
     | _ADDRESSES
@@ -35,14 +35,14 @@ XGRAMMAR = Backend(
     | _COUNTS
     | {"array.rest", "integer.multipleOf", "object.propertyNames", "object.patternProperties"},
 )
-GUIDANCE = Backend(
+GUIDANCE = Compiler(
     "guidance",
     _TIMES | _ADDRESSES,
     _INTEGERS | _NUMBERS | _COUNTS | {"array.rest", "integer.multipleOf", "number.multipleOf"},
     full_patterns=True,
 )
-OUTLINES = Backend("outlines", _TIMES | {"email", "uri"}, frozenset())
+OUTLINES = Compiler("outlines", _TIMES | {"email", "uri"}, frozenset())
 BASIC = replace(OUTLINES, name="this worker", formats=_TIMES, keywords=_INTEGERS)
 """For a worker that takes no structural tag, and so runs no xgrammar, such as llama.cpp."""
 
-BACKENDS = {backend.name: backend for backend in (XGRAMMAR, GUIDANCE, OUTLINES)}
+COMPILERS = {backend.name: backend for backend in (XGRAMMAR, GUIDANCE, OUTLINES)}

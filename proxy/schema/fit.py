@@ -26,7 +26,7 @@ from proxy.schema.algebra import (
     type_of,
     without,
 )
-from proxy.schema.compilers import BOUNDS, GUIDANCE, OUTLINES, XGRAMMAR, Backend
+from proxy.schema.compilers import BOUNDS, GUIDANCE, OUTLINES, XGRAMMAR, Compiler
 from proxy.schema.document import MAX_DEPTH, TYPES, Node, SchemaError, export, levels, read
 from proxy.schema.validation import fitting
 
@@ -75,7 +75,7 @@ class Fitted:
     """One schema, fitted to a backend. Its methods raise `SchemaError`."""
 
     def __init__(
-        self, document: Node, backend: Backend, budget: Budget, *, strict: bool, kind: str = ""
+        self, document: Node, backend: Compiler, budget: Budget, *, strict: bool, kind: str = ""
     ) -> None:
         """`kind` is a type that the value must have in any case."""
         schema = read(document)

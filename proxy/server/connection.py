@@ -48,7 +48,7 @@ class TooSlow(InvalidRequest):
     code = "request_timeout"
 
 
-class Connection:
+class ClientConnection:
     def __init__(
         self, receive: Receive, send: Send, request_id: str, server: ServerSettings, limits: Limits
     ) -> None:

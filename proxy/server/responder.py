@@ -22,11 +22,11 @@ from proxy.core.events import Choice, Event, Finish, McpCall, Started
 from proxy.core.patrol import Patrol
 from proxy.core.request import Caller
 from proxy.core.stream import rest
-from proxy.server.connection import HANG_UP, ClientGone, Connection
+from proxy.server.connection import HANG_UP, ClientConnection, ClientGone
 from proxy.server.guard import Guard
 from proxy.telemetry.visits import Visit
 
-log = structlog.get_logger(__name__)
+log = structlog.get_logger("proxy.api")
 
 
 class Responder:
@@ -35,7 +35,7 @@ class Responder:
         self._settings = settings
         self._guard = Guard(settings.server)
         shortest = min(settings.server.keep_alive_interval, settings.limits.send_timeout)
-        self._open = Patrol[Connection](shortest / 8)
+        self._open = Patrol[ClientConnection](shortest / 8)
         self._closed = False
         self.draining = False
 
@@ -63,10 +63,10 @@ class Responder:
         headers = {
             key.decode("latin-1"): value.decode("latin-1") for key, value in scope["headers"]
         }
-        connection = Connection(receive, send, request_id, settings.server, settings.limits)
+        connection = ClientConnection(receive, send, request_id, settings.server, settings.limits)
         self._open.add(connection)
         with Visit(request_id, operation.method, operation.path, headers) as visit:
-            reply = _Reply(operation, self._service, settings, connection, visit)
+            reply = _Handling(operation, self._service, settings, connection, visit)
             try:
                 if self._closed:
                     raise _shutting_down()
@@ -84,11 +84,11 @@ class Responder:
 
 
 @dataclass(slots=True)
-class _Reply:
+class _Handling:
     operation: Operation
     service: Service
     settings: Settings
-    connection: Connection
+    connection: ClientConnection
     visit: Visit
     exchange: Exchange | None = None
     held: list[Event] = field(default_factory=list)
@@ -152,7 +152,7 @@ class _Reply:
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class OperationApp:
     """An operation as an ASGI application."""
 
     responder: Responder

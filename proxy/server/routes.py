@@ -13,7 +13,7 @@ from proxy.api import chat, completions, messages, models, responses
 from proxy.api.operation import Operation
 from proxy.app.gateway import Gateway
 from proxy.server.fallback import fallback
-from proxy.server.responder import Endpoint, Responder
+from proxy.server.responder import OperationApp, Responder
 from proxy.telemetry import metrics
 
 
@@ -45,11 +45,11 @@ def application(gateway: Gateway, responder: Responder) -> ASGIApp:
 
     known = operations(gateway)
     routes = [
-        *(Route(op.path, Endpoint(responder, op), methods=[op.method]) for op in known),
+        *(Route(op.path, OperationApp(responder, op), methods=[op.method]) for op in known),
         Route("/health", health),
         Route("/ready", ready),
         Route("/metrics", scrape),
-        Route("/{path:path}", Endpoint(responder, fallback(known))),
+        Route("/{path:path}", OperationApp(responder, fallback(known))),
     ]
     # The responder handles every error, and Starlette's own handlers would wrap each write.
     router = Router(routes, redirect_slashes=False)

@@ -1,7 +1,7 @@
 """What is the same wherever records are kept: names, limits, the deadline and errors.
 
 A record's name is a digest of its caller, kind and key, so no key can spell another caller's
-record, and a backend never sees text that a client chose.
+record, and a database never sees text that a client chose.
 """
 
 import asyncio
@@ -20,13 +20,13 @@ log = structlog.get_logger(__name__)
 T = TypeVar("T")
 
 VERSION = 1
-"""Of the names and of both backends' layouts. A change needs a migration from every older one."""
+"""Of the names and of both databases' layouts. A change needs a migration from every older one."""
 OVERHEAD = 256
 """Bytes counted for a record's name and index entries, so that tiny records are bounded too."""
 
 
 class StoreFault(Exception):
-    """A backend failed. Clients see `state`; only the log gets `detail`. Neither holds a secret."""
+    """A database failed. Clients see `state`, and the log `detail`. Neither holds a secret."""
 
     def __init__(self, state: str, detail: str = "") -> None:
         self.state = state
@@ -40,7 +40,7 @@ def wrong_version(found: object) -> StoreFault:
     )
 
 
-class Backend(Protocol):
+class Database(Protocol):
     """Each method is atomic across processes, and raises only `StoreFault`."""
 
     async def write(self, name: str, value: bytes, size: int, ttl: float, capacity: int) -> int:
@@ -52,8 +52,8 @@ class Backend(Protocol):
 
 
 class Records:
-    def __init__(self, backend: Backend, settings: StoreSettings) -> None:
-        self._backend = backend
+    def __init__(self, database: Database, settings: StoreSettings) -> None:
+        self._database = database
         self._settings = settings
         self._capacity = int(settings.max_mb * 2**20)
         self._has_evicted = False
@@ -63,19 +63,19 @@ class Records:
         if size > self._capacity:
             raise _report(StoreFault(f"is full: a record of {size} bytes is over store.max_mb"))
         name, ttl = _name(caller, kind, key), self._settings.ttl
-        evicted = await self._run(self._backend.write(name, value, size, ttl, self._capacity))
+        evicted = await self._run(self._database.write(name, value, size, ttl, self._capacity))
         if evicted and not self._has_evicted:
             self._has_evicted = True
             log.warning("store is evicting its oldest records", max_mb=self._settings.max_mb)
 
     async def get(self, caller: str, kind: Kind, key: str) -> bytes | None:
-        return await self._run(self._backend.read(_name(caller, kind, key), delete=False))
+        return await self._run(self._database.read(_name(caller, kind, key), delete=False))
 
     async def take(self, caller: str, kind: Kind, key: str) -> bytes | None:
-        return await self._run(self._backend.read(_name(caller, kind, key), delete=True))
+        return await self._run(self._database.read(_name(caller, kind, key), delete=True))
 
     async def aclose(self) -> None:
-        await self._backend.aclose()
+        await self._database.aclose()
 
     async def _run(self, operation: Awaitable[T]) -> T:
         try:

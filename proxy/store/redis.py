@@ -77,7 +77,7 @@ return {version, value}
 """
 
 
-class RedisBackend:
+class RedisDatabase:
     def __init__(self, url: str) -> None:
         try:
             pool = BlockingConnectionPool.from_url(

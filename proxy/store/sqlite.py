@@ -32,7 +32,7 @@ SWEEP = 256
 """Expired records that one write clears, so that none pays for a long pause."""
 
 
-class SqliteBackend:
+class SqliteDatabase:
     def __init__(self, path: Path, timeout: float) -> None:
         self._path = path
         self._timeout = timeout

@@ -27,6 +27,8 @@ IDS: ContextVar[Mapping[str, str] | None] = ContextVar("ids", default=None)
 """The request and trace ids that every line of a request carries."""
 
 _LEVELS = logging.getLevelNamesMapping() | {"EXCEPTION": logging.ERROR}
+_COMPONENTS = {"server": "app", "backends": "workers", "model": "prompt", "schema": "grammar"}
+"""The folders that `logging.levels` knows under another name."""
 _MAX_WAITING = 10_000
 _PIPE_BUF = 4096
 _URL = re.compile(r"(://)(?:[^\s/]*@)?([^\s/?#]*)\S*")
@@ -76,7 +78,8 @@ class _Logger:
 
     def __init__(self, name: str, sink: _Sink, settings: LoggingSettings) -> None:
         package, _, module = name.partition(".")
-        self.component = module.partition(".")[0] if package == "proxy" else package
+        folder = module.partition(".")[0]
+        self.component = _COMPONENTS.get(folder, folder) if package == "proxy" else package
         levels: Mapping[Any, str] = settings.levels
         self.level = _LEVELS[levels.get(self.component, settings.level).upper()]
         self.debug = self.info = self.warning = self.error = self.critical = sink.write

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from proxy.backends.tokens.backend import TokenStage
+from proxy.backends.tokens.backend import TokenBackend
 from proxy.config.models import ModelSettings
 from proxy.core.errors import InvalidRequest
 from proxy.core.events import Finish, Logprobs, Span, Started, TextDelta, ThoughtDelta, Usage
@@ -168,7 +168,7 @@ async def test_a_plugin_may_ask_for_every_special_token(folder, one):
     async with rig(folder, one) as made:
         model = replace(made.model, formats=Formats(plugin))
         settings = ModelSettings(name="m", workers=[one.url])
-        made.stage = TokenStage(made.pool, model, await made.pool.info(), settings)
+        made.stage = TokenBackend(made.pool, model, await made.pool.info(), settings)
         assert content(await made.run(request=TOOLS)) == "a<|im_start|>b"
 
 

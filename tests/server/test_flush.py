@@ -1,7 +1,7 @@
 import asyncio
 
 from proxy.config.server import Limits, ServerSettings
-from proxy.server.connection import Connection
+from proxy.server.connection import ClientConnection
 
 
 async def test_a_write_that_waits_for_the_reader_is_not_lost_at_the_end():
@@ -15,7 +15,7 @@ async def test_a_write_that_waits_for_the_reader_is_not_lost_at_the_end():
         sent.append(message.get("body", b""))
 
     server = ServerSettings(flush_interval=0.5)
-    connection = Connection(asyncio.Queue().get, send, "id", server, Limits())
+    connection = ClientConnection(asyncio.Queue().get, send, "id", server, Limits())
 
     async def work():
         connection.add(b"first ")

@@ -1,7 +1,7 @@
 """`/v1/chat/completions`."""
 
 from proxy.api.body import convert
-from proxy.api.chat.decoder import Body, decode
+from proxy.api.chat.decoder import ChatBody, decode
 from proxy.api.chat.writer import ChatWriter
 from proxy.api.chunks import ChunkEncoder
 from proxy.api.openai import error_body
@@ -10,7 +10,7 @@ from proxy.api.operation import Exchange, Incoming, Operation
 
 def operations(reasoning_field: str) -> list[Operation]:
     async def create(incoming: Incoming) -> Exchange:
-        body = convert(incoming.body, Body)
+        body = convert(incoming.body, ChatBody)
         request = decode(body, incoming)
         encoder = ChunkEncoder(
             request,

@@ -19,7 +19,7 @@ class _CalledFunction(Struct):
     arguments: str | Json | None = None
 
 
-class _Call(Struct):
+class _ToolCall(Struct):
     id: str
     function: _CalledFunction
 
@@ -31,7 +31,7 @@ class _Message(Struct):
     refusal: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[_Call] | None = None
+    tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
     function_call: None = None
 
@@ -58,7 +58,7 @@ class _ChoiceObject(Struct):
     allowed_tools: _AllowedTools | None = None
 
 
-class Body(SharedBody, kw_only=True):
+class ChatBody(SharedBody, kw_only=True):
     messages: Annotated[list[_Message], Meta(min_length=1)]
     tools: tuple[Json, ...] = ()
     tool_choice: Literal["none", "auto", "required"] | _ChoiceObject = "auto"
@@ -73,8 +73,8 @@ class Body(SharedBody, kw_only=True):
     add_generation_prompt: bool | None = None
 
 
-def decode(body: Body, incoming: Incoming) -> Request:
-    extra = unused(incoming.body, Body)
+def decode(body: ChatBody, incoming: Incoming) -> Request:
+    extra = unused(incoming.body, ChatBody)
     for old, new in ("functions", "tools"), ("function_call", "tool_choice"):
         if old in extra:
             raise invalid(old, f"This older field is not supported; use {new}.")
@@ -160,7 +160,7 @@ def _tools(wire: tuple[Json, ...]) -> tuple[tuple[Tool, ...], tuple[McpSource, .
     return tuple(tools), tuple(sources)
 
 
-def _tool_choice(body: Body) -> ToolChoice:
+def _tool_choice(body: ChatBody) -> ToolChoice:
     choice = body.tool_choice
     if isinstance(choice, str):
         return ToolChoice(choice, None, body.parallel_tool_calls)

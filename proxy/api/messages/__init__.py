@@ -1,7 +1,7 @@
 """`/v1/messages`, Anthropic's API."""
 
 from proxy.api.body import check, convert, invalid
-from proxy.api.messages.decoder import Body, decode
+from proxy.api.messages.decoder import MessagesBody, decode
 from proxy.api.messages.encoder import MessageEncoder, error_body
 from proxy.api.operation import Exchange, Incoming, Operation, Service
 from proxy.config.hosted import HostedTools
@@ -11,7 +11,7 @@ from proxy.core.request import Json
 
 def operations(service: Service, hosted: HostedTools, limits: Limits) -> list[Operation]:
     async def create(incoming: Incoming) -> Exchange:
-        body = convert(incoming.body, Body)
+        body = convert(incoming.body, MessagesBody)
         if body.max_tokens is None:
             raise invalid("max_tokens", "This field is required.")
         request, warnings = decode(body, incoming, hosted)
@@ -19,7 +19,7 @@ def operations(service: Service, hosted: HostedTools, limits: Limits) -> list[Op
         return Exchange([request], MessageEncoder(request, hide_thoughts), body.stream, warnings)
 
     async def count(incoming: Incoming) -> Json:
-        request, _ = decode(convert(incoming.body, Body), incoming, hosted)
+        request, _ = decode(convert(incoming.body, MessagesBody), incoming, hosted)
         check([request], limits)
         return {"input_tokens": await service.count_tokens(request)}
 

@@ -40,7 +40,7 @@ class _Tool(Struct):
     strict: bool | None = None
 
 
-class _Choice(Struct):
+class _ToolRule(Struct):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
@@ -82,11 +82,11 @@ class _Toolset(Struct):
     configs: dict[str, _Switch] | None = None
 
 
-class Body(SharedBody, kw_only=True):
+class MessagesBody(SharedBody, kw_only=True):
     messages: Annotated[list[_Message], Meta(min_length=1)]
     system: str | list[Json] = ""
     tools: tuple[Json, ...] = ()
-    tool_choice: _Choice = field(default_factory=_Choice)
+    tool_choice: _ToolRule = field(default_factory=_ToolRule)
     mcp_servers: tuple[_Server, ...] = ()
     stop_sequences: Stops = []
     thinking: _Thinking | None = None
@@ -95,7 +95,9 @@ class Body(SharedBody, kw_only=True):
     chat_template_kwargs: Json = {}
 
 
-def decode(body: Body, incoming: Incoming, hosted: HostedTools) -> tuple[Request, list[str]]:
+def decode(
+    body: MessagesBody, incoming: Incoming, hosted: HostedTools
+) -> tuple[Request, list[str]]:
     warnings = _unhonoured(body, incoming)
     items = system_items(body.system, "system", warnings)
     for index, message in enumerate(body.messages):
@@ -134,10 +136,10 @@ def decode(body: Body, incoming: Incoming, hosted: HostedTools) -> tuple[Request
     return request, warnings
 
 
-def _unhonoured(body: Body, incoming: Incoming) -> list[str]:
+def _unhonoured(body: MessagesBody, incoming: Incoming) -> list[str]:
     if body.n > 1:
         raise invalid("n", "A message has one answer.")
-    fields = unused(incoming.body, Body)
+    fields = unused(incoming.body, MessagesBody)
     names = [key[:80] for key, value in fields.items() if value and key not in _HINTS]
     if body.thinking and body.thinking.budget_tokens:
         names.append("thinking.budget_tokens")
@@ -146,7 +148,7 @@ def _unhonoured(body: Body, incoming: Incoming) -> list[str]:
     return [f"not supported, and ignored: {', '.join(names)}"] if names else []
 
 
-def _tools(body: Body, toolbox: Toolbox) -> tuple[tuple[Tool, ...], dict[str, str]]:
+def _tools(body: MessagesBody, toolbox: Toolbox) -> tuple[tuple[Tool, ...], dict[str, str]]:
     """The client's own tools, and the types of the hosted ones by name."""
     tools, kinds = [], {}
     toolsets: dict[str, _Toolset] = {}
@@ -183,7 +185,7 @@ def _source(server: _Server, toolset: _Toolset | None) -> McpSource:
 
 
 def _choice(
-    wire: _Choice, kinds: dict[str, str], toolbox: Toolbox
+    wire: _ToolRule, kinds: dict[str, str], toolbox: Toolbox
 ) -> tuple[ToolChoice, tuple[tuple[str, str | None], ...]]:
     if wire.type != "tool":
         mode: Literal["none", "auto", "required"] = "required" if wire.type == "any" else wire.type

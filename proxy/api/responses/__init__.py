@@ -11,9 +11,9 @@ from msgspec import Meta, Struct
 from proxy.api.body import check, convert, invalid
 from proxy.api.openai import error_body
 from proxy.api.operation import Exchange, Incoming, Operation, Service
-from proxy.api.responses.decoder import Body, Decoded, decode
+from proxy.api.responses.decoder import Decoded, ResponsesBody, decode
 from proxy.api.responses.encoder import ResponseEncoder
-from proxy.api.responses.records import Records, listed
+from proxy.api.responses.records import StoredResponses, listed
 from proxy.config.hosted import HostedTools
 from proxy.config.server import Limits
 from proxy.core.errors import InvalidRequest
@@ -40,10 +40,10 @@ class _Page(Struct):
 def operations(
     service: Service, store: Store, hosted: HostedTools, limits: Limits
 ) -> list[Operation]:
-    records = Records(store, limits)
+    records = StoredResponses(store, limits)
 
-    async def read(incoming: Incoming) -> tuple[Body, list[Json], Decoded]:
-        body = convert(incoming.body, Body)
+    async def read(incoming: Incoming) -> tuple[ResponsesBody, list[Json], Decoded]:
+        body = convert(incoming.body, ResponsesBody)
         earlier, new = await records.gather(incoming.caller, body.previous_response_id, body.items)
         return body, earlier + new, decode(body, earlier, new, incoming, hosted)
 

@@ -10,7 +10,7 @@ from proxy.api.body import invalid, unused
 from proxy.api.history import paired
 from proxy.api.openai import Effort, thinking
 from proxy.api.operation import Incoming
-from proxy.api.responses.items import Conversation, added_tools
+from proxy.api.responses.items import InputReplay, added_tools
 from proxy.api.responses.tools import Target, Tools, without_secrets
 from proxy.api.sampling import Alternatives, Count, SharedBody
 from proxy.config.hosted import HostedTools
@@ -55,7 +55,7 @@ class _Reasoning(Struct):
     effort: Effort | None = None
 
 
-class Body(SharedBody, kw_only=True):
+class ResponsesBody(SharedBody, kw_only=True):
     input: str | list[Json] = []
     instructions: str | None = None
     previous_response_id: str | None = None
@@ -91,14 +91,18 @@ class Decoded:
 
 
 def decode(
-    body: Body, earlier: list[Json], new: list[Json], incoming: Incoming, hosted: HostedTools
+    body: ResponsesBody,
+    earlier: list[Json],
+    new: list[Json],
+    incoming: Incoming,
+    hosted: HostedTools,
 ) -> Decoded:
     warnings = _unhonoured(body, incoming)
     history = [("previous_response_id", item) for item in earlier]
     history += ((f"input[{index}]", item) for index, item in enumerate(new))
     declared = [(f"tools[{index}]", tool) for index, tool in enumerate(body.tools)]
     tools = Tools([*declared, *added_tools(history)], hosted, warnings)
-    conversation = Conversation(history, tools, warnings)
+    conversation = InputReplay(history, tools, warnings)
     system = [Text("system", body.instructions)] if body.instructions else []
     items = (*system, *paired(conversation.items, "input"))
     if not items:
@@ -134,10 +138,10 @@ def decode(
     return Decoded(request, _echo(body, tools), tools.targets, pack_thoughts, warnings)
 
 
-def _unhonoured(body: Body, incoming: Incoming) -> list[str]:
+def _unhonoured(body: ResponsesBody, incoming: Incoming) -> list[str]:
     if body.n > 1:
         raise invalid("n", "A response has one answer.")
-    fields = {key: value for key, value in unused(incoming.body, Body).items() if value}
+    fields = {key: value for key, value in unused(incoming.body, ResponsesBody).items() if value}
     for key, message in _REFUSED.items():
         if key in fields:
             raise invalid(key, message)
@@ -162,7 +166,7 @@ def _constraint(shape: _Format | None) -> Constraint | None:
     )
 
 
-def _echo(body: Body, tools: Tools) -> Json:
+def _echo(body: ResponsesBody, tools: Tools) -> Json:
     choice = body.tool_choice
     if isinstance(choice, dict):
         choice = without_secrets(choice)

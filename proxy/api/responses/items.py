@@ -40,7 +40,7 @@ class _Reasoning(Struct):
     encrypted_content: str | None = None
 
 
-class _Call(Struct):
+class _CallItem(Struct):
     call_id: str
     name: str
     namespace: str | None = None
@@ -72,7 +72,7 @@ def added_tools(items: list[tuple[str, Json]]) -> Iterator[tuple[str, Json]]:
                 yield f"{path}.tools[{index}]", tool
 
 
-class Conversation:
+class InputReplay:
     """A call that waits for approval is not among the items: the MCP loop keeps it."""
 
     def __init__(self, items: list[tuple[str, Json]], tools: Tools, warnings: list[str]) -> None:
@@ -102,7 +102,7 @@ class Conversation:
                 if thought := _thought(convert(item, _Reasoning, path)):
                     self._wrote(Thought(thought))
             case "function_call" | "custom_tool_call":
-                call = convert(item, _Call, path)
+                call = convert(item, _CallItem, path)
                 key = "arguments" if kind == "function_call" else "input"
                 written = convert(item.get(key), str, f"{path}.{key}")
                 arguments = custom.arguments(written) if key == "input" else written or "{}"

@@ -31,7 +31,7 @@ class Record(Struct):
     input: list[Json]
 
 
-class Records:
+class StoredResponses:
     def __init__(self, store: Store, limits: Limits) -> None:
         self._store = store
         self._max_bytes = limits.body_mb * 2**20

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import cast
 
 from proxy.backends.chat.body import chat_body, completion_body
-from proxy.backends.chat.decoder import Reply
+from proxy.backends.chat.decoder import ChatDecoder
 from proxy.backends.tokens import sampling
 from proxy.config.models import ModelSettings
 from proxy.core.events import Event
@@ -20,7 +20,7 @@ from proxy.workers.pool import Pool
 from proxy.workers.worker import Worker
 
 
-class ChatStage:
+class ChatBackend:
     def __init__(
         self, pool: Pool, formats: Formats | None, info: WorkerInfo, settings: ModelSettings
     ) -> None:
@@ -51,7 +51,7 @@ class ChatStage:
                 if upstream.is_engine:
                     body.setdefault("skip_special_tokens", False)
             stream = await upstream.chat(body, trace_headers(), request.sampling.clamp)
-        return Attempt(Reply(upstream.transport, stream, scanner, call_ids), list, bool)
+        return Attempt(ChatDecoder(upstream.transport, stream, scanner, call_ids), list, bool)
 
 
 def _prefill(request: Request) -> str:

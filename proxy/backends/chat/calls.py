@@ -44,7 +44,7 @@ class _Draft:
         return f'<tool_call>\n{{"name": {msgspec.json.encode(self.name).decode()}, "arguments": '
 
 
-class Calls:
+class CallAssembler:
     def __init__(self, used_ids: Iterable[str]) -> None:
         self.pending: deque[_Draft] = deque()
         self._used_ids = set(used_ids)

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable
 
 from proxy.backends.chat import wire
-from proxy.backends.chat.calls import Calls
+from proxy.backends.chat.calls import CallAssembler
 from proxy.core.errors import WorkerFailed
 from proxy.core.events import (
     Event,
@@ -32,7 +32,7 @@ _REASONS: dict[str, FinishReason] = {
 }
 
 
-class Reply:
+class ChatDecoder:
     def __init__(
         self,
         transport: HttpTransport,
@@ -41,7 +41,7 @@ class Reply:
         used_ids: Iterable[str],
     ) -> None:
         self._transport, self._stream, self._scanner = transport, stream, scanner
-        self._calls = Calls(used_ids)
+        self._calls = CallAssembler(used_ids)
         self._held: list[Event] = []
         """Text and thought that came in the middle of a call."""
         self._thinking = False
@@ -68,7 +68,7 @@ class Reply:
     def cancel(self) -> None:
         self._stream.cancel()
 
-    def _choice(self, choice: wire.Choice) -> list[Event]:
+    def _choice(self, choice: wire.UpdateChoice) -> list[Event]:
         events: list[Event] = []
         if (delta := choice.delta) is None:
             self._text(choice.text, events)

@@ -46,7 +46,7 @@ class Odds(Struct):
     top_logprobs: list[dict[str, float] | None] | None = None
 
 
-class Choice(Struct):
+class UpdateChoice(Struct):
     delta: Delta | None = None
     text: str | None = None
     logprobs: Odds | None = None
@@ -72,7 +72,7 @@ class Counts(Struct):
 
 
 class Update(Struct):
-    choices: list[Choice] | None = None
+    choices: list[UpdateChoice] | None = None
     usage: Counts | None = None
     error: Any = None
     object: str | None = None

@@ -4,7 +4,7 @@ import random
 from functools import partial
 
 from proxy.backends.tokens import sampling
-from proxy.backends.tokens.decoder import Decoder
+from proxy.backends.tokens.decoder import TokenDecoder
 from proxy.config.models import ModelSettings
 from proxy.core.errors import InvalidRequest
 from proxy.core.items import Call
@@ -18,7 +18,7 @@ from proxy.workers.pool import Pool
 from proxy.workers.worker import Worker
 
 
-class TokenStage:
+class TokenBackend:
     def __init__(self, pool: Pool, model: Model, info: WorkerInfo, settings: ModelSettings) -> None:
         self._pool, self._model, self._settings = pool, model, settings
         self._defaults = sampling.defaults(settings, model.sampling, info.sampling)
@@ -66,7 +66,9 @@ class TokenStage:
                 request.grammar.tool_format if request.grammar else None,
             )
         hidden = self._special if raw else self._hidden
-        decoder = Decoder(request, job, worker.key, self._model.tokenizer, scanner, ends, hidden)
+        decoder = TokenDecoder(
+            request, job, worker.key, self._model.tokenizer, scanner, ends, hidden
+        )
         chunks = await worker.adapter.generate(job)
         return Attempt(chunks, decoder.decode, _has_output, chunks)
 

@@ -28,7 +28,7 @@ from proxy.model import Tokenizer
 from proxy.workers.adapter import Chunk, Job, TokenLogprob
 
 
-class Decoder:
+class TokenDecoder:
     def __init__(
         self,
         request: Request,

@@ -14,7 +14,7 @@ from proxy.core.events import ApprovalNeeded
 from proxy.core.items import Call
 from proxy.core.request import Approval, Request
 from proxy.mcp import Offered, Toolset
-from proxy.middleware.mcp.dispatcher import Job
+from proxy.middleware.mcp.dispatcher import Ticket
 from proxy.store.base import Store
 
 
@@ -25,15 +25,15 @@ class _Record(msgspec.Struct):
     call: Call
 
 
-async def ask(store: Store, request: Request, job: Job) -> ApprovalNeeded:
-    assert job.offer is not None
+async def ask(store: Store, request: Request, ticket: Ticket) -> ApprovalNeeded:
+    assert ticket.offer is not None
     approval_id = f"mcpr_{secrets.token_hex(16)}"
-    record = _Record(job.server, _identity(job.offer), job.call)
+    record = _Record(ticket.server, _identity(ticket.offer), ticket.call)
     await store.put(request.caller.id, "approval", approval_id, msgspec.json.encode(record))
-    return ApprovalNeeded(approval_id, job.server, job.call)
+    return ApprovalNeeded(approval_id, ticket.server, ticket.call)
 
 
-async def redeem(store: Store, request: Request, toolset: Toolset) -> list[tuple[Approval, Job]]:
+async def redeem(store: Store, request: Request, toolset: Toolset) -> list[tuple[Approval, Ticket]]:
     """Every answer is checked before any is used up, so that a refused request can be mended."""
     caller, approvals = request.caller.id, request.mcp.approvals
     if len({approval.id for approval in approvals}) < len(approvals):
@@ -44,7 +44,7 @@ async def redeem(store: Store, request: Request, toolset: Toolset) -> list[tuple
             raise _unknown(approval)
         record = msgspec.json.decode(stored, type=_Record)
         offer = _find(record, toolset) if approval.approved else None
-        answered.append((approval, Job(record.call, record.server, offer, approval.id)))
+        answered.append((approval, Ticket(record.call, record.server, offer, approval.id)))
     for approval in approvals:
         if await store.take(caller, "approval", approval.id) is None:
             raise _unknown(approval)

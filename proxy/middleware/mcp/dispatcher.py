@@ -26,7 +26,7 @@ _ARGUMENTS = msgspec.json.Decoder(dict[str, object])
 
 
 @dataclass(slots=True)
-class Job:
+class Ticket:
     call: Call
     server: str
     offer: Offered | None
@@ -43,7 +43,7 @@ class Job:
         return self.waiting and self.offer is not None and self.offer.ask
 
 
-class Calls:
+class Dispatcher:
     def __init__(
         self, hub: Hub, toolset: Toolset, request: Request, settings: McpLoopSettings
     ) -> None:
@@ -68,71 +68,71 @@ class Calls:
             return False
         return name in self._toolset.offered or name in self._toolset.withheld or not self._clients
 
-    def admit(self, call: Call, complete: bool, allowed: bool) -> Job:
-        """Check a call. The job is left waiting if it may run."""
+    def admit(self, call: Call, complete: bool, allowed: bool) -> Ticket:
+        """Check a call. The ticket is left waiting if it may run."""
         offer = self._toolset.offered.get(call.name)
         server = offer.server.label if offer else self._toolset.withheld.get(call.name, "")
-        job = Job(call, server, offer)
+        ticket = Ticket(call, server, offer)
         if offer is None or not allowed:
-            self.refuse(job, "not_offered", f"No tool named {call.name} is available")
+            self.refuse(ticket, "not_offered", f"No tool named {call.name} is available")
         elif not complete:
             fault = _fault(call, offer)
-            self.refuse(job, "incomplete", f"The arguments are invalid: {fault or TRUNCATED}")
+            self.refuse(ticket, "incomplete", f"The arguments are invalid: {fault or TRUNCATED}")
         elif self.spent:
-            self.refuse(job, "over_budget", "The limit on tool use is reached")
+            self.refuse(ticket, "over_budget", "The limit on tool use is reached")
         elif fault := _fault(call, offer):
-            self.refuse(job, "invalid_arguments", f"The arguments are invalid: {fault}")
+            self.refuse(ticket, "invalid_arguments", f"The arguments are invalid: {fault}")
         else:
             self._left -= 1
-        return job
+        return ticket
 
-    def refuse(self, job: Job, error: str, why: str) -> None:
-        self._conclude(job, Outcome(f"{why.rstrip('.')}. The call was not run.", error), 0.0)
+    def refuse(self, ticket: Ticket, error: str, why: str) -> None:
+        self._conclude(ticket, Outcome(f"{why.rstrip('.')}. The call was not run.", error), 0.0)
 
-    def start(self, job: Job) -> None:
-        assert job.offer is not None and job.waiting
+    def start(self, ticket: Ticket) -> None:
+        assert ticket.offer is not None and ticket.waiting
         if time.monotonic() >= self._deadline:
-            self.refuse(job, "over_budget", "The time for tool use is over")
+            self.refuse(ticket, "over_budget", "The time for tool use is over")
             return
-        job.task = asyncio.create_task(self._run(job, job.offer))
-        self._tasks.append(job.task)
+        ticket.task = asyncio.create_task(self._run(ticket, ticket.offer))
+        self._tasks.append(ticket.task)
 
     async def aclose(self) -> None:
         """Cancel what still runs. The SDK tells the server, and bounds its wait for that."""
         if running := [task for task in self._tasks if task.cancel()]:
             await asyncio.wait(running)
 
-    async def _run(self, job: Job, offer: Offered) -> None:
+    async def _run(self, ticket: Ticket, offer: Offered) -> None:
         started = time.monotonic()
         outcome = Outcome("The call was cancelled.", "cancelled")
-        with tracing.tool_span(_labels(offer)[0], job.call) as span:
+        with tracing.tool_span(_labels(offer)[0], ticket.call) as span:
             try:
-                outcome = await self._hub.call(offer, _parse(job.call), self._deadline - started)
+                outcome = await self._hub.call(offer, _parse(ticket.call), self._deadline - started)
             finally:
                 seconds = time.monotonic() - started
                 MCP_TOOL_DURATION.labels(_labels(offer)[0]).observe(seconds)
-                span.record(self._conclude(job, outcome, seconds).text, outcome.error)
+                span.record(self._conclude(ticket, outcome, seconds).text, outcome.error)
 
-    def _conclude(self, job: Job, outcome: Outcome, seconds: float) -> Clipped:
+    def _conclude(self, ticket: Ticket, outcome: Outcome, seconds: float) -> Clipped:
         # Few templates can show that a result is an error, so its text says so.
         text = outcome.text[: self._max_chars]
         prefix = "Error: " if outcome.error and not text.lower().startswith("error") else ""
         size = len(prefix) + len(outcome.text)
-        job.result = Clipped(job.call.id, prefix + text, size, outcome.error is not None)
-        MCP_TOOL_CALLS.labels(*_labels(job.offer), outcome.error or "ok").inc()
+        ticket.result = Clipped(ticket.call.id, prefix + text, size, outcome.error is not None)
+        MCP_TOOL_CALLS.labels(*_labels(ticket.offer), outcome.error or "ok").inc()
         log.info(
             "mcp tool call",
             request_id=self._request.id,
             caller=self._request.caller.id,
-            server=job.server,
-            tool=job.offer.name if job.offer else job.call.name[:100],
-            call_id=job.call.id,
-            approval_id=job.approval_id,
+            server=ticket.server,
+            tool=ticket.offer.name if ticket.offer else ticket.call.name[:100],
+            call_id=ticket.call.id,
+            approval_id=ticket.approval_id,
             outcome=outcome.error or "ok",
             seconds=round(seconds, 3),
             result_chars=len(outcome.text),
         )
-        return job.result
+        return ticket.result
 
 
 def _parse(call: Call) -> Json:

@@ -16,7 +16,7 @@ from proxy.core.request import Approval, Request
 from proxy.core.stream import Stream, follow, rest
 from proxy.mcp import Toolset
 from proxy.middleware.mcp import approvals, hidden
-from proxy.middleware.mcp.dispatcher import Calls, Job
+from proxy.middleware.mcp.dispatcher import Dispatcher, Ticket
 from proxy.middleware.mcp.output import Output
 from proxy.middleware.mcp.rounds import Rounds
 from proxy.middleware.mcp.transcript import Clipped
@@ -27,13 +27,18 @@ log = structlog.get_logger(__name__)
 _CUT_SHORT = ("length", "content_filter")
 
 
-class Reply:
+class Execution:
     def __init__(
-        self, request: Request, toolset: Toolset, calls: Calls, rounds: Rounds, store: Store
+        self,
+        request: Request,
+        toolset: Toolset,
+        dispatcher: Dispatcher,
+        rounds: Rounds,
+        store: Store,
     ) -> None:
         self._request = request
         self._toolset = toolset
-        self._calls = calls
+        self._dispatcher = dispatcher
         self._rounds = rounds
         self._store = store
         self._stream: Stream | None = None
@@ -60,45 +65,45 @@ class Reply:
             if self._stream:
                 await self._stream.aclose()
         finally:
-            await self._calls.aclose()
+            await self._dispatcher.aclose()
 
-    async def _events(self, answered: list[tuple[Approval, Job]]) -> AsyncIterator[list[Event]]:
+    async def _events(self, answered: list[tuple[Approval, Ticket]]) -> AsyncIterator[list[Event]]:
         yield [*self._toolset.listings, *self._act_on(answered)]
-        jobs = [job for _, job in answered]
+        tickets = [ticket for _, ticket in answered]
         output: Output | None = None
         reason: FinishReason | None = None
         try:
             while True:
-                for job in jobs:
-                    yield await self._collect(job)
-                if jobs and not reason:
-                    self._stream = await self._rounds.resume(self._calls.spent)
+                for ticket in tickets:
+                    yield await self._collect(ticket)
+                if tickets and not reason:
+                    self._stream = await self._rounds.resume(self._dispatcher.spent)
                 yield self._report()
                 if reason or self._stream is None:
                     break
-                output = Output(self._calls, self._rounds.choice, self._needs_break(output))
+                output = Output(self._dispatcher, self._rounds.choice, self._needs_break(output))
                 async with self._stream as stream:
                     async for events in stream:
                         yield output.feed(events)
-                jobs, reason = output.jobs, self._end_round(output)
-                yield await self._dispatch(jobs, cut_short=reason in _CUT_SHORT)
+                tickets, reason = output.tickets, self._end_round(output)
+                yield await self._dispatch(tickets, cut_short=reason in _CUT_SHORT)
         except ProxyError:
             yield self._report()
             raise
-        if output and output.client_calls and (jobs or self._rounds.resumed):
+        if output and output.client_calls and (tickets or self._rounds.resumed):
             await self._remember(output)
         stop = output.finish.stop if output and output.finish and reason == "stop" else None
         yield [Finish(reason or "length", self._rounds.usage, stop)]
 
-    def _act_on(self, answered: list[tuple[Approval, Job]]) -> list[Event]:
-        for approval, job in answered:
+    def _act_on(self, answered: list[tuple[Approval, Ticket]]) -> list[Event]:
+        for approval, ticket in answered:
             if approval.approved:
-                self._calls.start(job)
+                self._dispatcher.start(ticket)
             else:
                 why = f": {approval.reason}" if approval.reason else ""
-                self._calls.refuse(job, "declined", f"The user declined this call{why}")
-            self._rounds.transcript.entries.append(job.call)
-        return [McpCall(job.server, job.call, job.approval_id) for _, job in answered]
+                self._dispatcher.refuse(ticket, "declined", f"The user declined this call{why}")
+            self._rounds.transcript.entries.append(ticket.call)
+        return [McpCall(ticket.server, ticket.call, ticket.approval_id) for _, ticket in answered]
 
     def _needs_break(self, earlier: Output | None) -> bool:
         """Without MCP calls between them, the texts of all rounds make one message."""
@@ -113,39 +118,43 @@ class Reply:
         # A broken call ends a round in `length`, but the model can mend one that it finished.
         if reason == "length" and output.ends_malformed and self._rounds.tokens_left() != 0:
             reason = "tool_calls"
-        if not output.jobs or reason in _CUT_SHORT:
+        if not output.tickets or reason in _CUT_SHORT:
             return reason
         if output.client_calls:
             return "tool_calls"
-        if self._rounds.choice.mode == "none" or any(job.needs_approval for job in output.jobs):
+        if self._rounds.choice.mode == "none" or any(
+            ticket.needs_approval for ticket in output.tickets
+        ):
             return "stop"
         return "length" if self._rounds.tokens_left() == 0 else None
 
-    async def _dispatch(self, jobs: list[Job], cut_short: bool) -> list[Event]:
+    async def _dispatch(self, tickets: list[Ticket], cut_short: bool) -> list[Event]:
         """Start the waiting calls. Returns the events of those that need approval."""
         # Asking comes first, so that a store that is down fails the reply before any side effect.
         events = [
-            McpCall(job.server, job.call)
+            McpCall(ticket.server, ticket.call)
             if cut_short
-            else await approvals.ask(self._store, self._request, job)
-            for job in jobs
-            if job.needs_approval
+            else await approvals.ask(self._store, self._request, ticket)
+            for ticket in tickets
+            if ticket.needs_approval
         ]
-        for job in jobs:
-            if job.waiting and cut_short:
-                self._calls.refuse(job, "cut_short", "The reply was cut short")
-            elif job.waiting and not job.needs_approval:
-                self._calls.start(job)
+        for ticket in tickets:
+            if ticket.waiting and cut_short:
+                self._dispatcher.refuse(ticket, "cut_short", "The reply was cut short")
+            elif ticket.waiting and not ticket.needs_approval:
+                self._dispatcher.start(ticket)
         return list(events)
 
-    async def _collect(self, job: Job) -> list[Event]:
+    async def _collect(self, ticket: Ticket) -> list[Event]:
         """Wait for a result. One that may yet be cut is reported once the model has taken it."""
-        if job.task:
-            await asyncio.wait([job.task])  # Unlike a plain await, leaves cancelling to `_aclose`.
-            job.task.result()
-        if job.result:
-            self._rounds.transcript.entries.append(job.result)
-            self._unreported.append(job.result)
+        if ticket.task:
+            await asyncio.wait(
+                [ticket.task]
+            )  # Unlike a plain await, leaves cancelling to `_aclose`.
+            ticket.task.result()
+        if ticket.result:
+            self._rounds.transcript.entries.append(ticket.result)
+            self._unreported.append(ticket.result)
         return self._report() if all(result.final for result in self._unreported) else []
 
     def _report(self) -> list[Event]:

@@ -8,8 +8,8 @@ from proxy.core.request import Request, ToolChoice
 from proxy.core.stream import Next, Stream
 from proxy.mcp import Hub, Toolset
 from proxy.middleware.mcp import hidden
-from proxy.middleware.mcp.dispatcher import Calls
-from proxy.middleware.mcp.execution import Reply
+from proxy.middleware.mcp.dispatcher import Dispatcher
+from proxy.middleware.mcp.execution import Execution
 from proxy.middleware.mcp.rounds import Rounds
 from proxy.middleware.mcp.transcript import Transcript
 from proxy.store.base import Store
@@ -43,9 +43,9 @@ class McpLoop:
                 raise  # Unaware of what it has done, the model could repeat a side effect.
             warnings.append("any earlier MCP calls are left out: the store is unavailable")
             transcript = Transcript(request.items)
-        calls = Calls(self._hub, toolset, request, self._settings)
+        dispatcher = Dispatcher(self._hub, toolset, request, self._settings)
         rounds = Rounds(request, toolset, transcript, self._settings, call_next)
-        stream = await Reply(request, toolset, calls, rounds, self._store).open()
+        stream = await Execution(request, toolset, dispatcher, rounds, self._store).open()
         stream.warnings += warnings
         return stream
 

@@ -12,20 +12,20 @@ from proxy.core.events import (
 )
 from proxy.core.items import Call, Item, Text, Thought
 from proxy.core.request import ToolChoice
-from proxy.middleware.mcp.dispatcher import Calls, Job
+from proxy.middleware.mcp.dispatcher import Dispatcher, Ticket
 from proxy.schema.validation import TRUNCATED, violation
 
 
 class Output:
-    def __init__(self, calls: Calls, choice: ToolChoice, needs_break: bool) -> None:
+    def __init__(self, dispatcher: Dispatcher, choice: ToolChoice, needs_break: bool) -> None:
         """`needs_break` parts this round's text from an earlier round's, in the same message."""
-        self._calls = calls
+        self._dispatcher = dispatcher
         self._choice = choice
         self._needs_break = needs_break
         self._thought: list[str] = []
         self._text: list[str] = []
         self._ours = False
-        self.jobs: list[Job] = []
+        self.tickets: list[Ticket] = []
         self.client_calls: list[Call] = []
         self.finish: Finish | None = None
 
@@ -56,7 +56,10 @@ class Output:
     @property
     def ends_malformed(self) -> bool:
         """Whether the last call is the proxy's, and its JSON is wrong, not merely unfinished."""
-        return self._ours and violation(None, self.jobs[-1].call.arguments) not in (None, TRUNCATED)
+        return self._ours and violation(None, self.tickets[-1].call.arguments) not in (
+            None,
+            TRUNCATED,
+        )
 
     def items(self) -> list[Item]:
         """The round as one turn. The client's calls go last, as their results will."""
@@ -64,24 +67,26 @@ class Output:
         return [
             *([Thought(thought)] if thought else []),
             *([Text("assistant", text)] if text else []),
-            *(job.call for job in self.jobs),
+            *(ticket.call for ticket in self.tickets),
             *self.client_calls,
         ]
 
     def _sort(self, event: CallStart | CallDelta | CallEnd) -> list[Event]:
         if isinstance(event, CallStart):
-            self._ours = self._calls.claims(event.name)
+            self._ours = self._dispatcher.claims(event.name)
         if not isinstance(event, CallEnd):
             return [] if self._ours else [event]
         if not self._ours:
             self.client_calls.append(event.call)
             return [event]
         # The stage that enforces the choice may be off, and an excluded call must never run.
-        allowed = self._choice.allows(event.call.name) and (self._choice.parallel or not self.jobs)
-        job = self._calls.admit(event.call, event.complete, allowed)
-        self.jobs.append(job)
-        if job.needs_approval:
+        allowed = self._choice.allows(event.call.name) and (
+            self._choice.parallel or not self.tickets
+        )
+        ticket = self._dispatcher.admit(event.call, event.complete, allowed)
+        self.tickets.append(ticket)
+        if ticket.needs_approval:
             return []
-        if job.waiting and job.offer and job.offer.read_only:
-            self._calls.start(job)
-        return [McpCall(job.server, job.call)]
+        if ticket.waiting and ticket.offer and ticket.offer.read_only:
+            self._dispatcher.start(ticket)
+        return [McpCall(ticket.server, ticket.call)]

@@ -76,7 +76,7 @@ class GrpcEngine(Engine[GrpcTransport]):
         await self._ask(Empty, *methods)
 
 
-class Decoded:
+class DecodedChunks:
     """One generation, as `Chunks`. Messages that are already waiting become one chunk, so a proxy
     that falls behind pays less for each token and catches up."""
 

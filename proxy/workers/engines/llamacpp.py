@@ -13,7 +13,7 @@ from proxy.core.errors import InvalidRequest
 from proxy.core.request import Grammar
 from proxy.workers.adapter import Chunk, Chunks, Job, WorkerInfo
 from proxy.workers.engines import fields
-from proxy.workers.engines.base import Decoded, Engine, cards, stated
+from proxy.workers.engines.base import DecodedChunks, Engine, cards, stated
 from proxy.workers.transport.http import HttpTransport
 
 _GBNF_SYNTAX = re.compile(r'["\\\x00-\x1f]')
@@ -99,7 +99,7 @@ class LlamaCpp(Engine[HttpTransport]):
 
     async def _send(self, body: dict[str, Any], job: Job) -> Chunks:
         events = await self._transport.stream("/completion", body, job.headers)
-        return Decoded(events, _Reader(self._transport, job).decode)
+        return DecodedChunks(events, _Reader(self._transport, job).decode)
 
     async def _try_grammar(self, body: dict[str, Any], job: Job) -> None:
         """Some builds only log a grammar that they cannot parse, and generate freely. So its rules

@@ -6,7 +6,7 @@ import msgspec
 
 from proxy.workers.adapter import Chunk, Chunks, Job, WorkerInfo
 from proxy.workers.engines import fields, sglang
-from proxy.workers.engines.base import Decoded, Engine, cards, stated
+from proxy.workers.engines.base import DecodedChunks, Engine, cards, stated
 from proxy.workers.transport.http import HttpTransport
 
 INFO = ("/server_info", "/get_server_info", "/model_info", "/get_model_info")
@@ -99,7 +99,7 @@ class SglangHttp(Engine[HttpTransport]):
                 chunk.finish = fields.finish(end.type)
             return chunk if new or end else None
 
-        return Decoded(await self._transport.stream("/generate", body, job.headers), decode)
+        return DecodedChunks(await self._transport.stream("/generate", body, job.headers), decode)
 
 
 def _odds(entries: list[_Entry]) -> sglang.Odds:

@@ -4,7 +4,7 @@ from typing import Any
 
 from proxy.workers.adapter import Chunk, Chunks, Job, WorkerInfo
 from proxy.workers.engines import fields, sglang
-from proxy.workers.engines.base import Decoded, GrpcEngine
+from proxy.workers.engines.base import DecodedChunks, GrpcEngine
 from proxy.workers.transport.protobuf import declare, ids_field
 
 # The fields in use, numbered as in SGLang's proto/sglang/api/v1. Most values of a request come
@@ -103,7 +103,7 @@ class SglangNative(GrpcEngine):
 
         body = request.SerializeToString() + ids_field(job.prompt.ids, 3, 1, 1)
         messages = self._transport.stream(f"/{self.service}/Generate", body, job.headers)
-        return Decoded(messages, decode)
+        return DecodedChunks(messages, decode)
 
 
 def _odds(entries: Any) -> sglang.Odds:

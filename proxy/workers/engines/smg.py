@@ -15,7 +15,7 @@ from smg_grpc_proto.generated import common_pb2
 from proxy.core.errors import InvalidRequest, WorkerFailed
 from proxy.workers.adapter import Chunk, Job, TokenLogprob
 from proxy.workers.engines import fields
-from proxy.workers.engines.base import Decoded, GrpcEngine
+from proxy.workers.engines.base import DecodedChunks, GrpcEngine
 from proxy.workers.transport.endpoint import NoSuchRoute
 from proxy.workers.transport.protobuf import ids_field
 
@@ -58,7 +58,7 @@ class SmgEngine(GrpcEngine):
         await self._answers("GetModelInfo")
         return None
 
-    def _send(self, job: Job, request: Any) -> Decoded:
+    def _send(self, job: Job, request: Any) -> DecodedChunks:
         """Send a `GenerateRequest` that lacks only the prompt."""
         parse, logprobs = self.pb.GenerateResponse.FromString, self._logprobs
         count = job.sampling.logprobs
@@ -79,7 +79,7 @@ class SmgEngine(GrpcEngine):
         # Merged chunks keep all their ids, but their lists of logprobs could fall out of step.
         joinable = self._chunk_start(job) if count is None else b""
         messages = self._transport.stream(f"/{self.service}/Generate", body, job.headers, joinable)
-        return Decoded(messages, decode)
+        return DecodedChunks(messages, decode)
 
     def _chunk_start(self, job: Job) -> bytes:
         """The bytes that an answer starts with if it is a chunk, up to the chunk's length."""

@@ -7,7 +7,7 @@ import msgspec
 from proxy.core.errors import WorkerFailed
 from proxy.workers.adapter import Chunk, Chunks, Job, TokenLogprob, WorkerInfo
 from proxy.workers.engines import fields
-from proxy.workers.engines.base import Card, Decoded, Engine, cards
+from proxy.workers.engines.base import Card, DecodedChunks, Engine, cards
 from proxy.workers.engines.vllm_grpc import constraint
 from proxy.workers.transport.http import HttpTransport
 
@@ -17,7 +17,7 @@ class _Logprobs(msgspec.Struct):
     top_logprobs: list[dict[str, float | None] | None] | None = None
 
 
-class _Choice(msgspec.Struct):
+class _Completion(msgspec.Struct):
     text: str = ""
     token_ids: list[int] | None = None
     logprobs: _Logprobs | None = None
@@ -33,7 +33,7 @@ class _Usage(msgspec.Struct):
 
 
 class _Event(msgspec.Struct):
-    choices: tuple[_Choice, ...] = ()
+    choices: tuple[_Completion, ...] = ()
     usage: _Usage | None = None
     error: Any = None
 
@@ -90,7 +90,7 @@ class VllmHttp(Engine[HttpTransport]):
         elif grammar:
             body["structured_outputs"] = constraint(grammar, schema="json")
         events = await self._transport.stream("/v1/completions", body, job.headers)
-        return Decoded(events, _Reader(self._transport, sampling.logprobs or 0).decode)
+        return DecodedChunks(events, _Reader(self._transport, sampling.logprobs or 0).decode)
 
 
 class _Reader:

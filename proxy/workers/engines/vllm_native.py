@@ -5,7 +5,7 @@ from typing import Any
 from proxy.core.errors import InvalidRequest, WorkerFailed
 from proxy.workers.adapter import Chunk, Chunks, Job, TokenLogprob, WorkerInfo
 from proxy.workers.engines import fields
-from proxy.workers.engines.base import Decoded, GrpcEngine
+from proxy.workers.engines.base import DecodedChunks, GrpcEngine
 from proxy.workers.engines.vllm_grpc import constraint
 from proxy.workers.transport.endpoint import NoSuchRoute
 from proxy.workers.transport.protobuf import declare, ids_field
@@ -116,7 +116,7 @@ class VllmNative(GrpcEngine):
 
         body = request.SerializeToString() + ids_field(job.prompt.ids, 4, 1)
         messages = self._transport.stream("/vllm.Inference/GenerateStream", body, job.headers)
-        chunks = Decoded(messages, decode)
+        chunks = DecodedChunks(messages, decode)
         return _Constrained(chunks) if job.grammar else chunks
 
 

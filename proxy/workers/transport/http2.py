@@ -59,10 +59,12 @@ class Channel:
 
     def stream(
         self, method: str, request: bytes, headers: Mapping[str, str], joinable: bytes
-    ) -> Call:
+    ) -> LeanStream:
         if (block := self._blocks.get(method)) is None:
             block = self._blocks[method] = NO_TABLE + literals(self._headers(method))
-        call = Call(block + literals(headers), _PREFIX.pack(0, len(request)) + request, joinable)
+        call = LeanStream(
+            block + literals(headers), _PREFIX.pack(0, len(request)) + request, joinable
+        )
         self.send(call)
         return call
 
@@ -76,14 +78,14 @@ class Channel:
             "te": "trailers",
         } | self.endpoint.headers
 
-    def resend(self, call: Call) -> None:
+    def resend(self, call: LeanStream) -> None:
         call.connection = None
         if call.request is None or (pause := next(call.pauses, None)) is None:
             call.end(Unavailable("The worker turned the call away."))
         else:
             asyncio.get_running_loop().call_later(pause, self.send, call)
 
-    def send(self, call: Call) -> None:
+    def send(self, call: LeanStream) -> None:
         if call.request is None:
             return  # It was cancelled during its pause.
         if self._closed:
@@ -99,7 +101,7 @@ class Channel:
             connection.abort(Unavailable(CLOSED))
 
 
-class Call:
+class LeanStream:
     """The answers to one streaming call."""
 
     def __init__(self, block: bytes, body: bytes, joinable: bytes) -> None:
@@ -216,9 +218,9 @@ class _Connection(asyncio.Protocol):
         self._loop = asyncio.get_running_loop()
         self._unwritten: list[bytes] = []
         self._greeted = asyncio.Event()
-        self._queued: dict[Call, None] = {}
-        self._calls: dict[int, Call] = {}
-        self._sending: dict[int, Call] = {}
+        self._queued: dict[LeanStream, None] = {}
+        self._calls: dict[int, LeanStream] = {}
+        self._sending: dict[int, LeanStream] = {}
         self._next_id = 1
         self._max_streams = _LARGEST
         self._window = self._initial_window = _DEFAULT_WINDOW
@@ -281,12 +283,12 @@ class _Connection(asyncio.Protocol):
         if self._transport and not self._transport.is_closing():
             self._transport.write(b"".join(frames))
 
-    def enqueue(self, call: Call) -> None:
+    def enqueue(self, call: LeanStream) -> None:
         call.connection, call.id = self, 0
         self._queued[call] = None
         self._advance()
 
-    def release(self, call: Call, *, reset: bool) -> None:
+    def release(self, call: LeanStream, *, reset: bool) -> None:
         self._queued.pop(call, None)
         unfinished = self._sending.pop(call.id, None)
         if self._calls.pop(call.id, None) and (reset or unfinished):
@@ -320,7 +322,7 @@ class _Connection(asyncio.Protocol):
         if self.retired and not self._calls:
             self.abort(Unavailable(CLOSED))
 
-    def _open(self, call: Call) -> list[bytes]:
+    def _open(self, call: LeanStream) -> list[bytes]:
         assert call.request
         block, body = call.request
         call.id, call.unsent, call.window = self._next_id, memoryview(body), self._initial_window
@@ -406,7 +408,7 @@ class _Connection(asyncio.Protocol):
         self._greeted.set()
         self._advance()
 
-    def _on_headers(self, kind: int, flags: int, call: Call | None, payload: bytes) -> None:
+    def _on_headers(self, kind: int, flags: int, call: LeanStream | None, payload: bytes) -> None:
         if kind == _HEADERS:
             self._block_ends_stream = bool(flags & _END_STREAM)
             payload = _unpadded(payload) if flags & _PADDED else payload
@@ -425,7 +427,7 @@ class _Connection(asyncio.Protocol):
             if self._block_ends_stream or call.headers.get(":status") != "200":
                 self._finish(call)
 
-    def _finish(self, call: Call) -> None:
+    def _finish(self, call: LeanStream) -> None:
         self.release(call, reset=not self._block_ends_stream)
         call.end(self._channel.verdict(call.headers))
 

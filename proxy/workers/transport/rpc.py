@@ -94,7 +94,7 @@ class GrpcTransport:
 
     def stream(
         self, method: str, request: bytes, headers: Mapping[str, str], joinable: bytes = b""
-    ) -> "Call | http2.Call":
+    ) -> "GrpcioStream | http2.LeanStream":
         """Waiting messages that start with `joinable` may be read as one, which protobuf merges."""
         if self._lean:
             return self._lean.stream(method, request, headers, joinable)
@@ -103,7 +103,7 @@ class GrpcTransport:
             call = self._channel.unary_stream(method)(request, metadata=metadata)
         except grpc.aio.UsageError:
             raise Unavailable(CLOSED) from None
-        return Call(self.endpoint, call)
+        return GrpcioStream(self.endpoint, call)
 
     async def aclose(self) -> None:
         if self._lean:
@@ -111,7 +111,7 @@ class GrpcTransport:
         await self._channel.close()
 
 
-class Call:
+class GrpcioStream:
     """The answers to one streaming call."""
 
     __slots__ = ("_call", "_endpoint")

@@ -7,11 +7,11 @@ import pytest
 from structlog.testing import capture_logs
 
 from proxy.testing import Reply, running_proxy, write_model
+from tests.backends import test_chat as chat
 from tests.backends.test_chat import upstream  # noqa: F401
 from tests.harness import ASK, TIDE, call, clients, stack
 from tests.mcp.servers import key, old
 from tests.middleware.mcp.conversation import in_order, mcp_calls, outputs, with_tools
-from tests.workers.pool import test_chat as chat
 
 FEW = {"allow": ["echo", "book"]}
 

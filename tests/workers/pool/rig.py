@@ -4,7 +4,7 @@ import asyncio
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
-from proxy.backends.tokens.backend import TokenStage
+from proxy.backends.tokens.backend import TokenBackend
 from proxy.config.formats import FormatsSettings
 from proxy.config.models import ModelSettings
 from proxy.core.events import Span, TextDelta
@@ -22,7 +22,7 @@ NO_CHECKS = 3600
 @dataclass
 class Rig:
     pool: Pool
-    stage: TokenStage
+    stage: TokenBackend
     model: Model
 
     def request(self, *texts, request=None, **sampling):
@@ -69,7 +69,7 @@ async def rig(folder, *workers, pool=None, **options):
     try:
         info = await members.info()
         await members.status()
-        yield Rig(members, TokenStage(members, model, info, settings), model)
+        yield Rig(members, TokenBackend(members, model, info, settings), model)
     finally:
         await members.aclose()
 
