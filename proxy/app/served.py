@@ -35,7 +35,7 @@ class ServedModel:
     def __init__(self, settings: ModelSettings, shared: Shared, registry: Registry) -> None:
         self.settings = settings
         self.names = [settings.name, *settings.aliases]
-        self.pool = Pool(settings)
+        self.pool = Pool(settings, shared.settings.server.flush_interval)
         self.model: Model | None = None
         self.formats = _named_formats(settings, registry)
         self.error: str | None = None

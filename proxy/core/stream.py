@@ -6,7 +6,6 @@ Whoever holds a stream either hands it on or closes it.
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack
 from typing import Protocol, Self, TypeAlias, cast
@@ -28,10 +27,7 @@ class Transform(Protocol):
 class Stream:
     """Batches of events, in order. A batch is never empty, and `Finish` ends its batch."""
 
-    __slots__ = (
-        *("_cleanup", "_observers", "_source", "_transforms"),
-        *("_rest", "caught_up", "warnings"),
-    )
+    __slots__ = ("_cleanup", "_observers", "_source", "_transforms", "caught_up", "warnings")
 
     def __init__(self, source: AsyncIterator[list[Event]]) -> None:
         self._source = source
@@ -41,8 +37,7 @@ class Stream:
         self.warnings: list[str] = []
         """What the request asked for and does not get. Sent as `x-proxy-warning` headers."""
         self.caught_up: Callable[[], bool] = lambda: False
-        """True only if it is known that no output waits. A reader may then `rest`."""
-        self._rest: Callable[[float], Awaitable[None]] = asyncio.sleep
+        """True only if it is known that no output waits, so that what has come may be sent."""
 
     def pipe(self, transform: Transform) -> Self:
         """Pass every batch through `transform`, after those added earlier."""
@@ -99,26 +94,6 @@ class Stream:
 
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
-
-
-class Backlog(Protocol):
-    """A source that can tell whether output waits in it."""
-
-    def caught_up(self) -> bool:
-        """True only if it is known that none does."""
-
-    def rest(self, seconds: float) -> Awaitable[None]:
-        """Once caught up: let output gather for this long, or until it ends."""
-
-
-def follow(stream: Stream, backlog: Backlog) -> Stream:
-    stream.caught_up, stream._rest = backlog.caught_up, backlog.rest
-    return stream
-
-
-def rest(stream: Stream, seconds: float) -> Awaitable[None]:
-    """Let the next batch gather. Tokens cost far less so than when they come up one by one."""
-    return stream._rest(seconds)
 
 
 Next: TypeAlias = Callable[[Request], Awaitable[Stream]]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from proxy.core.items import Call, Turn
-from proxy.core.request import Tool
+from proxy.core.request import Prompt, Request, Tool
 from proxy.formats.definition import ReasoningFormat, State, ToolFormat, Wrapper
 from proxy.formats.families import JSON
 from proxy.formats.ids import history_id
@@ -32,6 +32,7 @@ class Formats:
         tools: Sequence[Tool],
         calls_before: int = 0,
         tool_format: str | None = None,
+        start: State | None = None,
     ) -> Scanner:
         """A scanner for one reply. `tool_format` is "json" if a grammar forces bare JSON calls."""
         tool = JSON if tool_format == JSON.name else self.tool
@@ -39,10 +40,17 @@ class Formats:
             own = tool if isinstance(tool, ToolFormat) else None
             plan = Plan(own, self.reasoning, self.wrapper, bool(tools), self.judge)
             self._plans[key] = plan
-        scanner = FormatScanner(plan, opening, tools, calls_before)
+        scanner = FormatScanner(plan, opening, tools, calls_before, start)
         if isinstance(tool, OpaqueFormat) and tools:
             return OpaqueScanner(tool, scanner, tools)
         return scanner
+
+    def scanner_for(self, request: Request) -> Scanner:
+        """The scanner for the output that follows this request's prompt."""
+        prompt, grammar = request.prompt or Prompt(()), request.grammar
+        calls = sum(type(item) is Call for item in request.items)
+        tool_format = grammar.tool_format if grammar else None
+        return self.scanner(prompt.opening, request.tools, calls, tool_format, prompt.start)
 
     @cached_property
     def _plans(self) -> dict[tuple[bool, bool], Plan]:

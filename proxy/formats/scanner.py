@@ -12,7 +12,7 @@ from typing import Literal, Protocol
 from proxy.core.events import CallEnd, Event, Span, TextDelta, ThoughtDelta
 from proxy.core.request import Tool
 from proxy.formats.calls import MERGED, CallReader
-from proxy.formats.definition import ReasoningFormat, ToolFormat, Wrapper
+from proxy.formats.definition import ReasoningFormat, State, ToolFormat, Wrapper
 from proxy.formats.pattern import exact, pattern
 from proxy.formats.reader import Reader, Step, ignore
 from proxy.formats.syntax.base import escape
@@ -65,7 +65,15 @@ class Plan:
 
 
 class FormatScanner:
-    def __init__(self, plan: Plan, opening: str, tools: Sequence[Tool], calls_before: int) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        opening: str,
+        tools: Sequence[Tool],
+        calls_before: int,
+        start: State | None = None,
+    ) -> None:
+        """`start` overrules what `opening` says of the thought."""
         self._plan = plan
         self._reader = reader = Reader()
         self._events: list[Event] = []
@@ -75,7 +83,7 @@ class FormatScanner:
                 reader, self._events, plan.tool, tools, calls_before, plan.judge
             )
             self._rehearsal = CallReader(reader, None, plan.tool, tools, calls_before, None)
-        state = plan.reasoning.state(opening) if plan.reasoning else "closed"
+        state = (start or plan.reasoning.state(opening)) if plan.reasoning else "closed"
         self.thinking = state == "open"
         self._may_think = state != "closed"
         self._answered = self._has_thought = False
@@ -83,7 +91,7 @@ class FormatScanner:
         """It is known that nothing in the rest of the output ends a thought."""
         self._plain = False
         """Nothing in the rest of the output can be markup."""
-        self._steps = self._scan(opening.rstrip())
+        self._steps = self._scan(opening.rstrip(), start == "closed")
 
     @property
     def in_arguments(self) -> bool:
@@ -111,7 +119,7 @@ class FormatScanner:
         self._reader.add(output)
         self.finish(cut=True)
 
-    def _scan(self, opening: str) -> Step[None]:
+    def _scan(self, opening: str, closed: bool) -> Step[None]:
         reader, plan, reasoning = self._reader, self._plan, self._plan.reasoning
         after: Literal["thought", "call"] | None = None
         """Whose markup came last, unless text has come since."""
@@ -120,7 +128,7 @@ class FormatScanner:
             if fresh:  # Some models write the opener again.
                 yield from reader.take(pattern(*reasoning.openers))
             yield from self._thought(reasoning, fresh)
-        if reasoning and (reader.offset or opening.endswith(reasoning.closers)):
+        if reasoning and (reader.offset or closed or opening.endswith(reasoning.closers)):
             after = "thought"
         breaks = ""
         """Those that went with a call, and that are due if the text goes on without its own."""

@@ -73,8 +73,7 @@ class Constraints:
         prompt, reasoning = request.prompt, self._formats.reasoning
         if grammar and _bare(grammar) and wanted.start == "open" and prompt and reasoning:
             # The worker writes the answer into the open thought, so it must not be read as one.
-            closed = replace(prompt, opening=prompt.opening + reasoning.close)
-            request = replace(request, prompt=closed)
+            request = replace(request, prompt=replace(prompt, start="closed"))
         stream = await call_next(request)
         stream.warnings += warnings
         if promises(wanted):

@@ -21,7 +21,6 @@ from proxy.core.errors import ProxyError, Unavailable
 from proxy.core.events import Choice, Event, Finish, McpCall, Started
 from proxy.core.patrol import Patrol
 from proxy.core.request import Caller
-from proxy.core.stream import rest
 from proxy.server.connection import HANG_UP, ClientConnection, ClientGone
 from proxy.server.guard import Guard
 from proxy.telemetry.visits import Visit
@@ -134,8 +133,6 @@ class _Handling:
                     if unseen or not interval or stream.caught_up() or connection.due():
                         await connection.flush()
                         unseen = unseen and (not data or type(last) is Started)
-                if interval and not unseen and stream.caught_up():
-                    await rest(stream, interval)
         return await encoder.end() if exchange.streamed else encode(await encoder.fold(self.held))
 
     async def fail(self, cause: Exception) -> None:

@@ -4,13 +4,12 @@ Adapters raise `InvalidRequest` when the request is at fault, which is never ret
 worker nothing, and `Overloaded`, `Unavailable`, `WorkerTimeout` or `WorkerFailed` otherwise.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol
 
 from proxy.core.request import Grammar, GrammarKind, Prompt, Sampling
-from proxy.core.stream import Backlog
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +67,16 @@ class Chunk:
     completion_tokens: int = 0
     """Set only beside `text`; otherwise the proxy counts ids."""
     finish: Literal["stop", "length"] | None = None
+
+
+class Backlog(Protocol):
+    """A source that can tell whether output waits in it."""
+
+    def caught_up(self) -> bool:
+        """True only if it is known that none does."""
+
+    def rest(self, seconds: float) -> Awaitable[None]:
+        """Once caught up: let output gather for this long, or until it ends."""
 
 
 class Chunks(Backlog, Protocol):

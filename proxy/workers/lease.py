@@ -2,6 +2,9 @@
 
 The worker is freed as soon as the round finishes, fails or is closed. Silence is timed only while
 a read is waiting, so a slow client is never the worker's fault.
+
+With a flush interval, a lease that has caught up with its worker rests before it reads again.
+Tokens cost far less in batches than one by one. The first output that shows never waits.
 """
 
 from __future__ import annotations
@@ -14,8 +17,8 @@ from typing import Any, Generic, Protocol, Self, TypeAlias, TypeVar
 
 from proxy.config.pool import PoolSettings
 from proxy.core.errors import ProxyError, Unavailable, WorkerTimeout
-from proxy.core.events import Event, Finish
-from proxy.core.stream import Backlog
+from proxy.core.events import Event, Finish, Span, TextDelta
+from proxy.workers.adapter import Backlog
 from proxy.workers.worker import Worker
 
 Piece = TypeVar("Piece")
@@ -46,8 +49,10 @@ Send: TypeAlias = Callable[[Worker], Awaitable[Attempt[Piece]]]
 class Lease(Generic[Piece]):
     """The source of a `Stream`."""
 
-    def __init__(self, worker: Worker, settings: PoolSettings) -> None:
+    def __init__(self, worker: Worker, settings: PoolSettings, interval: float) -> None:
         self.worker = worker
+        self._interval = interval
+        self._shown = False
         self.on_end: Callable[[ProxyError | None], None] | None = None
         """Told once that the round is over, and of the error if it broke."""
         self._settings = settings
@@ -96,10 +101,6 @@ class Lease(Generic[Piece]):
         backlog = self._attempt.backlog if self._attempt else None
         return self._first is None and backlog is not None and backlog.caught_up()
 
-    async def rest(self, seconds: float) -> None:
-        if self._attempt and self._attempt.backlog:
-            await self._attempt.backlog.rest(seconds)
-
     def __aiter__(self) -> Self:
         return self
 
@@ -111,6 +112,8 @@ class Lease(Generic[Piece]):
             if (events := self._first) is not None:
                 self._first = None
             else:
+                if self._shown and attempt.backlog and attempt.backlog.caught_up():
+                    await attempt.backlog.rest(self._interval)
                 self._reader = asyncio.current_task(self._loop)
                 self._waited_from = 0.0
                 piece = await attempt.source.read()
@@ -123,6 +126,10 @@ class Lease(Generic[Piece]):
         if events and type(events[-1]) is Finish:
             self.worker.failures = 0
             self._end()
+        elif self._interval and not self._shown:
+            self._shown = any(
+                type(e) is TextDelta or (type(e) is Span and e.events) for e in events
+            )
         return events
 
     async def aclose(self) -> None:

@@ -18,7 +18,6 @@ import structlog
 
 from proxy.config.models import ModelSettings
 from proxy.core.errors import ConfigError, Overloaded, ProxyError, Unavailable, WorkerTimeout
-from proxy.core.request import Request
 from proxy.telemetry.metrics import WORKER_RETRIES
 from proxy.telemetry.tracing import note
 from proxy.workers.adapter import WorkerInfo
@@ -26,7 +25,7 @@ from proxy.workers.admission import Admission, RetryBudget
 from proxy.workers.discovery import addresses
 from proxy.workers.engines import check_protocol
 from proxy.workers.lease import Lease, Piece, Send
-from proxy.workers.routing import Router
+from proxy.workers.routing import Hint, Router
 from proxy.workers.worker import Worker
 
 log = structlog.get_logger(__name__)
@@ -45,10 +44,11 @@ class WorkerStatus:
 
 
 class Pool:
-    def __init__(self, settings: ModelSettings) -> None:
+    def __init__(self, settings: ModelSettings, flush_interval: float = 0) -> None:
         """Raises `ConfigError` for what no worker could put right by coming up."""
         check_protocol(settings)
         self._settings = settings
+        self._flush_interval = flush_interval
         self._members: dict[str, dict[str | None, Worker]] = {url: {} for url in settings.workers}
         self._fit: list[Worker] = []
         self._first: WorkerInfo | None = None
@@ -106,25 +106,25 @@ class Pool:
             raise failure
         return False
 
-    async def lease(self, request: Request, send: Send[Piece]) -> Lease[Piece]:
+    async def lease(self, hint: Hint, send: Send[Piece]) -> Lease[Piece]:
         """Start a round, and return once it has output. The caller must close the lease."""
-        await self._admission.enter(request.resumed)
+        await self._admission.enter(hint.resumed)
         try:
-            lease = await self._attempt(request, send)
+            lease = await self._attempt(hint, send)
         except BaseException:
             self._admission.leave()
             raise
         lease.on_end = partial(self._ended, lease.worker)
         return lease
 
-    async def _attempt(self, request: Request, send: Send[Piece]) -> Lease[Piece]:
+    async def _attempt(self, hint: Hint, send: Send[Piece]) -> Lease[Piece]:
         tried: list[Worker] = []
-        if not (workers := self._candidates(request, tried)):
+        if not (workers := self._candidates(hint, tried)):
             raise Unavailable(f"No worker of model {self._settings.name} is up; try again soon.")
         self._budget.earn()
         while True:
-            worker = self._router.choose(request, workers)
-            lease: Lease[Piece] = Lease(worker, self._settings.pool)
+            worker = self._router.choose(hint, workers)
+            lease: Lease[Piece] = Lease(worker, self._settings.pool, self._flush_interval)
             try:
                 await lease.begin(send)
             except ProxyError as error:
@@ -132,10 +132,10 @@ class Pool:
                     raise
                 self._blame(worker, error)
                 tried.append(worker)
-                if len(tried) > self._settings.pool.retries or not self._candidates(request, tried):
+                if len(tried) > self._settings.pool.retries or not self._candidates(hint, tried):
                     raise
                 await asyncio.sleep(_BACKOFF * min(2 ** len(tried), 32) * random.uniform(0.5, 1))
-                workers = self._candidates(request, tried)
+                workers = self._candidates(hint, tried)
                 # Moving off a worker that is out adds no load, so the budget does not limit it.
                 if not workers or (worker.error is None and not self._budget.spend()):
                     raise
@@ -144,11 +144,11 @@ class Pool:
             else:
                 return lease
 
-    def _candidates(self, request: Request, tried: list[Worker]) -> list[Worker]:
+    def _candidates(self, hint: Hint, tried: list[Worker]) -> list[Worker]:
         workers = [worker for worker in self._fit if worker not in tried] if tried else self._fit
-        if request.grammar is None:
+        if hint.grammar is None:
             return workers
-        return [w for w in workers if request.grammar.kind in w.info.grammars] or workers
+        return [w for w in workers if hint.grammar in w.info.grammars] or workers
 
     def _ended(self, worker: Worker, error: ProxyError | None) -> None:
         self._admission.leave()

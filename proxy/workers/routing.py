@@ -5,16 +5,27 @@ while conversations that merely open alike, with one system prompt, spread over 
 """
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from itertools import count
 
-from proxy.core.items import Result, Text
-from proxy.core.request import Request
+from proxy.core.request import GrammarKind
 from proxy.workers.worker import Worker
 
 _REMEMBERED = 32_768
-_BLOCK = 128
-"""A completion's prompt is compared in blocks of this many characters or ids."""
+
+
+@dataclass(slots=True)
+class Hint:
+    """All that a pool knows of a round."""
+
+    pieces: Sequence[Hashable] = ()
+    """The prompt, cut wherever an earlier prompt may have ended."""
+    home: str | None = None
+    """The worker that is known to hold its start."""
+    grammar: GrammarKind | None = None
+    resumed: bool = False
+    """Its tools have run, so it is not turned away from a full queue."""
 
 
 class Router:
@@ -22,15 +33,12 @@ class Router:
         self._homes: OrderedDict[int, str] = OrderedDict()
         self._turns = count(1)
 
-    def choose(self, request: Request, workers: Sequence[Worker]) -> Worker:
+    def choose(self, hint: Hint, workers: Sequence[Worker]) -> Worker:
         if len(workers) == 1:
             return workers[0]
-        prefixes = _prefixes(request)
-        if request.previous is not None:
-            home: str | None = request.previous.worker
-        else:
-            home = next(filter(None, map(self._homes.get, reversed(prefixes))), None)
-
+        digest = 0
+        prefixes = [digest := hash((digest, piece)) for piece in hint.pieces]
+        home = hint.home or next(filter(None, map(self._homes.get, reversed(prefixes))), None)
         chosen = min(workers, key=lambda worker: (worker.load, worker.turn))
         # A warm cache is worth a little imbalance, and no more.
         bearable = chosen.load * 1.25 + 2
@@ -43,19 +51,3 @@ class Router:
             if len(self._homes) > _REMEMBERED:
                 self._homes.popitem(last=False)
         return chosen
-
-
-def _prefixes(request: Request) -> list[int]:
-    """A hash of the prompt up to each point where an earlier prompt may have ended."""
-    pieces: list[object]
-    if (raw := request.raw) is not None:
-        pieces = [raw[end - _BLOCK : end] for end in range(_BLOCK, len(raw) + 1, _BLOCK)]
-    else:
-        # Clients rewrite the assistant's turns, for one by dropping thoughts. Inputs stay.
-        pieces = [
-            item.text
-            for item in request.items
-            if isinstance(item, Result) or (isinstance(item, Text) and item.role != "assistant")
-        ]
-    digest = 0
-    return [digest := hash((digest, piece)) for piece in pieces]

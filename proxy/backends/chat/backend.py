@@ -5,6 +5,7 @@ from typing import cast
 
 from proxy.backends.chat.body import chat_body, completion_body
 from proxy.backends.chat.decoder import ChatDecoder
+from proxy.backends.hints import hint
 from proxy.backends.tokens import sampling
 from proxy.config.models import ModelSettings
 from proxy.core.events import Event
@@ -34,7 +35,9 @@ class ChatBackend:
             sampling=sampling.with_defaults(request.sampling, self._defaults),
             template_args=self._settings.chat_template_kwargs | request.template_args,
         )
-        return Stream(await self._pool.lease(request, lambda worker: self._send(request, worker)))
+        return Stream(
+            await self._pool.lease(hint(request), lambda worker: self._send(request, worker))
+        )
 
     async def _send(self, request: Request, worker: Worker) -> Attempt[list[Event]]:
         # A pool admits workers of one kind only.

@@ -3,13 +3,13 @@
 import random
 from functools import partial
 
+from proxy.backends.hints import hint
 from proxy.backends.tokens import sampling
 from proxy.backends.tokens.decoder import TokenDecoder
 from proxy.config.models import ModelSettings
 from proxy.core.errors import InvalidRequest
-from proxy.core.items import Call
 from proxy.core.request import Prompt, Request, amended
-from proxy.core.stream import Stream, follow
+from proxy.core.stream import Stream
 from proxy.model import Model
 from proxy.telemetry.tracing import trace_headers
 from proxy.workers.adapter import Chunk, Job, WorkerInfo
@@ -36,8 +36,9 @@ class TokenBackend:
         if prompt is None or not prompt.ids:
             raise InvalidRequest("The prompt is empty.", param=_prompt_param(request))
         sampling.check_ids(request.sampling, self._vocabulary)
-        lease = await self._pool.lease(request, partial(self._send, request, prompt))
-        stream = follow(Stream(lease), lease)
+        lease = await self._pool.lease(hint(request), partial(self._send, request, prompt))
+        stream = Stream(lease)
+        stream.caught_up = lease.caught_up
         stream.warnings += sampling.ignored(request, lease.worker.info)
         return stream
 
@@ -57,14 +58,7 @@ class TokenBackend:
             () if raw else self._markers,
             trace_headers(),
         )
-        scanner = None
-        if not raw:
-            scanner = self._model.formats.scanner(
-                prompt.opening,
-                request.tools,
-                sum(type(item) is Call for item in request.items),
-                request.grammar.tool_format if request.grammar else None,
-            )
+        scanner = None if raw else self._model.formats.scanner_for(request)
         hidden = self._special if raw else self._hidden
         decoder = TokenDecoder(
             request, job, worker.key, self._model.tokenizer, scanner, ends, hidden

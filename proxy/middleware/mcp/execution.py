@@ -13,7 +13,7 @@ import structlog
 from proxy.core.errors import ProxyError, Unavailable
 from proxy.core.events import Event, Finish, FinishReason, McpCall
 from proxy.core.request import Approval, Request
-from proxy.core.stream import Stream, follow, rest
+from proxy.core.stream import Stream
 from proxy.mcp import Toolset
 from proxy.middleware.mcp import approvals, hidden
 from proxy.middleware.mcp.dispatcher import Dispatcher, Ticket
@@ -47,18 +47,12 @@ class Execution:
     async def open(self) -> Stream:
         """Start the first round before answering, so that its errors get a real HTTP status."""
         answered = await approvals.redeem(self._store, self._request, self._toolset)
-        stream = follow(Stream(self._events(answered)), self).on_close(self._aclose)
+        stream = Stream(self._events(answered)).on_close(self._aclose)
+        stream.caught_up = lambda: self._stream is not None and self._stream.caught_up()
         if not answered:
             self._stream = await self._rounds.first()
             stream.warnings += self._stream.warnings
         return stream
-
-    def caught_up(self) -> bool:
-        return self._stream is not None and self._stream.caught_up()
-
-    async def rest(self, seconds: float) -> None:
-        if self._stream is not None:
-            await rest(self._stream, seconds)
 
     async def _aclose(self) -> None:
         try:

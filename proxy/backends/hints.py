@@ -1,0 +1,31 @@
+"""What a pool is told of a round, so that it can choose a worker."""
+
+from collections.abc import Hashable
+
+from proxy.core.items import Result, Text
+from proxy.core.request import Request
+from proxy.workers.routing import Hint
+
+_BLOCK = 128
+"""A completion's prompt is compared in blocks of this many characters or ids."""
+
+
+def hint(request: Request) -> Hint:
+    previous, grammar = request.previous, request.grammar
+    return Hint(
+        _pieces(request),
+        previous.worker if previous else None,
+        grammar.kind if grammar else None,
+        request.resumed,
+    )
+
+
+def _pieces(request: Request) -> list[Hashable]:
+    if (raw := request.raw) is not None:
+        return [raw[end - _BLOCK : end] for end in range(_BLOCK, len(raw) + 1, _BLOCK)]
+    # Clients rewrite the assistant's turns, for one by dropping thoughts. Inputs stay.
+    return [
+        item.text
+        for item in request.items
+        if isinstance(item, Result) or (isinstance(item, Text) and item.role != "assistant")
+    ]
