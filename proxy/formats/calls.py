@@ -30,6 +30,12 @@ MERGED = 256
 """Deltas from one chunk are joined up to this length."""
 
 
+def end_call(call: Call, cut: bool, source: str = "") -> CallEnd:
+    """A call is whole if its arguments are a JSON object. `cut`: the output ended inside them."""
+    whole = load_object(call.arguments) is not None
+    return CallEnd(call, whole, source, "cut" if cut else "malformed")
+
+
 @dataclass(slots=True)
 class Head:
     """The start of something that is surely a call."""
@@ -224,6 +230,7 @@ class CallReader:
             reader.in_arguments = False
             if self._waiting:
                 self._settle(head.name)
+        end = end_call(Call(id, head.name, "".join(self._arguments)), reader.ran_out)
         if form.envelope:
             yield from self._skip_members(form, self._shape(head.name).keys())
         # The tail's own brace, or those that a model adds when it loses count.
@@ -233,8 +240,6 @@ class CallReader:
         ended = bool(form.listed or form.envelope) and (yield from self._close("]", ", ]"))
         inside = not (yield from self._close(form.block[1]))
         ended = (yield from self._close(form.section[1])) or ended
-        arguments = "".join(self._arguments)
-        end = CallEnd(Call(id, head.name, arguments), load_object(arguments) is not None)
         if not (end.complete or reader.cut):
             self.count_failure()
         self.run.append(end)

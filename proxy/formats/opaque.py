@@ -10,13 +10,16 @@ from typing import Protocol
 
 import structlog
 
-from proxy.core.events import CallDelta, CallEnd, CallStart, Event, Span, TextDelta
+from proxy.core.events import CallDelta, CallStart, Event, Span, TextDelta
 from proxy.core.items import Call
 from proxy.core.request import Tool
+from proxy.formats.calls import end_call
 from proxy.formats.definition import Format
 from proxy.formats.ids import new_id
+from proxy.formats.pattern import exact
+from proxy.formats.reader import Reader, ignore
 from proxy.formats.scanner import Scanner
-from proxy.formats.syntax.base import load_object
+from proxy.formats.syntax.json import copy_json
 from proxy.telemetry.metrics import PARSE_FAILURES
 
 log = structlog.get_logger(__name__)
@@ -81,7 +84,7 @@ class OpaqueScanner:
         self._route(self._thoughts.finish(cut))
         self._cut = cut
         self._run(None)
-        self._settle(self._claim())
+        self._settle(self._claim(), last=True)
         return self._events
 
     def _route(self, events: list[Event]) -> None:
@@ -135,14 +138,17 @@ class OpaqueScanner:
         self._hold(held[end:])
         return found >= 0
 
-    def _settle(self, raw: str) -> None:
+    def _settle(self, raw: str, last: bool = False) -> None:
         """End the open call, which was written as `raw`. With none open, that is just markup."""
         if call := self._call:
             if not (any(self._arguments) or self._cut):
                 self._accept(CallDelta("{}"))
             arguments = "".join(self._arguments)
-            complete = not self._failed and load_object(arguments) is not None
-            end = CallEnd(Call(call.id, call.name, arguments), complete, raw)
+            # A parser does not say whether the output ended inside its last call. The brackets do.
+            next(copy_json(reader := Reader(arguments), ignore, exact()), None)
+            cut = self._failed or (last and reader.ran_out)
+            end = end_call(Call(call.id, call.name, arguments), cut, raw)
+            end.complete &= not self._failed
             self._events.append(Span("call", raw, (end,)))
         elif raw:
             self._events.append(Span("call", raw))

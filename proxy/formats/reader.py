@@ -27,11 +27,12 @@ def ignore(text: str) -> None:
 class Reader:
     __slots__ = (
         *("_base", "_claimed", "_held", "_pos", "_sink", "_special", "_text"),
-        *("cut", "ended", "explored", "in_arguments"),
+        *("cut", "ended", "explored", "in_arguments", "ran_out"),
     )
 
-    def __init__(self) -> None:
-        self._text = ""
+    def __init__(self, whole: str | None = None) -> None:
+        """`whole` is for text that has all arrived."""
+        self._text = whole or ""
         self._pos = 0
         self._claimed = 0
         self._base = 0
@@ -41,7 +42,9 @@ class Reader:
         self._special: Search | None = None
         """While a parser only waits to pass text to `_sink`: finds what would make it do more."""
         self._sink: Sink = ignore
-        self.ended = False
+        self.ended = whole is not None
+        self.ran_out = False
+        """A parser wanted more text here, and the output had ended."""
         self.cut = False
         """The output was stopped from outside; the model had not finished."""
         self.in_arguments = False
@@ -90,7 +93,7 @@ class Reader:
                 pieces.append(self._held.pop())
                 self._base -= len(pieces[-1])
             self._text = "".join(reversed(pieces))
-        self._pos = offset - self._base
+        self._pos, self.ran_out = offset - self._base, False
 
     def since(self, offset: int) -> str:
         """The text consumed from an unclaimed offset on."""
@@ -133,7 +136,7 @@ class Reader:
     def ends_in(self, pattern: Pattern) -> bool:
         """After a failed `look`: whether the output ended short of the pattern. If so, go there."""
         if self.ended and pattern.undecided(self._text, self._pos):
-            self._pos = len(self._text)
+            self._pos, self.ran_out = len(self._text), True
             return True
         return False
 
@@ -146,6 +149,7 @@ class Reader:
             if end > pos:
                 sink(text[pos:end])
             if found or self.ended:
+                self.ran_out = not found
                 return text[end : end + 1]
             self._special, self._sink = search, sink
             yield

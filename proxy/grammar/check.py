@@ -66,10 +66,9 @@ class Check:
         name = end.call.name
         if name not in self._strict:
             return
-        why = violation(self._strict[name], arguments := end.call.arguments, formats=True)
-        if not end.complete and not (arguments.endswith("}") and why != TRUNCATED):
+        if end.ending == "cut":
             self._unfinished = name  # Only the finish tells whether it was cut off.
-        elif why:
+        elif why := violation(self._strict[name], end.call.arguments, formats=True):
             self._fail("strict_call", f"The model's call to {name!r} breaks its schema", why)
 
     def _reply(self) -> None:

@@ -12,7 +12,7 @@ from proxy.core.events import CallEnd, Event, Finish, Span
 from proxy.core.items import Call
 from proxy.core.request import Request
 from proxy.core.stream import Next, Stream
-from proxy.schema.validation import TRUNCATED, violation
+from proxy.schema.validation import violation
 from proxy.telemetry import metrics, tracing
 
 log = structlog.get_logger(__name__)
@@ -20,11 +20,6 @@ log = structlog.get_logger(__name__)
 
 async def extract_tool_calls(request: Request, call_next: Next) -> Stream:
     return (await call_next(request)).pipe(_Extractor(request))
-
-
-def _is_malformed(arguments: str) -> bool:
-    """Whether broken arguments were written to their end."""
-    return arguments.rstrip().endswith("}") and violation(None, arguments) != TRUNCATED
 
 
 class _Extractor:
@@ -49,7 +44,7 @@ class _Extractor:
 
     def _note(self, end: CallEnd) -> None:
         self._called = True
-        self._unfinished = not (end.complete or _is_malformed(end.call.arguments))
+        self._unfinished = end.ending == "cut"
         if not self._unfinished:
             self._validate(end.call)
 

@@ -89,7 +89,13 @@ async def test_a_special_token_is_data_in_arguments_and_hidden_elsewhere(model):
 
 @pytest.mark.parametrize(
     ("arguments", "closers", "finish"),
-    [('{"port": Cork,}', "}\n</tool_call>", "tool_calls"), ('{"port": "a}', "", "length")],
+    [
+        ('{"port": Cork,}', "}\n</tool_call>", "tool_calls"),
+        ('{"port": Cork,}', "", "tool_calls"),
+        ('{"port": ["a"', "</tool_call>", "tool_calls"),
+        ('{"port": "a}', "", "length"),
+        ('{"port": Cork, "a": {}', "", "length"),
+    ],
 )
 async def test_a_malformed_call_is_not_taken_for_one_cut_off(model, arguments, closers, finish):
     output = '<tool_call>\n{"name": "get_tide", "arguments": ' + arguments + closers

@@ -15,8 +15,9 @@ import msgspec
 from proxy.backends.chat.body import is_json
 from proxy.backends.chat.wire import CallPart, Function
 from proxy.core.errors import WorkerFailed
-from proxy.core.events import CallDelta, CallEnd, CallStart, Event, Span
+from proxy.core.events import CallDelta, CallStart, Event, Span
 from proxy.core.items import Call
+from proxy.formats.calls import end_call
 
 _CLOSE = "}\n</tool_call>"
 
@@ -91,7 +92,7 @@ class CallAssembler:
                 continue
             if not cut and not "".join(draft.parts).strip():
                 draft.parts.append("{}")
-            self._close(not cut or draft.whole, events)
+            self._close(events, cut)
         return events
 
     def _draft(self, part: CallPart, function: Function) -> _Draft:
@@ -110,7 +111,7 @@ class CallAssembler:
 
     def _close_whole(self, events: list[Event]) -> bool:
         if whole := bool(self.pending[0].name) and self.pending[0].whole:
-            self._close(True, events)
+            self._close(events)
         return whole
 
     def _send(self, draft: _Draft, events: list[Event]) -> CallStart:
@@ -124,10 +125,11 @@ class CallAssembler:
         draft.sent = len(draft.parts)
         return draft.start
 
-    def _close(self, complete: bool, events: list[Event]) -> None:
+    def _close(self, events: list[Event], cut: bool = False) -> None:
         draft = self.pending.popleft()
         draft.ended = True
         call = Call(self._send(draft, events).id, draft.name, "".join(draft.parts))
-        closing = _CLOSE if complete else ""
-        end = CallEnd(call, complete, draft.opening + call.arguments + closing)
+        end = end_call(call, cut)
+        closing = "" if end.ending == "cut" else _CLOSE
+        end.source = draft.opening + call.arguments + closing
         events.append(Span("call", closing, (end,)))

@@ -59,9 +59,9 @@ class ElementSyntax:
                 gap = ", "
             else:
                 return
-        if reader.cut:
+        if reader.cut or len(stack) > 1:
             reader.ends_in(tag)
-        elif len(stack) == 1 and (yield from reader.look(pattern("{end}"))):
+        elif (yield from reader.look(pattern("{end}"))):
             write("}")
 
     def _leaf(self, reader: Reader, write: Sink, key: str, shape: Shape) -> Step[bool]:

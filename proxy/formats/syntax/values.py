@@ -104,9 +104,7 @@ def typed(text: str, kinds: frozenset[str]) -> str | None:
 def _from_python(text: str) -> str:
     """A Python list or dictionary as JSON; nothing if the text is anything else."""
     parts: list[str] = []
-    reader = Reader()
-    reader.add(text)
-    reader.ended = True
+    reader = Reader(text)
     if text.startswith(tuple(_BRACKETS)):
         next(translate(reader, parts.append, ()), None)
     return "".join(parts) if reader.offset == len(text) else ""

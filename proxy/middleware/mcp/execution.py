@@ -109,9 +109,6 @@ class Execution:
         assert output.finish is not None
         self._rounds.record(output.items(), output.finish)
         reason = output.finish.reason
-        # A broken call ends a round in `length`, but the model can mend one that it finished.
-        if reason == "length" and output.ends_malformed and self._rounds.tokens_left() != 0:
-            reason = "tool_calls"
         if not output.tickets or reason in _CUT_SHORT:
             return reason
         if output.client_calls:

@@ -13,7 +13,6 @@ from proxy.core.events import (
 from proxy.core.items import Call, Item, Text, Thought
 from proxy.core.request import ToolChoice
 from proxy.middleware.mcp.dispatcher import Dispatcher, Ticket
-from proxy.schema.validation import TRUNCATED, violation
 
 
 class Output:
@@ -52,14 +51,6 @@ class Output:
     def ends_mid_line(self) -> bool:
         """Whether the reply's text so far lacks white space at its end."""
         return bool("".join(self._text)[-1:].strip()) if self._text else self._needs_break
-
-    @property
-    def ends_malformed(self) -> bool:
-        """Whether the last call is the proxy's, and its JSON is wrong, not merely unfinished."""
-        return self._ours and violation(None, self.tickets[-1].call.arguments) not in (
-            None,
-            TRUNCATED,
-        )
 
     def items(self) -> list[Item]:
         """The round as one turn. The client's calls go last, as their results will."""
