@@ -4,7 +4,7 @@ import argparse
 import asyncio
 import resource
 import statistics
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 import uvloop
 
 from benchmarks.overhead import measures, work
-from benchmarks.overhead.servers import Bench, Server
+from benchmarks.overhead.servers import BASELINE, Bench, Server
 
 Measure = Callable[[Server], Awaitable[float]]
 SERVERS = "relay", "default", "tuned", "smg", "unflushed", "traced", "chat", "litellm", "mcp"
@@ -21,6 +21,7 @@ SERVERS = "relay", "default", "tuned", "smg", "unflushed", "traced", "chat", "li
 _SETTLE = 20
 """Seconds. SMG returns freed memory only after a while."""
 _MAIN = "default tuned unflushed smg"
+_PEERS = "relay", "smg", "litellm"
 _OTHERS = "traced chat litellm"
 _COMPARED = ("default", "smg"), ("tuned", "smg"), ("unflushed", "smg"), ("default", "relay")
 _CLOSE = "token, µs", "short, ms", "short, unstreamed, ms"
@@ -70,21 +71,29 @@ async def ratio(small: Measure, large: Measure, server: Server) -> float:
 
 def show(title: str, runs: Mapping[str, Sequence[float]]) -> None:
     """Each server's median, and the median and range of the ratios within a turn."""
-    cells = [f"{statistics.median(runs[name]):.3g}" if name in runs else "" for name in SERVERS]
-    ratios = []
-    for ours, peer in _COMPARED:
-        if runs.keys() >= {ours, peer} and min(runs[peer]) > 0:
-            each = sorted(a / b for a, b in zip(runs[ours], runs[peer], strict=True))
-            spread = f" ({each[0]:.2f} to {each[-1]:.2f})" * (len(each) > 1)
-            ratios.append(f"{ours}/{peer} {statistics.median(each):.2f}{spread}")
-    print("|", " | ".join([title, *cells, ", ".join(ratios)]), "|", flush=True)
+
+    def line(heading: str, suffix: str, pairs: Iterable[tuple[str, str]]) -> None:
+        figures = (runs.get(name + suffix) for name in SERVERS)
+        cells = [f"{statistics.median(each):.3g}" if each else "" for each in figures]
+        ratios = []
+        for ours, peer in pairs:
+            if runs.keys() >= {ours, peer} and min(runs[peer]) > 0:
+                each = sorted(a / b for a, b in zip(runs[ours], runs[peer], strict=True))
+                spread = f" ({each[0]:.2f} to {each[-1]:.2f})" * (len(each) > 1)
+                other = "baseline" if suffix else peer
+                ratios.append(f"{ours}/{other} {statistics.median(each):.2f}{spread}")
+        print("|", " | ".join([heading, *cells, ", ".join(ratios)]), "|", flush=True)
+
+    line(title, "", _COMPARED)
+    if any(label.endswith(BASELINE) for label in runs):
+        line(f"{title}, baseline", BASELINE, ((name, name + BASELINE) for name in SERVERS))
 
 
 async def in_turns(measure: Measure, servers: list[Server], runs: int) -> dict[str, list[float]]:
-    figures: dict[str, list[float]] = {server.name: [] for server in servers}
+    figures: dict[str, list[float]] = {server.label: [] for server in servers}
     for _ in range(runs):
         for server in servers:
-            figures[server.name].append(await measure(server))
+            figures[server.label].append(await measure(server))
     return figures
 
 
@@ -92,13 +101,20 @@ async def run(bench: Bench, options: argparse.Namespace) -> None:
     def wanted(title: str) -> bool:
         return not options.only or any(title.startswith(word) for word in options.only)
 
+    def labels(names: Iterable[str]) -> Iterator[str]:
+        for name in names:
+            yield name
+            if bench.baseline and name not in _PEERS:
+                yield name + BASELINE
+
     print("| |", " | ".join(SERVERS), "| ratios |\n" + "|---" * (len(SERVERS) + 2) + "|")
     async with bench.running_worker():
         async with AsyncExitStack() as stack:
-            servers = [await stack.enter_async_context(bench.running(n)) for n in options.servers]
-            show("start, s", {server.name: [server.start_seconds] for server in servers})
+            starts = map(bench.running, labels(options.servers))
+            servers = [await stack.enter_async_context(start) for start in starts]
+            show("start, s", {server.label: [server.start_seconds] for server in servers})
             await asyncio.sleep(0 if options.only else _SETTLE)
-            show("idle, MiB", {s.name: [s.memory()] for s in servers if s.name != "mcp"})
+            show("idle, MiB", {s.label: [s.memory()] for s in servers if s.name != "mcp"})
             for server in servers:
                 await measures.short(server, 100)
             for title, names, measure in rows(bench):
@@ -109,15 +125,15 @@ async def run(bench: Bench, options: argparse.Namespace) -> None:
         # Memory is measured on new processes, which have no freed pages to reuse.
         names = [name for name in options.servers if name in _MAIN.split()]
         sizes = {}
-        for name in names if wanted("open stream") else ():
-            async with bench.running(name) as server:
-                sizes[name] = [await measures.open_stream(server)]
+        for label in labels(names) if wanted("open stream") else ():
+            async with bench.running(label) as server:
+                sizes[label] = [await measures.open_stream(server)]
         if sizes:
             show("open stream, KB", sizes)
-        for name in sorted({"default", "tuned"} & {*names}) if wanted("soak") else ():
-            async with bench.running(name) as server:
+        for label in labels(sorted({"default", "tuned"} & {*names})) if wanted("soak") else ():
+            async with bench.running(label) as server:
                 after = ", ".join(f"{size:.1f}" for size in await measures.soak(server))
-                print(f"\n{name}, MiB after each 10,000 requests: {after}", flush=True)
+                print(f"\n{label}, MiB after each 10,000 requests: {after}", flush=True)
 
 
 def main() -> None:
@@ -126,10 +142,13 @@ def main() -> None:
     parser.add_argument("--servers", nargs="+", choices=SERVERS, default=SERVERS)
     parser.add_argument("--only", nargs="+", help="the rows whose titles start so, or soak")
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--baseline", type=Path, help="another checkout, to run beside this one")
     options = parser.parse_args()
+    if options.baseline and not (options.baseline / ".venv/bin/python").exists():
+        parser.error(f"--baseline: run `make .venv/installed` in {options.baseline} first")
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with TemporaryDirectory() as folder:
-        uvloop.run(run(Bench(Path(folder), options.peers), options))
+        uvloop.run(run(Bench(Path(folder), options.peers, options.baseline), options))
 
 
 main()

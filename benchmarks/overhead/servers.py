@@ -20,6 +20,8 @@ from benchmarks.overhead import work
 from proxy.testing.model import TEMPLATE
 
 TOKENIZER = "HuggingFaceTB/SmolLM3-3B"
+BASELINE = " of the baseline"
+"""After a server's name, it makes the label of the same server in another checkout."""
 _KEY = f"sk-{secrets.token_hex(32)}"
 """LiteLLM does not start without one."""
 _HEADERS = {"content-type": "application/json", "authorization": f"Bearer {_KEY}"}
@@ -40,10 +42,14 @@ def _family(pid: int) -> list[int]:
 
 @dataclass
 class Server:
-    name: str
+    label: str
     pid: int
     http: aiohttp.ClientSession
     start_seconds: float = 0
+
+    @property
+    def name(self) -> str:
+        return self.label.removesuffix(BASELINE)
 
     def cpu(self) -> float:
         """Seconds used by all threads, children included, but for an MCP server."""
@@ -67,8 +73,8 @@ class Server:
 
 
 class Bench:
-    def __init__(self, folder: Path, peers: Path) -> None:
-        self.folder, self.peers = folder, peers
+    def __init__(self, folder: Path, peers: Path, baseline: Path | None = None) -> None:
+        self.folder, self.peers, self.baseline = folder, peers, baseline
         self.grpc_port, self.http_port = free_port(), free_port()
         self.worker = f"127.0.0.1:{self.grpc_port}"
         self.upstream = f"http://127.0.0.1:{self.http_port}"
@@ -119,15 +125,15 @@ class Bench:
             yield
 
     @asynccontextmanager
-    async def running(self, name: str) -> AsyncIterator[Server]:
+    async def running(self, label: str) -> AsyncIterator[Server]:
         """A server that has given its first right answer."""
         port, began = free_port(), time.monotonic()
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=3)
         async with (
-            self._process(name, self._command(name, port)) as pid,
+            self._process(label, self._command(label, port)) as pid,
             aiohttp.ClientSession(f"http://127.0.0.1:{port}", connector=connector) as http,
         ):
-            server = Server(name, pid, http)
+            server = Server(label, pid, http)
             async with asyncio.timeout(180):
                 while not server.start_seconds:
                     await asyncio.sleep(0.05)
@@ -137,7 +143,8 @@ class Bench:
                         server.start_seconds = time.monotonic() - began
             yield server
 
-    def _command(self, name: str, port: int) -> list[object]:
+    def _command(self, label: str, port: int) -> list[object]:
+        name = label.removesuffix(BASELINE)
         listen = ["--host", "127.0.0.1", "--port", port]
         config = self.folder / f"{name}.config"
         if name == "relay":
@@ -171,7 +178,9 @@ class Bench:
             )
             return [self.peers / "litellm", *listen, "--config", config, "--telemetry", "False"]
         config.write_text(self._settings(name))
-        return [sys.executable, "-m", "proxy", *listen, "--config", config]
+        python = self.baseline / ".venv/bin/python" if name != label else sys.executable
+        # -P keeps the working folder's package from hiding the one that is installed.
+        return [python, "-P", "-m", "proxy", *listen, "--config", config]
 
     def _settings(self, name: str) -> str:
         model = f'name = "m"\ntokenizer = "{self.model}"\nworkers = ["grpc://{self.worker}"]\n'
