@@ -11,13 +11,9 @@ from proxy.config.models import ModelSettings
 from proxy.core.errors import ConfigError, InvalidRequest, WorkerFailed
 from proxy.workers.adapter import Adapter
 from proxy.workers.engines.llamacpp import LlamaCpp
-from proxy.workers.engines.sglang_grpc import SglangGrpc
-from proxy.workers.engines.sglang_http import INFO, SglangHttp
-from proxy.workers.engines.sglang_native import SglangNative
+from proxy.workers.engines.sglang import INFO, SglangGrpc, SglangHttp, SglangNative
 from proxy.workers.engines.trtllm import Trtllm
-from proxy.workers.engines.vllm_grpc import VllmGrpc
-from proxy.workers.engines.vllm_http import VllmHttp
-from proxy.workers.engines.vllm_native import VllmNative
+from proxy.workers.engines.vllm import VllmGrpc, VllmHttp, VllmNative
 from proxy.workers.transport.endpoint import Endpoint, NoSuchRoute
 from proxy.workers.transport.http import HttpTransport
 from proxy.workers.transport.rpc import GrpcTransport

@@ -1,4 +1,4 @@
-"""What SGLang's three protocols share.
+"""SGLang, over its three protocols: the gRPC of 0.5, HTTP, and the gRPC of 1.0's Rust server.
 
 SGLang holds a grammar back for a thought only when a request asks it to, and ours never do.
 """
@@ -6,9 +6,17 @@ SGLang holds a grammar back for a thought only when a request asks it to, and ou
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
+from smg_grpc_proto.generated import sglang_scheduler_pb2
+
 from proxy.core.errors import WorkerFailed
-from proxy.workers.adapter import Chunk, Job
+from proxy.workers.adapter import Chunk, Chunks, Job, WorkerInfo
 from proxy.workers.engines import fields
+from proxy.workers.engines.base import DecodedChunks, Engine, GrpcEngine, cards, stated
+from proxy.workers.engines.smg import SmgEngine
+from proxy.workers.transport.endpoint import NoSuchRoute
+from proxy.workers.transport.http import HttpTransport
+from proxy.workers.transport.protobuf import declare, ids_field
 
 Odds = Sequence[tuple[int, float | None]]
 
@@ -68,3 +76,255 @@ class Frames:
             fields.logprob(token, value, next(rows, ()), self.alternatives or 0)
             for token, value in chosen
         ]
+
+
+class SglangGrpc(SmgEngine):
+    """SGLang 0.5 started with `--grpc-mode`."""
+
+    service = "sglang.grpc.scheduler.SglangScheduler"
+    pb = sglang_scheduler_pb2
+
+    async def describe(self) -> WorkerInfo:
+        model = await self._model()
+        return WorkerInfo(
+            "sglang",
+            model=model.served_model_name or model.model_path or None,
+            tokenizer=model.tokenizer_path or model.model_path or None,
+            # What it calls the context length may be the size of its whole cache.
+            context_length=fields.least(model.max_context_length, model.max_req_input_len),
+            vocab_size=model.vocab_size or None,
+            eos_ids=tuple(model.eos_token_ids),
+            sampling=fields.defaults(
+                model.default_sampling_params_json, model.preferred_sampling_params
+            ),
+            grammar_start="first_token",
+            grammars=fields.ALL_GRAMMARS,
+            unsupported=frozenset({"seed"}),
+        )
+
+    async def check(self) -> None:
+        """The service's own `HealthCheck` generates a token."""
+        try:
+            await self._transport.check(self.service)
+        except NoSuchRoute:
+            await self._answers("GetModelInfo", "HealthCheck")
+
+    async def generate(self, job: Job) -> Chunks:
+        params = self.pb.SamplingParams(
+            stop_token_ids=job.sampling.stop_token_ids,
+            logit_bias=logit_bias(job),
+            # Older servicers take a missing value as 0.
+            **{"top_p": 1, "repetition_penalty": 1} | sampling_params(job, "ebnf_grammar"),
+        )
+        request = self.pb.GenerateRequest(
+            request_id=job.id, stream=True, sampling_params=params, **logprob_options(job)
+        )
+        return self._send(job, request)
+
+
+INFO = ("/server_info", "/get_server_info", "/model_info", "/get_model_info")
+"""Where its versions tell of their model."""
+_Entry = tuple[float | None, int, str | None]
+
+
+class _Finish(msgspec.Struct):
+    type: str
+    message: str | None = None
+    status_code: int | None = None
+
+
+class _Meta(msgspec.Struct):
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    finish_reason: _Finish | None = None
+    output_token_logprobs: list[_Entry] | None = None
+    output_top_logprobs: list[list[_Entry] | None] | None = None
+
+
+class _Event(msgspec.Struct):
+    output_ids: list[int] = []
+    meta_info: _Meta | None = None
+    error: Any = None
+
+
+class _Server(msgspec.Struct):
+    model_path: str | None = None
+    served_model_name: str | None = None
+    tokenizer_path: str | None = None
+    max_req_input_len: int | None = None
+    max_total_num_tokens: int | None = None
+    preferred_sampling_params: Any = None
+
+
+_parse = msgspec.json.Decoder(_Event).decode
+
+
+class SglangHttp(Engine[HttpTransport]):
+    """`/generate`."""
+
+    async def describe(self) -> WorkerInfo:
+        server = await stated(self._transport, _Server, *INFO)
+        contexts = [card.max_model_len for card in await cards(self._transport)]
+        return WorkerInfo(
+            "sglang",
+            model=server.served_model_name or server.model_path,
+            tokenizer=server.tokenizer_path or server.model_path,
+            # It refuses a request that could outgrow its cache, which may be the smaller.
+            context_length=fields.least(
+                server.max_req_input_len, server.max_total_num_tokens, *contexts
+            ),
+            sampling=fields.defaults(server.preferred_sampling_params),
+            grammar_start="first_token",
+            grammars=fields.ALL_GRAMMARS,
+        )
+
+    async def check(self) -> None:
+        """`/health` is last, because it generates a token."""
+        await self._transport.get("/ready", "/v1/models", *INFO, "/health")
+
+    async def generate(self, job: Job) -> Chunks:
+        body = {
+            "rid": job.id,
+            "input_ids": fields.prompt_ids(job.prompt),
+            "stream": True,
+            "sampling_params": {
+                "stop_token_ids": job.sampling.stop_token_ids,
+                **({"logit_bias": bias} if (bias := logit_bias(job)) else {}),
+                **fields.given(job.sampling, sampling_seed="seed"),
+                **sampling_params(job),
+            },
+            **logprob_options(job),
+        }
+        frames = Frames(job)
+
+        def decode(data: bytes) -> Chunk | None:
+            event = _Event() if data == b"[DONE]" else _parse(data)
+            if event.error:
+                raise self._transport.failure(event.error)
+            if (meta := event.meta_info) is None:
+                return None
+            if (end := meta.finish_reason) and end.type == "abort":
+                raise self._transport.endpoint.error(end.status_code or 500, end.message or "abort")
+            chunk = frames.take(meta.completion_tokens, event.output_ids)
+            chunk.cached_tokens = meta.cached_tokens
+            if (new := len(chunk.ids)) and meta.output_token_logprobs:
+                tops = [_odds(row or []) for row in (meta.output_top_logprobs or [])[-new:]]
+                frames.add_logprobs(chunk, _odds(meta.output_token_logprobs[-new:]), tops)
+            if end:
+                chunk.finish = fields.finish(end.type)
+            return chunk if new or end else None
+
+        return DecodedChunks(await self._transport.stream("/generate", body, job.headers), decode)
+
+
+def _odds(entries: list[_Entry]) -> Odds:
+    return [(token, value) for value, token, _ in entries]
+
+
+# The fields in use, numbered as in SGLang's proto/sglang/api/v1. Most values of a request come
+# wrapped as "one or a list".
+native = declare("""
+Request {
+    OneString rid = 1; OneIds input_ids = 3; bool stream = 4; OneParams sampling_params = 5;
+    OneBool return_logprob = 6; OneInt logprob_start_len = 7; OneInt top_logprobs_num = 8;
+}
+OneString { string one = 1; }
+OneBool { bool one = 1; }
+OneInt { int64 one = 1; }
+OneIds { Ids one = 1; }
+OneParams { Params one = 1; }
+Ids { repeated int64 ids = 1; }
+Params {
+    int64 max_new_tokens = 1; Ids stop_token_ids = 3; double temperature = 5; double top_p = 6;
+    int64 top_k = 7; double min_p = 8; double frequency_penalty = 9; double presence_penalty = 10;
+    double repetition_penalty = 11; int64 min_new_tokens = 12; int64 n = 13;
+    string json_schema = 14; string regex = 15; string ebnf = 16; string structural_tag = 17;
+    bool ignore_eos = 18; bool skip_special_tokens = 19; bool no_stop_trim = 21;
+    repeated Bias logit_bias = 23; int64 sampling_seed = 24;
+}
+Bias { string key = 1; double value = 2; }
+
+Item { Frame frame = 1; Failure error = 2; }
+Failure { Error error = 1; }
+Error { string message = 1; uint32 code = 2; }
+Frame { Meta meta_info = 2; Ids output_ids = 3; }
+Meta {
+    uint64 completion_tokens = 3; Finish finish_reason = 4; Entries output_token_logprobs = 5;
+    repeated Row output_top_logprobs = 7;
+}
+Finish { Empty stop = 1; Empty length = 2; Error abort = 3; }
+Empty { }
+Row { Entries row = 1; }
+Entries { repeated Entry entries = 1; }
+Entry { double logprob = 1; int64 token_id = 2; }
+
+ModelInfo { string preferred_sampling_params = 5; }
+ServerInfo {
+    string model_path = 1; string served_model_name = 2; string tokenizer_path = 3;
+    uint32 max_context_length = 4; uint64 max_total_num_tokens = 5; uint64 num_reserved_tokens = 15;
+}
+""")
+_HEADROOM = 6
+"""What SGLang keeps free between its longest prompt and its context."""
+
+
+class SglangNative(GrpcEngine):
+    """SGLang 1.0's Rust server."""
+
+    service = "sglang.api.v1.SglangService"
+
+    async def describe(self) -> WorkerInfo:
+        model = await self._stated(native.ModelInfo, "GetModelInfo")
+        server = await self._stated(native.ServerInfo, "GetServerInfo")
+        context = fields.least(server.max_context_length, server.max_total_num_tokens)
+        return WorkerInfo(
+            "sglang-native",
+            model=server.served_model_name or server.model_path or None,
+            tokenizer=server.tokenizer_path or server.model_path or None,
+            context_length=context and context - server.num_reserved_tokens - _HEADROOM,
+            sampling=fields.defaults(model.preferred_sampling_params),
+            grammar_start="first_token",
+            grammars=fields.ALL_GRAMMARS,
+        )
+
+    async def check(self) -> None:
+        """`GetServerInfo` goes through the scheduler, and `HealthCheck` generates a token."""
+        await self._answers("GetServerInfo", "GetModelInfo", "HealthCheck")
+
+    async def generate(self, job: Job) -> Chunks:
+        params = native.Params(
+            stop_token_ids={"ids": job.sampling.stop_token_ids},
+            logit_bias=[{"key": k, "value": v} for k, v in logit_bias(job).items()],
+            **fields.given(job.sampling, sampling_seed="seed"),
+            **sampling_params(job),
+        )
+        values = {"rid": job.id, "sampling_params": params, **logprob_options(job)}
+        request = native.Request(
+            stream=True, **{name: {"one": one} for name, one in values.items()}
+        )
+        frames = Frames(job)
+
+        def decode(data: bytes) -> Chunk | None:
+            item = native.Item.FromString(data)
+            meta = item.frame.meta_info
+            end = meta.finish_reason
+            if item.HasField("error") or end.HasField("abort"):
+                error = item.error.error if item.HasField("error") else end.abort
+                raise self._transport.endpoint.error(error.code or 500, error.message or "abort")
+            chunk = frames.take(meta.completion_tokens, item.frame.output_ids.ids)
+            if (new := len(chunk.ids)) and frames.alternatives is not None:
+                tops = [_native_odds(top.row.entries) for top in meta.output_top_logprobs[-new:]]
+                frames.add_logprobs(
+                    chunk, _native_odds(meta.output_token_logprobs.entries[-new:]), tops
+                )
+            if meta.HasField("finish_reason"):
+                chunk.finish = fields.finish("".join(kind.name for kind, _ in end.ListFields()))
+            return chunk if new or chunk.finish else None
+
+        body = request.SerializeToString() + ids_field(job.prompt.ids, 3, 1, 1)
+        messages = self._transport.stream(f"/{self.service}/Generate", body, job.headers)
+        return DecodedChunks(messages, decode)
+
+
+def _native_odds(entries: Any) -> Odds:
+    return [(each.token_id, each.logprob if each.HasField("logprob") else None) for each in entries]

@@ -9,7 +9,8 @@ from smg_grpc_proto.generated import trtllm_service_pb2 as trtllm
 from proxy.core.request import Grammar
 from proxy.testing.script import Failure, alternatives, read_sampling
 from proxy.testing.worker import GrpcScript, output_logprobs, set_fields
-from proxy.workers.engines import sglang_native, vllm_native
+from proxy.workers.engines.sglang import native as sglang_native
+from proxy.workers.engines.vllm import native as vllm_native
 from proxy.workers.transport.protobuf import declare
 
 HEALTH = "grpc.health.v1.Health/Check"
@@ -169,7 +170,7 @@ class Trtllm(Served):
 
 
 class VllmNative(Served):
-    pb = vllm_native.pb
+    pb = vllm_native
 
     def handlers(self):
         return {
@@ -222,7 +223,7 @@ class VllmNative(Served):
 
 
 class SglangNative(Served):
-    pb = sglang_native.pb
+    pb = sglang_native
     incremental = False
 
     def handlers(self):

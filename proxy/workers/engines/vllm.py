@@ -1,0 +1,338 @@
+"""vLLM, over its three protocols: `--grpc`, HTTP, and the gRPC of its Rust frontend."""
+
+from typing import Any, Literal
+
+import msgspec
+from smg_grpc_proto.generated import vllm_engine_pb2
+
+from proxy.core.errors import InvalidRequest, Unavailable, WorkerFailed
+from proxy.core.request import Grammar
+from proxy.workers.adapter import Chunk, Chunks, Job, TokenLogprob, WorkerInfo
+from proxy.workers.engines import fields
+from proxy.workers.engines.base import Card, DecodedChunks, Engine, GrpcEngine, cards
+from proxy.workers.engines.smg import SmgEngine
+from proxy.workers.transport.endpoint import NoSuchRoute
+from proxy.workers.transport.http import HttpTransport
+from proxy.workers.transport.protobuf import declare, ids_field
+
+_NUMBERS = (*fields.COMMON, "max_tokens", "min_tokens", "logprobs", "seed")
+_CHUNK_START: bytes = vllm_engine_pb2.GenerateResponse(chunk={}).SerializeToString()[:-1]
+"""Unlike the other services' answers, these do not name their request."""
+
+
+class VllmGrpc(SmgEngine):
+    """vLLM started with `--grpc`, and the embedded worker."""
+
+    service = "vllm.grpc.engine.VllmEngine"
+    pb = vllm_engine_pb2
+
+    async def describe(self) -> WorkerInfo:
+        model = await self._model()
+        server = await self._stated(self.pb.GetServerInfoResponse, "GetServerInfo")
+        start = server.constrained_decoding_start
+        return WorkerInfo(
+            "vllm",
+            model=model.served_model_name or model.model_path or None,
+            tokenizer=model.tokenizer_path or model.model_path or None,
+            context_length=model.max_context_length or None,
+            vocab_size=model.vocab_size or None,
+            eos_ids=tuple(model.eos_token_ids),
+            sampling=fields.defaults(model.default_sampling_params_json),
+            grammar_start=start if start in ("first_token", "after_reasoning") else None,
+            grammars=fields.ALL_GRAMMARS,
+        )
+
+    async def check(self) -> None:
+        if (health := await self._health()) and not health.healthy:
+            raise Unavailable(f"The worker reports that it is not healthy. {health.message[:200]}")
+
+    async def generate(self, job: Job) -> Chunks:
+        sampling = job.sampling
+        params = {
+            "logit_bias": sampling.logit_bias,
+            "stop_token_ids": sampling.stop_token_ids,
+            "ignore_eos": sampling.ignore_eos,
+            **fields.given(sampling, *_NUMBERS),
+            **_constraint(job.grammar, schema="json_schema"),
+        }
+        request = self.pb.GenerateRequest(request_id=job.id, stream=True, sampling_params=params)
+        return self._send(job, request)
+
+    def _chunk_start(self, job: Job) -> bytes:
+        return _CHUNK_START
+
+
+def _constraint(grammar: Grammar | None, schema: str) -> dict[str, Any]:
+    """The grammar as both of vLLM's services take it. `schema` is their field for a JSON Schema."""
+    if grammar is None:
+        return {}
+    if grammar.kind == "json_object":
+        return {"json_object": True}
+    if grammar.kind == "choice":
+        return {"choice": {"choices": fields.choices(grammar)}}
+    return {schema if grammar.kind == "json_schema" else grammar.kind: grammar.value}
+
+
+class _Logprobs(msgspec.Struct):
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float | None] | None] | None = None
+
+
+class _Completion(msgspec.Struct):
+    text: str = ""
+    token_ids: list[int] | None = None
+    logprobs: _Logprobs | None = None
+    finish_reason: str | None = None
+
+
+class _Details(msgspec.Struct):
+    cached_tokens: int | None = None
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens_details: _Details | None = None
+
+
+class _Event(msgspec.Struct):
+    choices: tuple[_Completion, ...] = ()
+    usage: _Usage | None = None
+    error: Any = None
+
+
+_parse = msgspec.json.Decoder(_Event).decode
+
+
+class VllmHttp(Engine[HttpTransport]):
+    """`/v1/completions`, with token ids both ways."""
+
+    _model: str | None = None
+
+    async def describe(self) -> WorkerInfo:
+        listed = {card.id: card for card in await cards(self._transport)}
+        name = self._settings.served_name or self._settings.name
+        listed = listed or {name: Card(name)}
+        if name not in listed and not self._settings.served_name:
+            name = next(iter(listed))
+        if name not in listed:
+            served = ", ".join(listed)
+            raise WorkerFailed(f"The worker serves {served}, not {name!r}; check served_name.")
+        self._model = name
+        # A LoRA adapter has the tokenizer and the context of its base.
+        base = listed.get(listed[name].parent or name, listed[name])
+        return WorkerInfo(
+            "vllm",
+            model=name,
+            tokenizer=base.root,
+            context_length=base.max_model_len,
+            grammars=fields.ALL_GRAMMARS,
+        )
+
+    async def check(self) -> None:
+        await self._transport.get("/health", "/v1/models")
+
+    async def generate(self, job: Job) -> Chunks:
+        sampling = job.sampling
+        body = {
+            "model": self._model or self._settings.served_name,
+            "request_id": job.id,
+            "prompt": fields.prompt_ids(job.prompt),
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            "return_token_ids": True,
+            "return_tokens_as_token_ids": True,
+            "skip_special_tokens": False,
+            "logit_bias": dict(sampling.logit_bias or {}) or None,
+            "stop_token_ids": sampling.stop_token_ids,
+            "ignore_eos": sampling.ignore_eos,
+            **fields.given(
+                sampling, *fields.COMMON, "max_tokens", "min_tokens", "logprobs", "seed"
+            ),
+        }
+        if (grammar := job.grammar) and grammar.kind == "choice":
+            body["structured_outputs"] = {"choice": fields.choices(grammar)}
+        elif grammar:
+            body["structured_outputs"] = _constraint(grammar, schema="json")
+        events = await self._transport.stream("/v1/completions", body, job.headers)
+        return DecodedChunks(events, _Reader(self._transport, sampling.logprobs or 0).decode)
+
+
+class _Reader:
+    """Holds the finish reason back for the usage, which follows it in an event of its own."""
+
+    def __init__(self, transport: HttpTransport, alternatives: int) -> None:
+        self._transport = transport
+        self._alternatives = alternatives
+        self._cached = 0
+        self._finish: Literal["stop", "length"] | None = None
+
+    def decode(self, data: bytes) -> Chunk | None:
+        event = _Event() if data == b"[DONE]" else _parse(data)
+        if event.error:
+            raise self._transport.failure(event.error)
+        if event.usage and (details := event.usage.prompt_tokens_details):
+            self._cached = details.cached_tokens or 0
+        if not event.choices:
+            return Chunk(cached_tokens=self._cached, finish=self._finish) if self._finish else None
+        choice = event.choices[0]
+        if choice.finish_reason:
+            self._finish = fields.finish(choice.finish_reason)
+        if ids := choice.token_ids:
+            return Chunk(ids, None, self._logprobs(ids, choice.logprobs) if choice.logprobs else ())
+        if ids is None and choice.text:
+            raise WorkerFailed('The worker returns no token ids; use protocol = "chat" with it.')
+        return None
+
+    def _logprobs(self, ids: list[int], odds: _Logprobs) -> list[TokenLogprob]:
+        tops = (
+            [(int(name.removeprefix("token_id:")), value) for name, value in (top or {}).items()]
+            for top in odds.top_logprobs or ()
+        )
+        return [
+            fields.logprob(token, value, next(tops, ()), self._alternatives)
+            for token, value in zip(ids, odds.token_logprobs, strict=True)
+        ]
+
+
+# The fields in use, numbered as in vLLM's rust/proto/inference.proto and control.proto. The grammar
+# goes in the older inline fields, since 0.32 ignores the newer `structured_output` without a word.
+native = declare("""
+Request {
+    string request_id = 1; string model = 2; Ids token_ids = 4; float temperature = 5;
+    Random sampling = 6; Decoding decoding = 7; Stopping stopping = 8; Options response = 9;
+    Gate engine_reasoning_gate = 18;
+}
+Ids { repeated uint32 ids = 1; }
+Random { uint32 top_k = 2; float top_p = 3; float min_p = 4; int64 seed = 5; }
+Decoding {
+    float presence_penalty = 1; float frequency_penalty = 2; float repetition_penalty = 3;
+    repeated Bias logit_bias = 4; string json = 6; string regex = 7; Choices choice = 8;
+    string grammar = 9; bool json_object = 10; string structural_tag = 11;
+}
+Bias { uint32 key = 1; float value = 2; }
+Choices { repeated string choices = 1; }
+Stopping {
+    uint32 max_new_tokens = 1; uint32 min_new_tokens = 2; repeated uint32 stop_token_ids = 3;
+    bool ignore_eos = 6;
+}
+Options {
+    bool output_text = 4; bool output_token_ids = 5; bool output_logprobs = 6;
+    Select output_candidates = 7;
+}
+Select { uint32 top_n = 1; }
+Gate { bool reasoning_ended = 1; }
+
+Response { Output outputs = 2; }
+Output {
+    repeated uint32 token_ids = 4; repeated float logprobs = 5;
+    repeated Candidates candidate_tokens = 7; Finish finish_info = 8;
+}
+Candidates { repeated Candidate tokens = 1; }
+Candidate { uint32 id = 1; float logprob = 2; }
+Finish { int32 finish_reason = 2; uint32 num_cached_tokens = 9; }
+
+ServerInfo { uint32 max_model_len = 5; }
+ModelInfo { string model_id = 1; string served_model_name = 2; }
+""")
+_REASONS = {1: "length", 2: "stop"}
+
+
+class VllmNative(GrpcEngine):
+    """The Rust frontend's `vllm.Inference` and `vllm.Control` services."""
+
+    service = "vllm.Control"
+    _model: str | None = None
+
+    async def describe(self) -> WorkerInfo:
+        model = await self._stated(native.ModelInfo, "GetModelInfo")
+        server = await self._stated(native.ServerInfo, "GetServerInfo")
+        self._model = self._settings.served_name or model.served_model_name or None
+        return WorkerInfo(
+            "vllm-native",
+            model=self._model,
+            tokenizer=model.model_id or None,
+            context_length=server.max_model_len or None,
+            grammars=fields.ALL_GRAMMARS,
+        )
+
+    async def check(self) -> None:
+        try:
+            await self._transport.check("")
+        except NoSuchRoute:
+            await self._answers("GetModelInfo")
+
+    async def generate(self, job: Job) -> Chunks:
+        sampling, count = job.sampling, job.sampling.logprobs
+        request = native.Request(
+            request_id=job.id,
+            model=self._model or self._settings.served_name,
+            # Left out, the temperature would be 0.
+            **{"temperature": 1} | fields.given(sampling, "temperature"),
+            sampling=fields.given(sampling, *fields.RANDOM, "seed"),
+            decoding={
+                "logit_bias": [
+                    {"key": k, "value": v} for k, v in (sampling.logit_bias or {}).items()
+                ],
+                **fields.given(sampling, *fields.PENALTIES),
+                **_constraint(job.grammar, schema="json"),
+            },
+            stopping={
+                "stop_token_ids": sampling.stop_token_ids,
+                "ignore_eos": sampling.ignore_eos,
+                **fields.given(sampling, max_new_tokens="max_tokens", min_new_tokens="min_tokens"),
+            },
+            response={"output_text": False, "output_token_ids": True},
+        )
+        if count is not None:
+            request.response.output_logprobs = True
+        if count:
+            request.response.output_candidates.top_n = count
+        if job.grammar and self._settings.grammar_start != "after_reasoning":
+            request.engine_reasoning_gate.reasoning_ended = True
+
+        def decode(data: bytes) -> Chunk | None:
+            output = native.Response.FromString(data).outputs
+            chunk = Chunk(output.token_ids[:])
+            if count is not None:
+                chunk.logprobs = _logprobs(output, count)
+            if output.HasField("finish_info") and (end := output.finish_info).finish_reason:
+                chunk.finish = fields.finish(_REASONS.get(end.finish_reason, "abort"))
+                chunk.cached_tokens = end.num_cached_tokens
+            return chunk if chunk.ids or chunk.finish else None
+
+        body = request.SerializeToString() + ids_field(job.prompt.ids, 4, 1)
+        messages = self._transport.stream("/vllm.Inference/GenerateStream", body, job.headers)
+        chunks = DecodedChunks(messages, decode)
+        return _Constrained(chunks) if job.grammar else chunks
+
+
+class _Constrained:
+    """The frontend does not check grammars. One that the engine cannot compile ends as an internal
+    error before the first token, which must cost the worker nothing."""
+
+    def __init__(self, chunks: Chunks) -> None:
+        self._chunks = chunks
+        self._begun = False
+        self.caught_up, self.rest = chunks.caught_up, chunks.rest
+
+    async def read(self) -> Chunk:
+        try:
+            chunk = await self._chunks.read()
+        except WorkerFailed as error:
+            if self._begun or "engine failed during generation" not in error.message:
+                raise
+            message = "The worker could not start under this grammar; its log says why."
+            raise InvalidRequest(message, param="constraint") from None
+        self._begun = True
+        return chunk
+
+    def cancel(self) -> None:
+        self._chunks.cancel()
+
+
+def _logprobs(output: Any, count: int) -> list[TokenLogprob]:
+    tops = ([(each.id, each.logprob) for each in row.tokens] for row in output.candidate_tokens)
+    # The candidates may leave out the chosen token, or repeat it.
+    return [
+        fields.logprob(token, value, dict([*next(tops, ()), (token, value)]).items(), count)
+        for token, value in zip(output.token_ids, output.logprobs, strict=True)
+    ]

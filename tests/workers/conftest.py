@@ -1,0 +1,1 @@
+from tests.workers.pool.conftest import folder, one, two  # noqa: F401
