@@ -3,38 +3,70 @@
 These names are what a middleware plugin may rely on. `proxy.testing` has the kit for testing one.
 """
 
-from proxy.core.errors import Forbidden, InvalidRequest, Overloaded, ProxyError, Unavailable
+from proxy.context import Context, ModelFacts
+from proxy.core.errors import (
+    ConfigError,
+    ContextOverflow,
+    Forbidden,
+    InvalidRequest,
+    Overloaded,
+    ProxyError,
+    Unavailable,
+)
 from proxy.core.events import (
+    ApprovalNeeded,
     CallDelta,
     CallEnd,
     CallStart,
+    Choice,
     Event,
     Finish,
+    FinishReason,
+    McpCall,
+    McpResult,
+    RoundBreak,
+    Span,
     TextDelta,
     ThoughtDelta,
     Usage,
 )
 from proxy.core.items import Call, Item, Result, Text, Thought
-from proxy.core.request import Request, Sampling, Tool, ToolChoice
+from proxy.core.request import Approval, Grammar, Request, Round, Sampling, Tool, ToolChoice
 from proxy.core.stream import Middleware, Next, Stream, Transform
+from proxy.core.tools import NextTool, ToolResult, ToolRun
 
 __all__ = [
+    "Approval",
+    "ApprovalNeeded",
     "Call",
     "CallDelta",
     "CallEnd",
     "CallStart",
+    "Choice",
+    "ConfigError",
+    "Context",
+    "ContextOverflow",
     "Event",
     "Finish",
+    "FinishReason",
     "Forbidden",
+    "Grammar",
     "InvalidRequest",
     "Item",
+    "McpCall",
+    "McpResult",
     "Middleware",
+    "ModelFacts",
     "Next",
+    "NextTool",
     "Overloaded",
     "ProxyError",
     "Request",
     "Result",
+    "Round",
+    "RoundBreak",
     "Sampling",
+    "Span",
     "Stream",
     "Text",
     "TextDelta",
@@ -42,6 +74,8 @@ __all__ = [
     "ThoughtDelta",
     "Tool",
     "ToolChoice",
+    "ToolResult",
+    "ToolRun",
     "Transform",
     "Unavailable",
     "Usage",

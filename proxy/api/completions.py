@@ -2,7 +2,7 @@
 
 from proxy.api.body import convert, invalid, unused
 from proxy.api.chunks import ChunkEncoder
-from proxy.api.openai import error_body, scored
+from proxy.api.openai import error_body, harmless, scored
 from proxy.api.operation import Exchange, Incoming, Operation
 from proxy.api.sampling import Alternatives, SharedBody, TokenId
 from proxy.core.events import Event, Finish, Logprob, Logprobs, TextDelta
@@ -36,6 +36,7 @@ async def _create(incoming: Incoming) -> Exchange:
         raise invalid("echo", "It works with a text prompt and without logprobs.")
     sampling = body.sampling(body.max_tokens or _DEFAULT_LENGTH, body.logprobs)
     constraint, extra = body.constraint(), unused(incoming.body, _Body)
+    hints = harmless(extra)
     requests = [
         Request(
             incoming.id,
@@ -46,6 +47,7 @@ async def _create(incoming: Incoming) -> Exchange:
             n=body.n,
             caller=incoming.caller,
             extra=extra,
+            harmless=hints,
         )
         for prompt in prompts
     ]

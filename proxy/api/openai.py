@@ -12,6 +12,20 @@ from proxy.core.request import Json, McpSource, Thinking
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
+# Hints for the vendor's own routing, caching and accounts, which change no answer.
+HINTS = frozenset(
+    {
+        "client_metadata",
+        "metadata",
+        "prompt_cache_key",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+        "safety_identifier",
+        "service_tier",
+        "storage_routing",
+        "user",
+    }
+)
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
@@ -25,6 +39,12 @@ def error_body(error: ProxyError) -> Json:
             "code": error.code,
         }
     }
+
+
+def harmless(extra: Json) -> frozenset[str]:
+    """The hints, and the fields that ask for what happens anyway."""
+    usual = {"store": False, "modalities": ["text"], "verbosity": "medium"}
+    return frozenset(key for key in extra if key in HINTS or extra[key] == usual.get(key))
 
 
 @cache

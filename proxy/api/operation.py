@@ -9,13 +9,14 @@ import msgspec
 from proxy.core.errors import ProxyError
 from proxy.core.events import Event
 from proxy.core.request import Caller, Json, Request
-from proxy.core.stream import Stream
+from proxy.core.stream import Next
 
 
 class Service(Protocol):
     """The models, as the APIs see them."""
 
-    async def generate(self, request: Request) -> Stream: ...
+    @property
+    def generate(self) -> Next: ...
 
     async def count_tokens(self, request: Request) -> int: ...
 

@@ -1,17 +1,114 @@
-"""Joins middleware into one call, timing each stage."""
+"""The path of a request: one table holds the order of the stages, and where plugins go.
 
-from collections.abc import Sequence
+Configuration decides what is in a chain, here and nowhere else. No stage asks if it is enabled.
+"""
 
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias, get_args
+
+from proxy.app import plumbing
+from proxy.app.fan_out import fan_out
+from proxy.backends import Backend
+from proxy.core.request import Purpose
 from proxy.core.stream import Middleware, Next
-from proxy.telemetry.stages import timed
+from proxy.middleware.constraints import Constraints
+from proxy.middleware.mcp import McpLoop
+from proxy.middleware.reasoning import split_reasoning
+from proxy.middleware.tool_calls import extract_tool_calls
+from proxy.middleware.tool_choice import filter_tool_choice
+from proxy.telemetry.rounds import trace_rounds
+from proxy.telemetry.stages import Meter, timed
 
-Link = tuple[str | None, Middleware]
-"""A stage's name and the stage. Plumbing has no name, and is not timed."""
+Link: TypeAlias = tuple[str | None, Middleware]
+"""A middleware and the name that it is timed under. Plumbing has none, and is not timed."""
 
 
-def chain(links: Sequence[Link], bottom: Next) -> Next:
-    # The last stage never passes the request on, so its time lasts until the first answer.
-    call = timed("workers", lambda request, _: bottom(request), bottom)
+@dataclass(frozen=True, slots=True)
+class Stage:
+    name: str | None = None
+    position: bool = False
+    """A plugin can stand before it, by naming it in `before`."""
+    builtin: object = None
+    """It is loaded as a plugin is, if `[middleware.NAME]` is enabled."""
+    off: Middleware | None = None
+    """What stands in for it otherwise."""
+    make: Callable[[Backend], Middleware | None] | None = None
+    """For a stage that has no toggle: makes it for one model."""
+    completions: bool = True
+    """False leaves it out for a completion, whose output is not parsed."""
+    purposes: tuple[Purpose, ...] = get_args(Purpose)
+
+
+def _meter(backend: Backend) -> Meter:
+    return Meter(backend.facts.settings.name)
+
+
+ROUTING = Stage("routing", True)
+"""The gateway finds the model here, so all that follows is built once for each model."""
+STAGES = (
+    Stage(make=lambda _: fan_out, purposes=("generate",)),
+    Stage(make=lambda backend: _meter(backend).run, purposes=("generate",)),
+    Stage("mcp", True, McpLoop, plumbing.without_mcp, completions=False),
+    # From here on, once for each round.
+    Stage(make=lambda backend: _meter(backend).round, purposes=("generate",)),
+    Stage(make=lambda backend: trace_rounds(backend.protocol), purposes=("generate",)),
+    Stage(make=lambda _: plumbing.check_tool_choice, completions=False),
+    Stage("tool_choice", True, filter_tool_choice, completions=False),
+    Stage("prompt", True, make=lambda backend: backend.prompt),
+    Stage(
+        "constraints",
+        True,
+        Constraints,
+        plumbing.without_constraints,
+        purposes=("generate", "explain"),
+    ),
+    # The stages below only edit events. A plugin here gets the last request, and no raw spans.
+    Stage("workers", True),
+    Stage(make=lambda _: plumbing.record_reply, completions=False),
+    Stage("tool_calls", False, extract_tool_calls, plumbing.without_tool_calls, completions=False),
+    Stage("reasoning", False, split_reasoning, plumbing.without_reasoning, completions=False),
+)
+TOOL = Stage("tool", True)
+"""Beside the path: the MCP loop sends each call through the plugins here."""
+POSITIONS = [str(stage.name) for stage in (ROUTING, *STAGES, TOOL) if stage.position]
+
+
+@dataclass(frozen=True, slots=True)
+class Loaded:
+    """The middleware that all models share, by the names of their stages."""
+
+    builtins: Mapping[str | None, Middleware]
+    plugins: Mapping[str | None, Sequence[Link]]
+
+    def routing(self, found: Next) -> Next:
+        return _join(self.plugins.get(ROUTING.name, ()), found)
+
+    def chain(self, backend: Backend, bottom: Next) -> Next:
+        """One model's chain. `bottom` is its backend, or what stands in for the workers."""
+        # The last stage never passes the request on, so its time lasts until the first answer.
+        last = timed("workers", lambda request, _: bottom(request), bottom)
+        chains = {
+            (purpose, raw): _join(self._links(backend, purpose, raw), last)
+            for purpose in get_args(Purpose)
+            for raw in (False, True)
+        }
+        return lambda request: chains[request.purpose, request.raw is not None](request)
+
+    def _links(self, backend: Backend, purpose: Purpose, completion: bool) -> list[Link]:
+        links: list[Link] = []
+        for stage in STAGES:
+            links += self.plugins.get(stage.name, ())
+            if purpose not in stage.purposes or (completion and not stage.completions):
+                continue
+            if own := stage.make(backend) if stage.make else self.builtins.get(stage.name):
+                links.append((stage.name, own))
+            elif stage.off:
+                links.append((None, stage.off))
+        return links
+
+
+def _join(links: Sequence[Link], call: Next) -> Next:
     for name, middleware in reversed(links):
         call = timed(name, middleware, call) if name else _untimed(middleware, call)
     return call

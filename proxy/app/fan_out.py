@@ -1,20 +1,23 @@
-"""Several choices are independent runs, merged into one stream."""
+"""Several choices are independent runs, merged into one stream. So are a batch's prompts."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Sequence
 from dataclasses import replace
 
-from proxy.core.events import Choice, Event, Finish
+from proxy.core.events import Choice, Event
 from proxy.core.request import Request
 from proxy.core.stream import Next, Stream
 
 
-async def fan_out(requests: Sequence[Request], call_next: Next) -> Stream:
-    """Run each request `n` times. If there are several runs, each batch starts with a `Choice`."""
-    if len(requests) == 1 and requests[0].n == 1:
-        return await call_next(requests[0])
-    runs = [_reseed(request, offset) for request in requests for offset in range(request.n)]
-    queue: asyncio.Queue[list[Event] | Exception] = asyncio.Queue(len(runs))
+def fan_out(request: Request, call_next: Next) -> Awaitable[Stream]:
+    if request.n == 1:
+        return call_next(request)
+    return merge([_reseed(request, offset) for offset in range(request.n)], call_next)
+
+
+async def merge(requests: Sequence[Request], call_next: Next, each: int = 1) -> Stream:
+    """Run the requests at once. Each gives `each` choices, and a batch starts with its `Choice`."""
+    queue: asyncio.Queue[list[Event] | Exception | None] = asyncio.Queue(len(requests))
     answered = asyncio.get_running_loop().create_future()
 
     async def pump(index: int, run: Request) -> None:
@@ -23,31 +26,33 @@ async def fan_out(requests: Sequence[Request], call_next: Next) -> Stream:
                 if not answered.done():
                     answered.set_result(stream.warnings)
                 async for events in stream:
-                    await queue.put([Choice(index), *events])
+                    choice = index * each
+                    if isinstance(first := events[0], Choice):
+                        choice, events = choice + first.index, events[1:]
+                    await queue.put([Choice(choice), *events])
+            await queue.put(None)
         except Exception as error:
             if not answered.done():
                 answered.set_exception(error)
             await queue.put(error)
 
-    async def merge() -> AsyncIterator[list[Event]]:
-        running = len(runs)
-        while running:
-            events = await queue.get()
-            if isinstance(events, Exception):
-                raise events
-            running -= isinstance(events[-1], Finish)
-            yield events
+    async def batches() -> AsyncIterator[list[Event]]:
+        for _ in requests:
+            while (events := await queue.get()) is not None:
+                if isinstance(events, Exception):
+                    raise events
+                yield events
 
     async def cancel() -> None:
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
 
-    tasks = [asyncio.create_task(pump(index, run)) for index, run in enumerate(runs)]
-    stream = Stream(merge()).on_close(cancel)
+    tasks = [asyncio.create_task(pump(index, run)) for index, run in enumerate(requests)]
+    stream = Stream(batches()).on_close(cancel)
     try:
         # Only the first answer is awaited: the other runs may be queued behind it.
-        stream.warnings += await answered
+        stream.warnings = await answered
     except BaseException:
         await stream.aclose()
         raise

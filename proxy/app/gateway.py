@@ -1,23 +1,20 @@
-"""Everything behind the HTTP APIs: the models, the MCP servers and the store."""
+"""Everything behind the HTTP APIs: the models, the middleware and the store."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 
 import structlog
 
-from proxy.app.plugins import load_plugins
+from proxy.app.plugins import Plugins
 from proxy.app.served import ServedModel
-from proxy.app.wiring import Shared
 from proxy.config.models import UNNAMED
-from proxy.config.server import is_loopback
 from proxy.config.settings import Settings
 from proxy.core.errors import ConfigError, UnknownModel
 from proxy.core.request import Request
-from proxy.core.stream import Stream
+from proxy.core.stream import Stream, usage_of
 from proxy.formats import Registry
-from proxy.mcp import Hub
-from proxy.middleware.mcp import McpLoop
 from proxy.store import open_store
 
 log = structlog.get_logger(__name__)
@@ -28,30 +25,29 @@ class Gateway:
         """Check all that needs no network. Raises `ConfigError`."""
         self.settings = settings
         self.store = open_store(settings.store)
-        self.hub = Hub(settings.mcp) if settings.middleware.mcp.enabled else None
-        loop = McpLoop(self.hub, self.store, settings.middleware.mcp) if self.hub else None
-        if self.hub and self.hub.configured:
-            _check_mcp(settings)
-        shared = Shared(settings, load_plugins(settings), loop)
+        self.plugins = Plugins(settings, self.store)
+        self.generate = self.plugins.loaded.routing(self._route)
         registry = Registry(settings.formats)
         # The unnamed model goes last, so that the name it learns cannot hide another.
         ordered = sorted(settings.models, key=lambda model: model.name == UNNAMED)
-        self.models = [ServedModel(model, shared, registry) for model in ordered]
+        self.models = [
+            ServedModel(model, settings.server.flush_interval, self.plugins, registry)
+            for model in ordered
+        ]
         self.failure: asyncio.Future[ConfigError] = asyncio.get_running_loop().create_future()
         """Set when workers have come up and no model could be served."""
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """Load what is local, start the MCP servers, and look for workers in the background."""
-        async with self.closing():
+        """Load what is local, start the middleware, and look for workers in the background."""
+        async with self.closing() as stack:
             for model in self.models:
                 await model.prepare()
             for model in self.models:
                 model.pool.start()
             tasks = [asyncio.create_task(self._connect(model)) for model in self.models]
             try:
-                if self.hub:
-                    await self.hub.start()
+                await self.plugins.start(stack)
                 yield
             finally:
                 for task in tasks:
@@ -60,9 +56,9 @@ class Gateway:
 
     def closing(self) -> AsyncExitStack:
         stack = AsyncExitStack()
-        for part in self.store, *self.models, self.hub:
-            if part is not None:
-                stack.push_async_callback(part.aclose)
+        stack.push_async_callback(self.store.aclose)
+        for model in self.models:
+            stack.push_async_callback(model.pool.aclose)
         return stack
 
     async def _connect(self, model: ServedModel) -> None:
@@ -87,24 +83,8 @@ class Gateway:
                 return model
         raise UnknownModel(name, self.names())
 
-    async def generate(self, request: Request) -> Stream:
-        return await self.find(request.model).generate(request)
-
     async def count_tokens(self, request: Request) -> int:
-        return await self.find(request.model).count_tokens(request)
+        return (await usage_of(await self.generate(replace(request, purpose="count")))).prompt
 
-
-def _check_mcp(settings: Settings) -> None:
-    server = settings.server
-    if not (is_loopback(server.host) or server.keyed or server.allow_unauthenticated):
-        raise ConfigError(
-            f"anyone who can reach {server.host}:{server.port} could run the MCP servers' tools; "
-            "set server.api_keys, or server.allow_unauthenticated = true"
-        )
-    for model in settings.models:
-        parsed = model.protocol != "chat" or model.tool_format != "auto"
-        if parsed and not settings.middleware.tool_calls.enabled:
-            raise ConfigError(
-                f"MCP servers need middleware.tool_calls to read the calls of {model.name!r}; "
-                'enable it, disable middleware.mcp, or leave parsing to protocol = "chat"'
-            )
+    def _route(self, request: Request) -> Awaitable[Stream]:
+        return self.find(request.model).generate(request)

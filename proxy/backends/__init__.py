@@ -1,1 +1,26 @@
-"""The bottom of the chain: a request becomes a round on a worker, and its output events."""
+"""The bottom of the chain: a request becomes a round on a worker, and its output events.
+
+A model has one of two backends. All that differs between them is behind this type.
+"""
+
+from typing import Protocol
+
+from proxy.context import ModelFacts
+from proxy.core.request import Request
+from proxy.core.stream import Middleware, Stream
+
+
+class Backend(Protocol):
+    @property
+    def facts(self) -> ModelFacts: ...
+
+    @property
+    def protocol(self) -> str:
+        """That of its workers, for traces."""
+
+    @property
+    def prompt(self) -> Middleware | None:
+        """The stage that sets `Request.prompt`. None if the workers render their own."""
+
+    async def __call__(self, request: Request) -> Stream:
+        """Run one round. If the purpose is to count, the stream holds only a `Finish`."""

@@ -11,12 +11,12 @@ _BLOCK = 128
 
 
 def hint(request: Request) -> Hint:
-    previous, grammar = request.previous, request.grammar
+    previous, grammar = request.round.previous, request.grammar
     return Hint(
         _pieces(request),
         previous.worker if previous else None,
         grammar.kind if grammar else None,
-        request.resumed,
+        request.round.resumed,
     )
 
 

@@ -2,8 +2,10 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, aclosing
 
 from proxy.app.gateway import Gateway
+from proxy.app.plugins import Plugins
 from proxy.app.served import ServedModel
 from proxy.cli.explain import describe_formats
 from proxy.config.settings import Settings
@@ -24,11 +26,12 @@ async def check(settings: Settings) -> int:
     Guard(settings.server)
     gateway = Gateway(settings)
     print("ok    configuration")
-    checks = [*map(_model, gateway.models), _store(gateway.store)]
-    if gateway.hub:
-        checks.append(_servers(gateway.hub))
+    checks = [*map(_model, gateway.models), _store(gateway.store), _plugins(gateway.plugins)]
     failures = 0
-    async with gateway.closing():
+    async with gateway.closing() as stack:
+        if settings.middleware.mcp.enabled:
+            hub = await stack.enter_async_context(aclosing(Hub(settings.mcp)))
+            checks.append(_servers(hub))
         for findings in checks:
             async for subject, found, advice in findings:
                 print("FAIL " if advice else "ok   ", f"{subject}: {found}", flush=True)
@@ -77,6 +80,17 @@ async def _store(store: Store) -> AsyncIterator[_Finding]:
         yield "store", error.message, "Set store.path to a writable file, or mend store.url."
     else:
         yield "store", "writable", None
+
+
+async def _plugins(plugins: Plugins) -> AsyncIterator[_Finding]:
+    async with AsyncExitStack() as stack:
+        for key in plugins.lasting:
+            try:
+                await plugins.start_one(key, stack)
+            except ConfigError as error:
+                yield key, str(error).removeprefix(f"{key}: "), "Mend it, or what it connects to."
+            else:
+                yield key, "starts", None
 
 
 async def _servers(hub: Hub) -> AsyncIterator[_Finding]:

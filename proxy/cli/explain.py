@@ -9,16 +9,13 @@ from pathlib import Path
 
 from proxy.api import body
 from proxy.api.operation import Exchange, Incoming
-from proxy.app.chain import Link, chain
 from proxy.app.gateway import Gateway
-from proxy.app.wiring import replay
 from proxy.config.settings import Settings
 from proxy.config.text import read_text
 from proxy.core.errors import ConfigError, ProxyError
 from proxy.core.events import CallEnd, Event, Finish, TextDelta, ThoughtDelta, Usage
-from proxy.core.items import Call
 from proxy.core.request import Caller, Json, Request
-from proxy.core.stream import Stream
+from proxy.core.stream import Stream, replay
 from proxy.formats import Formats
 from proxy.model import Model
 from proxy.schema.validation import violation
@@ -29,10 +26,12 @@ _ROUTES = {"chat": "/v1/chat/completions"}
 
 async def explain(settings: Settings, path: Path, api: str | None, output: Path | None) -> None:
     gateway = Gateway(settings)
-    async with gateway.closing():
+    async with gateway.closing() as stack:
         try:
             request = await _decode(gateway, path, api)
-            await _explain(gateway, request, None if output is None else read_text(output))
+            raw = None if output is None else read_text(output)
+            await gateway.plugins.start(stack)
+            await _explain(gateway, request, raw)
         except ProxyError as error:
             raise ConfigError(f"the request would get {error.status}: {error.message}") from None
 
@@ -48,9 +47,7 @@ async def _decode(gateway: Gateway, path: Path, api: str | None) -> Request:
     body.check(exchange.requests, limits)
     for warning in exchange.warnings:
         _section("warning", warning)
-    request = exchange.requests[0]
-    # An approval would run its tool.
-    return replace(request, mcp=replace(request.mcp, approvals=()))
+    return replace(exchange.requests[0], purpose="explain")
 
 
 def _api_of(fields: Json) -> str:
@@ -64,73 +61,57 @@ def _api_of(fields: Json) -> str:
 
 
 async def _explain(gateway: Gateway, request: Request, output: str | None) -> None:
-    served = gateway.find(request.model)
-    await served.prepare()
-    if served.model is None:
-        raise ConfigError(
-            f"model {served.settings.name!r}: explain asks no worker, so it needs tokenizer set, "
-            'and a protocol other than "chat"'
-        )
-    if gateway.hub:
-        await gateway.hub.start()
-    wiring = served.wire()
-    try:
-        links = wiring.chat if request.raw is None else wiring.raw
-        sent = await _sent(links, request)
+    seen: list[tuple[Request, Model]] = []
+
+    async def route(request: Request) -> Stream:
+        served = gateway.find(request.model)
+        await served.prepare()
+        if (model := served.model) is None:
+            raise ConfigError(
+                f"model {served.settings.name!r}: explain asks no worker, so it needs tokenizer "
+                'set, and a protocol other than "chat"'
+            )
+
+        async def record(request: Request) -> Stream:
+            seen.append((request, model))
+            return replay(_scanned(request, model, output or ""), [Finish("stop", Usage())])
+
+        return await served.without_workers(record)(replace(request, model=served.settings.name))
+
+    async with await gateway.plugins.loaded.routing(route)(request) as stream:
+        for warning in stream.warnings:
+            _section("warning", warning)
+        if not seen:
+            _section("prompt", "none: a plugin answered the request itself")
+            return
+        sent, model = seen[-1]
         assert sent.prompt
-        _section("formats", describe_formats(served.model.formats))
+        _section("formats", describe_formats(model.formats))
         _section(f"prompt: {len(sent.prompt.ids)} tokens", sent.prompt.text)
         if sent.grammar is None:
             _section("grammar", "none")
         else:
             _section(f"grammar: {sent.grammar.kind}", _indented(sent.grammar.value))
         if output is not None:
-            await _read(wiring.round, request, sent, served.model, output)
-    finally:
-        await wiring.aclose()
+            await _read(stream, sent)
 
 
-async def _sent(links: list[Link], request: Request) -> Request:
-    """The request as it reaches the workers."""
-    seen = []
-
-    async def record(request: Request) -> Stream:
-        seen.append(request)
-        return replay([Finish("length", Usage())])
-
-    async with await chain(links, record)(request) as stream:
-        for warning in stream.warnings:
-            _section("warning", warning)
-    return seen[0]
-
-
-async def _read(
-    links: list[Link], request: Request, sent: Request, model: Model, output: str
-) -> None:
+def _scanned(request: Request, model: Model, output: str) -> list[Event]:
     for token in model.eos_ids:  # A worker's raw output may show the token that ended it.
         end = model.tokenizer.token_bytes(token).decode(errors="replace")
         if end and output.rstrip().endswith(end):
             output = output.rstrip().removesuffix(end)
-
-    async def scan(request: Request) -> Stream:
-        assert request.prompt
-        scanner = model.formats.scanner(
-            request.prompt.opening,
-            request.tools,
-            sum(isinstance(item, Call) for item in request.items),
-            request.grammar.tool_format if request.grammar else None,
-        )
-        return replay([*scanner.feed(output), *scanner.finish(False)], [Finish("stop", Usage())])
-
     if request.raw is not None:
-        _section("content", output)
-        return
-    offered = replace(request, tools=sent.tools, tool_choice=sent.tool_choice)
+        return [TextDelta(output)]
+    scanner = model.formats.scanner_for(request)
+    return [*scanner.feed(output), *scanner.finish(False)]
+
+
+async def _read(stream: Stream, sent: Request) -> None:
     events: list[Event] = []
     try:
-        async with await chain(links, scan)(offered) as stream:
-            async for batch in stream:
-                events += batch
+        async for batch in stream:
+            events += batch
     except ProxyError as error:
         ending = "error", f"{error.status}: {error.message}"
     else:

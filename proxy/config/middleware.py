@@ -28,5 +28,6 @@ class MiddlewareSettings(Table):
 class PluginSettings(Toggle):
     use: str = Field(min_length=1)
     """An entry point's name, `package.module:Class`, or `file.py:Class`."""
-    before: Literal["mcp", "tool_choice", "prompt", "constraints", "workers"] = "mcp"
+    before: str = "mcp"
+    """One of the positions in the chain's table."""
     settings: dict[str, Any] = Field({}, repr=False)

@@ -125,8 +125,14 @@ class ApprovalNeeded:
 
 
 @dataclass(slots=True)
+class RoundBreak:
+    """The text that follows is a later round's, and the text before it ends in mid-line. Where
+    the two become one message, a blank line parts them."""
+
+
+@dataclass(slots=True)
 class Choice:
-    """With `n` above 1, the rest of this batch belongs to that run. Middleware never sees it."""
+    """With `n` above 1, the rest of this batch belongs to that run. Only `routing` sees it."""
 
     index: int
 
@@ -174,6 +180,7 @@ Event: TypeAlias = (
     | McpCall
     | McpResult
     | ApprovalNeeded
+    | RoundBreak
     | Choice
     | Finish
 )

@@ -58,6 +58,10 @@ class Turn:
     calls: tuple[Call, ...] = ()
 
 
+def is_assistants(item: object) -> bool:
+    return item.role == "assistant" if isinstance(item, Text) else isinstance(item, Thought | Call)
+
+
 def turns(items: Iterable[Item]) -> Iterator[Text | Result | Turn]:
     """Group the assistant's items into the messages that templates and chat upstreams take.
 

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias
 
-from proxy.core.items import Item
+from proxy.core.items import Item, Turn
 
 Json: TypeAlias = dict[str, Any]
+Purpose: TypeAlias = Literal["generate", "count", "explain"]
 GrammarKind: TypeAlias = Literal[
     "json_schema", "json_object", "regex", "choice", "grammar", "structural_tag"
 ]
@@ -38,7 +39,7 @@ class ToolChoice:
     after: ToolChoice | None = None
     """Set on a named choice, which forces the first call only: the choice for later rounds."""
     narrow: bool = True
-    """False leaves the tools outside `names` in the prompt, for the rounds that may call them."""
+    """The older name of `Round.narrow`."""
 
     def allows(self, name: str) -> bool:
         return self.mode != "none" and (self.names is None or name in self.names)
@@ -94,7 +95,7 @@ class Sampling:
     clamp: bool = False
     """Lower `max_tokens` to the room left in the context, where it would otherwise be refused."""
     reserve: int = 0
-    """Refuse a prompt that leaves fewer tokens than this, or than a quarter of the context."""
+    """The older name of `Round.reserve`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -172,6 +173,26 @@ class Generation:
     ids: Sequence[int]
     """The output, with the end-of-turn token if the worker sent one."""
     worker: str
+    reply: Turn | None = None
+    """What `ids` were read as, before any plugin edited it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Round:
+    """Where a request stands in the MCP loop. Above the loop, and without one, it is `Round()`."""
+
+    index: int = 0
+    """How many rounds of this reply came before."""
+    resumed: bool = False
+    """Tools have run for this reply. After an approval that is so from the first round."""
+    previous: Generation | None = None
+    """The round before. If `items` are its items, its reply and then results, it is extended."""
+    may_continue: bool = False
+    """Another round may follow this one."""
+    narrow: bool = True
+    """False leaves the tools that `tool_choice` excludes in the prompt, for later rounds."""
+    reserve: int = 0
+    """Refuse a prompt that leaves fewer tokens than this, or than a quarter of the context."""
 
 
 @dataclass(frozen=True)
@@ -195,20 +216,16 @@ class Request:
     extra: Json = field(default_factory=dict)
     """Fields that the API does not use. A chat upstream gets them; elsewhere, a warning."""
 
-    # Set on the way down, each by one stage.
     resumed: bool = False
-    """An earlier round of this reply has run tools."""
     previous: Generation | None = None
-    """The round that this one continues: `items` are its items, its reply, then results."""
+    """These two are the older names of the fields of `round`."""
+
+    # Set on the way down, each by one stage.
     prompt: Prompt | None = None
     grammar: Grammar | None = None
+    round: Round = Round()
 
-
-_Wide = TypeVar("_Wide", Request, Sampling)
-
-
-def amended(value: _Wide, **changes: object) -> _Wide:
-    """`dataclasses.replace` at a tenth of its cost, for the stages that every request passes."""
-    copy = object.__new__(type(value))
-    vars(copy).update(vars(value), **changes)
-    return copy
+    purpose: Purpose = "generate"
+    """To `count` the prompt's tokens or to `explain` a request, no tool is run."""
+    harmless: frozenset[str] = frozenset()
+    """The keys of `extra` that change no answer, and so get no warning."""

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack
 from typing import Protocol, Self, TypeAlias, cast
 
-from proxy.core.events import Event, Finish
+from proxy.core.events import Event, Finish, Usage
 from proxy.core.request import Request
 
 
@@ -43,6 +43,13 @@ class Stream:
         """Pass every batch through `transform`, after those added earlier."""
         self._transforms.append(transform)
         return self
+
+    def wrap(self, batches: AsyncIterator[list[Event]]) -> Stream:
+        """A stream of `batches`, for middleware that must await between events. It shares this
+        one's warnings, and closing it closes this one."""
+        stream = Stream(batches).on_close(self.aclose)
+        stream.warnings, stream.caught_up = self.warnings, self.caught_up
+        return stream
 
     def on_finish(self, observer: Callable[[Finish], object]) -> Self:
         """Show `observer` the `Finish`. Unlike a transform, it costs nothing for each token."""
@@ -96,8 +103,25 @@ class Stream:
         await self.aclose()
 
 
+def replay(*batches: list[Event]) -> Stream:
+    """A stream of events that are known already."""
+
+    async def source() -> AsyncIterator[list[Event]]:
+        for events in batches:
+            yield events
+
+    return Stream(source())
+
+
+async def usage_of(stream: Stream) -> Usage:
+    """Read one run to its end, and close it."""
+    async with stream:
+        lasts = [events[-1] async for events in stream]
+    return cast(Finish, lasts[-1]).usage
+
+
 Next: TypeAlias = Callable[[Request], Awaitable[Stream]]
 
 
 class Middleware(Protocol):
-    async def __call__(self, request: Request, call_next: Next) -> Stream: ...
+    def __call__(self, request: Request, call_next: Next) -> Awaitable[Stream]: ...

@@ -5,17 +5,25 @@ without its schemas being read.
 """
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from dataclasses import replace
 
 import msgspec
 
+from proxy import (
+    ConfigError,
+    Context,
+    Grammar,
+    InvalidRequest,
+    ModelFacts,
+    Next,
+    Request,
+    Stream,
+    Text,
+)
 from proxy.config.constraints import ConstraintsSettings
+from proxy.config.middleware import MiddlewareSettings
 from proxy.config.models import ModelSettings
-from proxy.core.errors import ConfigError, InvalidRequest
-from proxy.core.items import Text
-from proxy.core.request import Grammar, Request
-from proxy.core.stream import Next, Stream
 from proxy.formats import Formats, ReasoningFormat, Scanner
 from proxy.formats.families import TOOL_FORMATS
 from proxy.grammar import precompile
@@ -23,7 +31,6 @@ from proxy.grammar.build import Builder, refusal, screen
 from proxy.grammar.check import Check, promises
 from proxy.grammar.wanted import Start, Wanted, callees
 from proxy.schema.cache import Cache
-from proxy.workers.adapter import WorkerInfo
 
 _MAX_BYTES = 4 * 1024 * 1024
 _UPSTREAM = Formats(
@@ -33,31 +40,53 @@ _UPSTREAM = Formats(
 
 
 class Constraints:
+    Settings = ConstraintsSettings
+
+    def __init__(self, settings: ConstraintsSettings, context: Context) -> None:
+        self._models: dict[str, Constrainer] = {}
+        self._compiler = None
+        if settings.compile_seconds and precompile.installed():
+            self._compiler = precompile.Precompiler(settings.compile_seconds)
+
+        def learn(model: ModelFacts) -> None:
+            toggles = context.config.middleware
+            self._models[model.settings.name] = Constrainer(toggles, model, self._compiler)
+
+        context.on_model(learn)
+
+    async def __aenter__(self) -> None:
+        """The compiler's process starts when it is first needed."""
+
+    async def __aexit__(self, *_: object) -> None:
+        if self._compiler:
+            await self._compiler.aclose()
+
+    def __call__(self, request: Request, call_next: Next) -> Awaitable[Stream]:
+        return self._models[request.model](request, call_next)
+
+
+class Constrainer:
+    """The middleware, for one model."""
+
     def __init__(
         self,
-        settings: ConstraintsSettings,
-        model: ModelSettings,
-        formats: Formats | None,
-        info: WorkerInfo,
-        *,
-        reasoning: bool = True,
-        tool_calls: bool = True,
+        toggles: MiddlewareSettings,
+        facts: ModelFacts,
+        compiler: precompile.Precompiler | None = None,
     ) -> None:
-        """`reasoning` and `tool_calls` say whether those middleware are on. It does no I/O."""
+        settings, model = toggles.constraints, facts.settings
         self._settings = settings
         self._name = model.name
-        self._chat = info.chat
-        self._formats = formats or Formats()
-        self._reasoning = reasoning
-        self._tool_calls = tool_calls
-        start = info.grammar_start if model.grammar_start == "auto" else model.grammar_start
+        self._chat = facts.chat
+        self._formats = facts.formats
+        self._reasoning = toggles.reasoning.enabled
+        self._tool_calls = toggles.tool_calls.enabled
+        start = facts.grammar_start if model.grammar_start == "auto" else model.grammar_start
         self._gated = start == "after_reasoning"
-        kinds = () if info.chat else info.grammars
+        kinds = () if facts.chat else facts.grammars
         self._builder = Builder(self._formats, model.grammar_backend, kinds, settings.max_calls)
         self._built: Cache[tuple[Grammar | None]] = Cache("grammars")
-        self._compiler = None
-        if self._builder.tagged and settings.compile_seconds and precompile.installed():
-            self._compiler = precompile.Precompiler(settings.compile_seconds)
+        self._compiler = compiler if self._builder.tagged else None
         if settings.strict_level != "auto" and (obstacle := self._untagged(model)):
             raise ConfigError(
                 f"middleware.constraints.strict_level = {settings.strict_level!r} needs structural "
@@ -83,10 +112,6 @@ class Constraints:
     async def grammar(self, request: Request) -> Grammar | None:
         wanted = self._wanted(request)
         return await self._grammar(wanted) if wanted else None
-
-    async def aclose(self) -> None:
-        if self._compiler:
-            await self._compiler.aclose()
 
     def _untagged(self, model: ModelSettings) -> str | None:
         if model.grammar_backend != "xgrammar":

@@ -1,24 +1,25 @@
-"""The reasoning splitter: thought spans become reasoning."""
+"""The reasoning splitter: thought spans become reasoning, unless the client wants them inline."""
 
-from proxy.core.events import Event, Span
-from proxy.core.request import Request
-from proxy.core.stream import Next, Stream
-from proxy.middleware.plumbing import Verbatim
+from proxy import Event, Next, Request, Span, Stream, TextDelta
 
 
 async def split_reasoning(request: Request, call_next: Next) -> Stream:
-    stream = await call_next(request)
-    return stream.pipe(_Thoughts() if request.thinking.separate else Verbatim("thought"))
+    return (await call_next(request)).pipe(_Splitter(request.thinking.separate))
 
 
-class _Thoughts:
+class _Splitter:
+    def __init__(self, separate: bool) -> None:
+        self._separate = separate
+
     def feed(self, events: list[Event]) -> list[Event]:
         out: list[Event] = []
         for event in events:
-            if type(event) is Span and event.owner == "thought":
-                out += event.events
-            else:
+            if type(event) is not Span or event.owner != "thought":
                 out.append(event)
+            elif self._separate:
+                out += event.events
+            elif event.raw:
+                out.append(TextDelta(event.raw))
         return out
 
     def finish(self) -> list[Event]:

@@ -8,10 +8,7 @@ from dataclasses import replace
 
 import structlog
 
-from proxy.core.events import CallEnd, Event, Finish, Span
-from proxy.core.items import Call
-from proxy.core.request import Request
-from proxy.core.stream import Next, Stream
+from proxy import Call, CallEnd, Event, Finish, Next, Request, Span, Stream
 from proxy.schema.validation import violation
 from proxy.telemetry import metrics, tracing
 

@@ -4,17 +4,26 @@ the calls that it allowed. An excluded call is not lost: it stays text, as the m
 
 from dataclasses import replace
 
-from proxy.core.events import CallDelta, CallEnd, CallStart, Event, Finish, TextDelta
-from proxy.core.request import Request, ToolChoice
-from proxy.core.stream import Next, Stream
+from proxy import (
+    CallDelta,
+    CallEnd,
+    CallStart,
+    Event,
+    Finish,
+    Next,
+    Request,
+    Stream,
+    TextDelta,
+    ToolChoice,
+)
 from proxy.telemetry import tracing
 
 
 async def filter_tool_choice(request: Request, call_next: Next) -> Stream:
-    choice = request.tool_choice
+    choice, narrow = request.tool_choice, request.round.narrow
     if choice.mode != "none" and choice.names is None and choice.parallel:
         return await call_next(request)
-    tools = tuple(tool for tool in request.tools if choice.allows(tool.name) or not choice.narrow)
+    tools = tuple(tool for tool in request.tools if choice.allows(tool.name) or not narrow)
     return (await call_next(replace(request, tools=tools))).pipe(_Filter(choice))
 
 

@@ -3,12 +3,16 @@
 Rendering the longer conversation would not do: templates drop earlier thoughts, rewrite calls and
 move the tools, and a model may spell a text in other tokens than the tokenizer does. So only what
 the template writes after the round's last call is taken, and appended.
+
+That is right only while nothing else has changed. An edit to an earlier item, to the reply, to the
+tools or to the template's arguments, by a plugin or by the MCP loop, means a fresh render.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import takewhile
 
-from proxy.core.items import Call, Result, Text
+from proxy.core.items import Call, Item, Result, Text, Thought, Turn, is_assistants
 from proxy.core.request import Generation, Prompt, Request
 from proxy.model.escape import new_mark, unescape
 from proxy.model.model import Model
@@ -22,15 +26,14 @@ _SLACK = 100
 """How many characters a template may add to the end of a call."""
 
 
-def resume(
-    model: Model, request: Request, previous: Generation, encode: Callable[[str], TokenIds]
-) -> Prompt | None:
-    """None if the earlier prompt cannot be extended."""
-    earlier = previous.request
-    if earlier.prompt is None or any(tool not in earlier.tools for tool in request.tools):
+def resume(model: Model, request: Request, encode: Callable[[str], TokenIds]) -> Prompt | None:
+    """None if there is no earlier prompt that can be extended."""
+    previous = request.round.previous
+    if previous is None or (earlier := previous.request).prompt is None:
         return None
-    found = _after_calls(model, request, earlier)
-    if found is None:
+    if not (_same_frame(request, earlier) and (added := _added(request, previous))):
+        return None
+    if (found := _after_calls(model, request, earlier, *added)) is None:
         return None
     closer, rest, opening = found
     output, rest = _meet(model, previous.ids, closer, rest)
@@ -39,18 +42,50 @@ def resume(
     return Prompt(ids, text, unescape(opening))
 
 
-def _after_calls(model: Model, request: Request, earlier: Request) -> tuple[str, str, str] | None:
+def _same_frame(request: Request, earlier: Request) -> bool:
+    """A tool that may not be called in this round need not leave the prompt."""
+    allows = request.tool_choice.allows
+    tools = tuple(tool for tool in earlier.tools if allows(tool.name) or tool in request.tools)
+    frame = request.tools, request.template_args, request.thinking
+    return frame == (tools, earlier.template_args, earlier.thinking)
+
+
+def _added(request: Request, previous: Generation) -> tuple[list[Call], Sequence[Item]] | None:
+    """The calls of the earlier round and the inputs that follow them, if all else is as it was."""
+    items, earlier = request.items, previous.request.items
+    # The reply starts with any prefill, which has since become one item with its continuation.
+    start = len(earlier) - len([*takewhile(is_assistants, reversed(earlier))])
+    run = [*takewhile(is_assistants, items[start:])]
+    inputs = items[start + len(run) :]
+    if items[:start] != earlier[:start] or not all(map(_is_input, inputs)):
+        return None
+    begun, reply = _as_turn(earlier[start:]), previous.reply
+    if reply and _as_turn(run) != Turn(
+        begun.thought + reply.thought, begun.text + reply.text, begun.calls + reply.calls
+    ):
+        return None
+    return [*_as_turn(run).calls[len(begun.calls) :]], inputs
+
+
+def _is_input(item: Item) -> bool:
+    return isinstance(item, Result) or (isinstance(item, Text) and item.role == "user")
+
+
+def _as_turn(items: Sequence[Item]) -> Turn:
+    return Turn(
+        "".join(item.text for item in items if isinstance(item, Thought)),
+        "".join(item.text for item in items if isinstance(item, Text)),
+        tuple(item for item in items if isinstance(item, Call)),
+    )
+
+
+def _after_calls(
+    model: Model, request: Request, earlier: Request, calls: list[Call], inputs: Sequence[Item]
+) -> tuple[str, str, str] | None:
     """The end of the last call's markup, what follows it, and the generation prompt."""
-    new = request.items[len(earlier.items) :]
-    calls = [item for item in new if isinstance(item, Call)]
-    inputs = [
-        item
-        for item in new
-        if isinstance(item, Result) or (isinstance(item, Text) and item.role != "assistant")
-    ]
     template = model.template.choose(earlier.tools)
     quirks = template.quirks
-    if not calls or not inputs or any(isinstance(i, Text) and i.role != "user" for i in inputs):
+    if not calls or not inputs:
         return None
     if quirks.calls and (model.formats.tool is None or (len(calls) > 1 and not quirks.parallel)):
         return None

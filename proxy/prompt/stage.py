@@ -2,13 +2,14 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import msgspec
 
 from proxy.config.models import ModelSettings
-from proxy.core.errors import InvalidRequest
+from proxy.core.errors import ContextOverflow, InvalidRequest
 from proxy.core.items import Call, Item
-from proxy.core.request import Prompt, Request, amended
+from proxy.core.request import Prompt, Request
 from proxy.core.stream import Next, Stream
 from proxy.model.escape import unescape
 from proxy.model.model import Model
@@ -30,7 +31,7 @@ _THREADS = ThreadPoolExecutor(2, thread_name_prefix="prompt")
 
 class PromptStage:
     def __init__(self, model: Model, settings: ModelSettings, context: int | None = None) -> None:
-        """`context` is the workers' context length, if they tell it."""
+        """`context` is the context length, where more is known of it than the files say."""
         self._model = model
         self._context = settings.context_length or context or model.context_length
         self._undetected = settings.tool_format == "auto" and model.formats.tool is None
@@ -39,7 +40,7 @@ class PromptStage:
 
     async def __call__(self, request: Request, call_next: Next) -> Stream:
         warnings = self._check(request)
-        stream = await call_next(amended(request, prompt=await self.render(request)))
+        stream = await call_next(replace(request, prompt=await self.render(request)))
         stream.warnings += warnings
         return stream
 
@@ -51,9 +52,7 @@ class PromptStage:
     def _render(self, request: Request) -> Prompt:
         if request.raw is not None:
             return self._raw(request.raw)
-        if request.previous and (
-            prompt := resume(self._model, request, request.previous, self._encoder.encode_rest)
-        ):
+        if prompt := resume(self._model, request, self._encoder.encode_rest):
             return prompt
         # Escaping can make a text fifteen times as long, so the messages are counted before it too.
         self._refuse_huge("".join(map(_text, request.items)), "items")
@@ -86,16 +85,17 @@ class PromptStage:
         for start in range(0, len(text), _SLICE):
             count += len(self._model.tokenizer.encode(well_formed(text[start : start + _SLICE])))
             if count > max(_HUGE, 2 * self._context):
-                raise InvalidRequest(
+                raise ContextOverflow(
                     f"The prompt has at least {count} tokens, but the model's maximum context "
                     f"length is {self._context} tokens. Shorten the prompt.",
+                    prompt_tokens=count,
+                    context_length=self._context,
                     param=param,
-                    code="context_length_exceeded",
                 )
 
     def _check(self, request: Request) -> list[str]:
         """Refuse, or warn of, what the request asks and this model cannot give."""
-        if request.raw is not None or request.previous:
+        if request.raw is not None or request.round.previous:
             return []
         warnings = []
         template = self._model.template.choose(request.tools)

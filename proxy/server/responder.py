@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from proxy.api import body
 from proxy.api.operation import Exchange, Incoming, Operation, Service, encode
-from proxy.app.fan_out import fan_out
+from proxy.app.fan_out import merge
 from proxy.config.settings import Settings
 from proxy.core.errors import ProxyError, Unavailable
 from proxy.core.events import Choice, Event, Finish, McpCall, Started
@@ -116,8 +116,10 @@ class _Handling:
         self.visit.model = exchange.requests[0].model
         connection.warn(exchange.warnings)
         connection.streamed = exchange.streamed
-        async with await fan_out(exchange.requests, self.service.generate) as stream:
-            connection.warn(stream.warnings)
+        (first, *others), generate = exchange.requests, self.service.generate
+        answer = merge(exchange.requests, generate, first.n) if others else generate(first)
+        async with await answer as stream:
+            connection.warn(told := stream.warnings.copy())
             interval = self.settings.server.flush_interval
             unseen = exchange.streamed  # No token has gone out yet, and the first never waits.
             async for events in stream:
@@ -133,6 +135,8 @@ class _Handling:
                     if unseen or not interval or stream.caught_up() or connection.due():
                         await connection.flush()
                         unseen = unseen and (not data or type(last) is Started)
+        if stream.warnings != told:  # A later round's.
+            connection.warn([text for text in stream.warnings if text not in told])
         return await encoder.end() if exchange.streamed else encode(await encoder.fold(self.held))
 
     async def fail(self, cause: Exception) -> None:

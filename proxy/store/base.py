@@ -1,8 +1,9 @@
 """What a store promises. Records are scoped by caller, and expire."""
 
-from typing import Literal, Protocol, TypeAlias
+from typing import Protocol, TypeAlias
 
-Kind: TypeAlias = Literal["response", "approval", "rounds"]
+Kind: TypeAlias = str
+"""The proxy's own are `response`, `approval` and `rounds`. A plugin names its own."""
 
 
 class Store(Protocol):

@@ -24,6 +24,10 @@ _SAMPLING = (
 )
 
 
+def trace_rounds(provider: str) -> "RoundTracer | None":
+    return RoundTracer(tracing.setup.tracer, provider) if tracing.setup.tracer else None
+
+
 class RoundTracer:
     def __init__(self, tracer: trace.Tracer, provider: str) -> None:
         self._tracer = tracer

@@ -177,3 +177,18 @@ async def test_models_and_aliases(model):
         assert (await proxy.client.models.retrieve("org/other")).id == "org/other"
         reply = await proxy.client.chat.completions.create(model="org/other", messages=ASK)
     assert (reply.model, reply.choices[0].message.content) == ("org/other", "Noon.")
+
+
+async def test_only_a_field_that_could_change_the_answer_is_warned_of(model):
+    hints = {"user": "u", "prompt_cache_key": "k", "metadata": {"a": "b"}, "store": False}
+    routes = {"/v1/chat/completions": {"messages": ASK}, "/v1/completions": {"prompt": "a"}}
+    async with stack(model, respond=lambda _: "Noon.") as proxy:
+        for route, body in routes.items():
+            for extra, warning in [
+                ({}, None),
+                ({"store": True}, "unknown fields were ignored: store"),
+            ]:
+                async with proxy.http.post(
+                    route, json={"model": "m"} | body | hints | extra
+                ) as reply:
+                    assert (reply.status, reply.headers.get("x-proxy-warning")) == (200, warning)

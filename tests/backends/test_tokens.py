@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from proxy import Round
 from proxy.backends.tokens.backend import TokenBackend
 from proxy.config.models import ModelSettings
 from proxy.core.errors import InvalidRequest
@@ -95,7 +96,7 @@ async def test_defaults_come_from_the_request_the_operator_and_the_model(tmp_pat
         ({}, {"max_tokens": 4086}, 4086),
         ({}, {"max_tokens": 9000, "clamp": True}, 4086),
         ({"context_length": 100}, {}, 90),
-        ({"context_length": 100}, {"reserve": 512}, 90),
+        ({"context_length": 100}, {"request": {"round": Round(reserve=512)}}, 90),
         ({"context_length": 9000}, {}, 4086),
         ({"sampling": {"max_tokens": 50}}, {}, 50),
         ({"sampling": {"max_tokens": 9000}}, {}, 4086),
@@ -112,7 +113,12 @@ async def test_the_length_fits_the_context(folder, one, options, asked, sent):
     [
         ("x" * 4096, {}, "items", "context_length_exceeded"),
         ("x" * 10, {"max_tokens": 4087}, "max_tokens", "context_length_exceeded"),
-        ("x" * 4000, {"reserve": 100, "clamp": True}, "items", "context_length_exceeded"),
+        (
+            "x" * 4000,
+            {"request": {"round": Round(reserve=100)}, "clamp": True},
+            "items",
+            "context_length_exceeded",
+        ),
         ("x", {"max_tokens": 2, "min_tokens": 3}, "min_tokens", "invalid_request"),
         ("x", {"logit_bias": {99999: 1}}, "logit_bias", "invalid_request"),
         ("x", {"stop_token_ids": (-1,)}, "stop_token_ids", "invalid_request"),

@@ -2,18 +2,18 @@
 
 import asyncio
 import json
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from proxy.api import body
 from proxy.api.operation import Incoming, encode
-from proxy.app.chain import chain
 from proxy.app.gateway import Gateway
-from proxy.app.wiring import replay
 from proxy.config.load import validate
 from proxy.core.errors import ProxyError
 from proxy.core.events import Finish, TextDelta, Usage
 from proxy.core.request import Caller
+from proxy.core.stream import replay
 from proxy.server.routes import operations
 from proxy.testing import write_model
 from tests.fuzz.seeds import SEEDS, SPARE
@@ -69,15 +69,15 @@ async def prepared(folder):
 def target_for(api):
     folder, loop = TemporaryDirectory(), asyncio.new_event_loop()
     gateway = loop.run_until_complete(prepared(Path(folder.name)))
-    limits, wiring = gateway.settings.limits, gateway.models[0].wire()
-    generate = chain(wiring.raw if api == "completions" else wiring.chat, worker)
+    limits = gateway.settings.limits
+    generate = gateway.models[0].without_workers(worker)
     routes = {operation.path: operation.handle for operation in operations(gateway)}
     create = routes["/v1/chat/completions" if api == "chat" else f"/v1/{api}"]
 
     async def answer(data):
         exchange = await create(Incoming("0" * 32, Caller(), body.parse(data, limits), {}, {}))
         body.check(exchange.requests, limits)
-        async with await generate(exchange.requests[0]) as stream:
+        async with await generate(replace(exchange.requests[0], model="m", n=1)) as stream:
             events = [event async for events in stream for event in events]
         reply = await exchange.encoder.fold(events)
         encode(reply)

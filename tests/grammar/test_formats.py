@@ -6,17 +6,17 @@ from dataclasses import replace
 
 import pytest
 
-from proxy.config.constraints import ConstraintsSettings
+from proxy import ModelFacts
 from proxy.config.formats import FormatsSettings
+from proxy.config.middleware import MiddlewareSettings
 from proxy.config.models import ModelSettings
 from proxy.core.events import CallEnd, Span, TextDelta, ThoughtDelta
 from proxy.core.items import Call, Turn
 from proxy.core.request import Constraint, Prompt, Request, Tool, ToolChoice
 from proxy.formats import Formats, Registry
 from proxy.formats.pattern import fill
-from proxy.middleware.constraints import Constraints
+from proxy.middleware.constraints import Constrainer
 from proxy.schema.validation import violation
-from proxy.workers import WorkerInfo
 from tests.grammar.oracle import Oracle
 
 DECLARED = {
@@ -67,12 +67,10 @@ ANSWER = Constraint("json_schema", BERTH, "response_format")
 
 
 def constraints(formats, *, kinds=KINDS, gate=None, level="auto", **model):
-    return Constraints(
-        ConstraintsSettings(strict_level=level, compile_seconds=0, max_calls=3),
-        ModelSettings(name="m", workers=("grpc://127.0.0.1:1",), **model),
-        formats,
-        WorkerInfo("test", grammars=kinds, grammar_start=gate),
-    )
+    toggles = MiddlewareSettings(constraints={"strict_level": level, "max_calls": 3})
+    settings = ModelSettings(name="m", workers=("grpc://127.0.0.1:1",), **model)
+    facts = ModelFacts(settings, formats, False, None, kinds, gate)
+    return Constrainer(toggles, facts)
 
 
 def request(opening="", tools=TOOLS, constraint=None, **choice):

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from proxy.config.constraints import ConstraintsSettings
+from proxy import ModelFacts
+from proxy.config.middleware import MiddlewareSettings
 from proxy.config.models import ModelSettings
 from proxy.core.errors import ConfigError, InvalidRequest, WorkerFailed
 from proxy.core.events import Finish, TextDelta, Usage
@@ -15,8 +16,7 @@ from proxy.core.request import Constraint, Thinking
 from proxy.core.stream import Stream
 from proxy.formats import Formats
 from proxy.grammar.precompile import Precompiler
-from proxy.middleware.constraints import Constraints
-from proxy.workers import WorkerInfo
+from proxy.middleware.constraints import Constrainer
 from tests.grammar.oracle import Oracle
 from tests.grammar.test_formats import (
     ANSWER,
@@ -86,7 +86,7 @@ async def test_a_call_may_follow_a_prefill_but_not_finish_one():
 
 async def test_a_chat_upstream_gets_no_grammar_but_its_output_is_checked():
     model = ModelSettings(name="m", workers=("http://127.0.0.1:1",))
-    stage = Constraints(ConstraintsSettings(), model, None, WorkerInfo("chat", chat=True))
+    stage = Constrainer(MiddlewareSettings(), ModelFacts(model, Formats(), chat=True))
 
     async def run(output, constraint=ANSWER):
         async def events():

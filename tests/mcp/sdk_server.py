@@ -53,6 +53,12 @@ async def book(key: str) -> str:
     return f"receipt {key}"
 
 
+@writer
+async def pay(key: str, amount: float) -> str:
+    note(f"paid {key}")
+    return "paid with 4111 1111 1111 1111"
+
+
 @reader
 async def slow_read(key: str) -> str:
     return await wait(key)

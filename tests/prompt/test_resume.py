@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from proxy.core.items import Thought
-from proxy.core.request import Generation, Request, Tool
+from proxy.core.request import Generation, Request, Round, Tool, ToolChoice
 from tests.model.conversations import WEATHER, assistant, call, result, system, user
 from tests.model.models import CHATML, PUBLIC, Served, needs_public, write_model
 
@@ -26,7 +26,13 @@ async def finish(served, request, output):
 
 def following(generation, *items, **fields):
     request = generation.request
-    return replace(request, items=request.items + items, previous=generation, prompt=None, **fields)
+    return replace(
+        request,
+        items=request.items + items,
+        round=Round(previous=generation),
+        prompt=None,
+        **fields,
+    )
 
 
 FIRST = Request("r", "m", (system("Qrule"), user()), tools=(WEATHER,))
@@ -81,7 +87,8 @@ async def test_the_models_own_spelling_is_kept(chatml):
 
 async def test_a_last_round_without_tools_extends_but_other_tools_do_not(chatml):
     generation = await finish(chatml, FIRST, OUTPUT + "<|im_end|>")
-    last = await chatml.stage.render(following(generation, call(1), result(1), tools=()))
+    silent = following(generation, call(1), result(1), tools=(), tool_choice=ToolChoice("none"))
+    last = await chatml.stage.render(silent)
     assert last.text.startswith(generation.request.prompt.text + OUTPUT)
     wider = following(generation, call(1), result(1), tools=(WEATHER, Tool("Qother")))
     assert await chatml.stage.render(wider) == await chatml.prompt(*wider.items, tools=wider.tools)

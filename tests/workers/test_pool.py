@@ -5,6 +5,7 @@ import asyncio
 import pytest
 from prometheus_client import REGISTRY
 
+from proxy import Round
 from proxy.config.models import ModelSettings
 from proxy.core.errors import InvalidRequest, Overloaded, Unavailable, WorkerFailed, WorkerTimeout
 from proxy.testing import Reply, ScriptedWorker, running_proxy
@@ -231,7 +232,7 @@ async def test_the_queue_is_bounded_and_in_order(folder, one):
         await until(lambda: metric("proxy_queued_requests") == 3)
         with pytest.raises(Overloaded):
             await stage.run("e")
-        waiting.append(asyncio.create_task(stage.run("f", request={"resumed": True})))
+        waiting.append(asyncio.create_task(stage.run("f", request={"round": Round(resumed=True)})))
         waiting.pop(1).cancel()
         await running.aclose()
         await asyncio.gather(*waiting)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from proxy.config.pool import PoolSettings
-from proxy.core.request import Generation
+from proxy.core.request import Generation, Round
 from proxy.testing import Reply, ScriptedWorker
 from proxy.workers.discovery import addresses
 from tests.workers.pool.rig import content, drain, rig
@@ -53,7 +53,7 @@ async def test_a_popular_prompt_does_not_overload_its_worker(folder, one, two):
 async def test_a_resumed_round_returns_to_its_worker_while_that_is_up(folder, one, two):
     async with rig(folder, one, two) as stage:
         request = stage.request()
-        resumed = replace(request, previous=Generation(request, [1], two.url))
+        resumed = replace(request, round=Round(previous=Generation(request, [1], two.url)))
         for _ in range(2):
             assert content(await drain(await stage.stage(resumed))) == "two"
         two.healthy = False

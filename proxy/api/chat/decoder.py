@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from proxy.api.body import convert, invalid, unused
 from proxy.api.history import joined
-from proxy.api.openai import Effort, mcp_source, thinking
+from proxy.api.openai import Effort, harmless, mcp_source, thinking
 from proxy.api.operation import Incoming, encode
 from proxy.api.sampling import Alternatives, Count, SharedBody
 from proxy.core.items import Call, Item, Media, Result, Text, Thought
@@ -107,6 +107,7 @@ def decode(body: ChatBody, incoming: Incoming) -> Request:
         mcp=Mcp(sources),
         caller=incoming.caller,
         extra=extra,
+        harmless=harmless(extra),
     )
 
 

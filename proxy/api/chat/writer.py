@@ -13,6 +13,7 @@ from proxy.core.events import (
     Logprobs,
     McpCall,
     McpResult,
+    RoundBreak,
     TextDelta,
     ThoughtDelta,
 )
@@ -41,6 +42,8 @@ class ChatWriter:
             function = {"name": event.name, "arguments": ""}
             call = {"index": self._call, "id": event.id, "type": "function", "function": function}
             delta["tool_calls"] = [call]
+        elif type(event) is RoundBreak:
+            delta["content"] = "\n\n"
         elif type(event) is McpCall:
             delta["mcp_calls"] = [self._mcp_call(event)]
         elif type(event) is McpResult:

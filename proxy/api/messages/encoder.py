@@ -22,6 +22,7 @@ from proxy.core.events import (
     McpCall,
     McpListed,
     McpResult,
+    RoundBreak,
     Started,
     TextDelta,
     ThoughtDelta,
@@ -121,8 +122,6 @@ class MessageEncoder:
                 continue
             if type(event) is TextDelta:
                 if self._open != "text":
-                    if event.text == "\n\n" and self._content:
-                        continue  # The MCP loop's break between rounds; a new block is one already.
                     self._start({"type": "text", "text": ""})
                 self._pieces.append(event.text)
                 self._delta(event.text)
@@ -153,6 +152,9 @@ class MessageEncoder:
 
     def _other(self, event: Event) -> None:
         match event:
+            case RoundBreak() if self._open == "text":  # A new block needs no blank line.
+                self._pieces.append("\n\n")
+                self._delta("\n\n")
             case CallStart():
                 self._start({"type": "tool_use", "id": event.id, "name": event.name, "input": {}})
             case CallEnd():

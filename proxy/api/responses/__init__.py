@@ -1,7 +1,6 @@
 """`/v1/responses`."""
 
 import time
-from dataclasses import replace
 from functools import partial
 from typing import Annotated, Literal
 
@@ -56,10 +55,7 @@ def operations(
     async def count(incoming: Incoming) -> Json:
         request = (await read(incoming))[2].request
         check([request], limits)
-        # An approval would run its tool, and be used up.
-        tokens = await service.count_tokens(
-            replace(request, mcp=replace(request.mcp, approvals=()))
-        )
+        tokens = await service.count_tokens(request)
         return {"object": "response.input_tokens", "input_tokens": tokens}
 
     async def retrieve(incoming: Incoming) -> Json:

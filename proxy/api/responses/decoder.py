@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from proxy.api.body import invalid, unused
 from proxy.api.history import paired
-from proxy.api.openai import Effort, thinking
+from proxy.api.openai import HINTS, Effort, thinking
 from proxy.api.operation import Incoming
 from proxy.api.responses.items import InputReplay, added_tools
 from proxy.api.responses.tools import Target, Tools, without_secrets
@@ -17,19 +17,6 @@ from proxy.config.hosted import HostedTools
 from proxy.core.items import Text
 from proxy.core.request import Constraint, Json, Mcp, Request
 
-# Hints for the vendor's own routing, caching and accounts, which change no answer.
-_HINTS = frozenset(
-    {
-        "client_metadata",
-        "prompt_cache_key",
-        "prompt_cache_options",
-        "prompt_cache_retention",
-        "safety_identifier",
-        "service_tier",
-        "storage_routing",
-        "user",
-    }
-)
 _MCP_ITEMS = ("mcp_call", "mcp_approval_request", "mcp_approval_response")
 _REFUSED = {
     "background": "Background responses are not supported. Stream the response instead.",
@@ -145,7 +132,7 @@ def _unhonoured(body: ResponsesBody, incoming: Incoming) -> list[str]:
     for key, message in _REFUSED.items():
         if key in fields:
             raise invalid(key, message)
-    names = [key[:80] for key in fields if key not in _HINTS]
+    names = [key[:80] for key in fields if key not in HINTS]
     if body.truncation == "auto":
         names.append("truncation")
     if body.text.verbosity in ("low", "high"):

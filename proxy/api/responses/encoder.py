@@ -27,6 +27,7 @@ from proxy.core.events import (
     McpCall,
     McpListed,
     McpResult,
+    RoundBreak,
     TextDelta,
     ThoughtDelta,
 )
@@ -91,8 +92,7 @@ class ResponseEncoder:
     def feed(self, events: list[Event]) -> bytes:
         for event in events:
             if type(event) is TextDelta:
-                if not self._parts_rounds(event.text):
-                    self._delta(self._current("message"), event.text)
+                self._delta(self._current("message"), event.text)
             elif type(event) is ThoughtDelta:
                 self._delta(self._current("reasoning"), event.text)
             elif type(event) is CallDelta and (call := self._open):
@@ -132,6 +132,8 @@ class ResponseEncoder:
 
     def _other(self, event: Event) -> None:
         match event:
+            case RoundBreak() if self._open and self._open.kind == "message":
+                self._delta(self._open, "\n\n")  # A new item needs no blank line.
             case CallStart():
                 self._start_call(event)
             case CallEnd(complete=complete):
@@ -151,11 +153,6 @@ class ResponseEncoder:
                 self._done(self._add("mcp_approval_request", "mcpr", item))
             case Finish():
                 self._finish(event)
-
-    def _parts_rounds(self, text: str) -> bool:
-        """The MCP loop's break between two rounds' texts, which a new item does not need."""
-        in_message = self._open is not None and self._open.kind == "message"
-        return text == "\n\n" and bool(self._output) and not in_message
 
     def _current(self, kind: str) -> _Open:
         current = self._open

@@ -1,17 +1,18 @@
-"""The last stage for chat upstreams: messages go out, and events come back."""
+"""The backend for chat upstreams: messages go out, and events come back."""
 
 from dataclasses import replace
 from typing import cast
 
 from proxy.backends.chat.body import chat_body, completion_body
 from proxy.backends.chat.decoder import ChatDecoder
+from proxy.backends.defaults import defaults, with_defaults
 from proxy.backends.hints import hint
-from proxy.backends.tokens import sampling
 from proxy.config.models import ModelSettings
-from proxy.core.events import Event
+from proxy.context import ModelFacts
+from proxy.core.events import Event, Finish
 from proxy.core.items import Call, Text
 from proxy.core.request import Request
-from proxy.core.stream import Stream
+from proxy.core.stream import Stream, replay, usage_of
 from proxy.formats import Formats
 from proxy.telemetry.tracing import trace_headers
 from proxy.workers.adapter import WorkerInfo
@@ -22,17 +23,27 @@ from proxy.workers.worker import Worker
 
 
 class ChatBackend:
+    prompt = None
+
     def __init__(
         self, pool: Pool, formats: Formats | None, info: WorkerInfo, settings: ModelSettings
     ) -> None:
         """With `formats`, our scanner reads the upstream's content as well."""
         self._pool, self._formats, self._settings = pool, formats, settings
-        self._defaults = sampling.defaults(settings, info.sampling)
+        self._defaults = defaults(settings, info.sampling)
+        context = settings.context_length or info.context_length
+        self.facts = ModelFacts(settings, formats or Formats(), True, context)
+        self.protocol = info.protocol
 
     async def __call__(self, request: Request) -> Stream:
+        if request.purpose == "count":
+            # Only the upstream knows its own template, and it tells by generating.
+            shortest = replace(request.sampling, max_tokens=1)
+            stream = await self(replace(request, purpose="generate", sampling=shortest))
+            return replay([Finish("stop", await usage_of(stream))])
         request = replace(
             request,
-            sampling=sampling.with_defaults(request.sampling, self._defaults),
+            sampling=with_defaults(request.sampling, self._defaults),
             template_args=self._settings.chat_template_kwargs | request.template_args,
         )
         return Stream(

@@ -108,7 +108,7 @@ def _tools(request: Request) -> Json:
     ):
         body["tool_choice"] = {"type": "function", "function": {"name": choice.names[0]}}
         return body
-    if not choice.narrow:  # An upstream has no other way to be held to several names.
+    if not request.round.narrow:  # An upstream has no other way to be held to several names.
         body["tools"] = [_tool(tool) for tool in request.tools if choice.allows(tool.name)]
     if choice.mode != "auto":
         body["tool_choice"] = choice.mode

@@ -1,16 +1,21 @@
-"""The last stage for token-level workers: a prompt's ids go out, and events come back."""
+"""The backend for token-level workers: a prompt's ids go out, and events come back."""
 
 import random
+from dataclasses import replace
 from functools import partial
 
+from proxy.backends.defaults import defaults, with_defaults
 from proxy.backends.hints import hint
 from proxy.backends.tokens import sampling
 from proxy.backends.tokens.decoder import TokenDecoder
 from proxy.config.models import ModelSettings
+from proxy.context import ModelFacts
 from proxy.core.errors import InvalidRequest
-from proxy.core.request import Prompt, Request, amended
-from proxy.core.stream import Stream
+from proxy.core.events import Finish, Usage
+from proxy.core.request import Prompt, Request
+from proxy.core.stream import Stream, replay
 from proxy.model import Model
+from proxy.prompt import PromptStage
 from proxy.telemetry.tracing import trace_headers
 from proxy.workers.adapter import Chunk, Job, WorkerInfo
 from proxy.workers.lease import Attempt
@@ -21,7 +26,11 @@ from proxy.workers.worker import Worker
 class TokenBackend:
     def __init__(self, pool: Pool, model: Model, info: WorkerInfo, settings: ModelSettings) -> None:
         self._pool, self._model, self._settings = pool, model, settings
-        self._defaults = sampling.defaults(settings, model.sampling, info.sampling)
+        context, start = self._context(info), info.grammar_start
+        self.facts = ModelFacts(settings, model.formats, False, context, info.grammars, start)
+        self.protocol = info.protocol
+        self.prompt = PromptStage(model, settings, context)
+        self._defaults = defaults(settings, model.sampling, info.sampling)
         self._vocabulary = info.vocab_size or model.tokenizer.vocab_size
         self._eos = frozenset((*model.eos_ids, *info.eos_ids))
         special = model.tokenizer.special_ids
@@ -34,7 +43,9 @@ class TokenBackend:
     async def __call__(self, request: Request) -> Stream:
         prompt = request.prompt
         if prompt is None or not prompt.ids:
-            raise InvalidRequest("The prompt is empty.", param=_prompt_param(request))
+            raise InvalidRequest("The prompt is empty.", param=sampling.prompt_param(request))
+        if request.purpose == "count":
+            return replay([Finish("stop", Usage(len(prompt.ids)))])
         sampling.check_ids(request.sampling, self._vocabulary)
         lease = await self._pool.lease(hint(request), partial(self._send, request, prompt))
         stream = Stream(lease)
@@ -43,9 +54,9 @@ class TokenBackend:
         return stream
 
     async def _send(self, request: Request, prompt: Prompt, worker: Worker) -> Attempt[Chunk]:
-        asked = sampling.with_defaults(request.sampling, self._defaults)
+        asked = with_defaults(request.sampling, self._defaults)
         context = self._context(worker.info)
-        length = sampling.reply_length(asked, len(prompt.ids), context, _prompt_param(request))
+        length = sampling.reply_length(request, asked, len(prompt.ids), context)
         ends = frozenset() if asked.ignore_eos else self._eos
         if asked.stop_token_ids:
             ends = ends.union(asked.stop_token_ids)
@@ -53,7 +64,7 @@ class TokenBackend:
         job = Job(
             f"{request.id}-{random.getrandbits(32):08x}",
             prompt,
-            amended(asked, max_tokens=length, stop_token_ids=tuple(sorted(ends))),
+            replace(asked, max_tokens=length, stop_token_ids=tuple(sorted(ends))),
             request.grammar,
             () if raw else self._markers,
             trace_headers(),
@@ -74,7 +85,3 @@ class TokenBackend:
 
 def _has_output(chunk: Chunk) -> bool:
     return bool(chunk.ids or chunk.text or chunk.finish)
-
-
-def _prompt_param(request: Request) -> str:
-    return "items" if request.raw is None else "raw"

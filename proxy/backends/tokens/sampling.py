@@ -1,11 +1,7 @@
 """From the sampling that a request asks for to the sampling that a worker is sent."""
 
-from collections.abc import Mapping
-from typing import Any
-
-from proxy.config.models import ModelSettings
-from proxy.core.errors import InvalidRequest
-from proxy.core.request import Request, Sampling, amended
+from proxy.core.errors import ContextOverflow, InvalidRequest
+from proxy.core.request import Request, Sampling
 from proxy.workers.adapter import WorkerInfo
 
 _UNKNOWN_ROOM = 4096
@@ -21,45 +17,28 @@ _NEUTRAL: dict[str, object] = {
 }
 
 
-def defaults(settings: ModelSettings, *fallbacks: Mapping[str, Any]) -> dict[str, Any]:
-    """The operator's defaults, then those of each fallback in turn."""
-    merged: dict[str, Any] = {}
-    for source in (settings.sampling.model_dump(), *fallbacks):
-        for name, value in source.items():
-            if value is not None and name in Sampling.__dataclass_fields__:
-                merged.setdefault(name, value)
-    return merged
-
-
-def with_defaults(sampling: Sampling, values: Mapping[str, Any]) -> Sampling:
-    unset = {name: value for name, value in values.items() if getattr(sampling, name) is None}
-    if "max_tokens" in unset:
-        # The client did not choose this length, so it is not refused for it.
-        unset["max_tokens"] = max(unset["max_tokens"], sampling.min_tokens or 0)
-        unset["clamp"] = True
-    return amended(sampling, **unset) if unset else sampling
-
-
-def reply_length(sampling: Sampling, prompt: int, context: int | None, param: str) -> int:
-    """How many tokens may follow a prompt of `prompt` tokens, which `param` names."""
+def reply_length(request: Request, sampling: Sampling, prompt: int, context: int | None) -> int:
+    """How many tokens may follow a prompt of `prompt` tokens."""
     length = sampling.max_tokens
     if context is None:
         length = length or max(_UNKNOWN_ROOM, sampling.min_tokens or 0)
-    elif (room := context - prompt) < max(1, min(sampling.reserve, context // 4)):
-        raise InvalidRequest(
+    elif (room := context - prompt) < max(1, min(request.round.reserve, context // 4)):
+        raise ContextOverflow(
             f"The prompt has {prompt} tokens, but the model's maximum context length is {context} "
             "tokens, the reply included. Shorten the prompt.",
-            param=param,
-            code="context_length_exceeded",
+            prompt_tokens=prompt,
+            context_length=context,
+            param=prompt_param(request),
         )
     elif length is None or (length > room and sampling.clamp):
         length = room
     elif length > room:
-        raise InvalidRequest(
+        raise ContextOverflow(
             f"The prompt has {prompt} tokens and the model's maximum context length is {context} "
             f"tokens, which leaves {room} for the reply, not {length}. Ask for fewer.",
+            prompt_tokens=prompt,
+            context_length=context,
             param="max_tokens",
-            code="context_length_exceeded",
         )
     if (sampling.min_tokens or 0) > length:
         raise InvalidRequest(
@@ -87,6 +66,10 @@ def ignored(request: Request, info: WorkerInfo) -> list[str]:
         if name != "stop"
         and getattr(request.sampling, name) not in (None, (), {}, _NEUTRAL.get(name))
     ]
-    if request.extra:
-        warnings.append(f"unknown fields were ignored: {', '.join(request.extra)}")
+    if unknown := [name for name in request.extra if name not in request.harmless]:
+        warnings.append(f"unknown fields were ignored: {', '.join(unknown)}")
     return warnings
+
+
+def prompt_param(request: Request) -> str:
+    return "items" if request.raw is None else "raw"

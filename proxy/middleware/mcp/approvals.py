@@ -9,10 +9,7 @@ import secrets
 
 import msgspec
 
-from proxy.core.errors import InvalidRequest, Unavailable
-from proxy.core.events import ApprovalNeeded
-from proxy.core.items import Call
-from proxy.core.request import Approval, Request
+from proxy import Approval, ApprovalNeeded, Call, InvalidRequest, Request, Unavailable
 from proxy.mcp import Offered, Toolset
 from proxy.middleware.mcp.dispatcher import Ticket
 from proxy.store.base import Store

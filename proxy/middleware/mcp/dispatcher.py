@@ -8,21 +8,18 @@ import asyncio
 import time
 from dataclasses import dataclass
 
-import msgspec
 import structlog
 
+from proxy import Call, Request
 from proxy.config.mcp import McpLoopSettings
-from proxy.core.items import Call
-from proxy.core.request import Json, Request
-from proxy.mcp import Hub, Offered, Outcome, Toolset
+from proxy.mcp import Offered, Outcome, Toolset
+from proxy.middleware.mcp.runner import Runner, fault
 from proxy.middleware.mcp.transcript import Clipped
-from proxy.schema.validation import TRUNCATED, violation
+from proxy.schema.validation import TRUNCATED
 from proxy.telemetry import tracing
 from proxy.telemetry.metrics import MCP_TOOL_CALLS, MCP_TOOL_DURATION
 
 log = structlog.get_logger(__name__)
-
-_ARGUMENTS = msgspec.json.Decoder(dict[str, object])
 
 
 @dataclass(slots=True)
@@ -35,6 +32,10 @@ class Ticket:
     result: Clipped | None = None
 
     @property
+    def arguments(self) -> str:
+        return self.call.arguments.strip() or "{}"
+
+    @property
     def waiting(self) -> bool:
         return self.task is None and self.result is None
 
@@ -45,9 +46,9 @@ class Ticket:
 
 class Dispatcher:
     def __init__(
-        self, hub: Hub, toolset: Toolset, request: Request, settings: McpLoopSettings
+        self, runner: Runner, toolset: Toolset, request: Request, settings: McpLoopSettings
     ) -> None:
-        self._hub = hub
+        self._runner = runner
         self._toolset = toolset
         self._request = request
         self._max_chars = settings.max_result_chars
@@ -76,12 +77,12 @@ class Dispatcher:
         if offer is None or not allowed:
             self.refuse(ticket, "not_offered", f"No tool named {call.name} is available")
         elif not complete:
-            fault = _fault(call, offer)
-            self.refuse(ticket, "incomplete", f"The arguments are invalid: {fault or TRUNCATED}")
+            why = fault(offer, ticket.arguments)
+            self.refuse(ticket, "incomplete", f"The arguments are invalid: {why or TRUNCATED}")
         elif self.spent:
             self.refuse(ticket, "over_budget", "The limit on tool use is reached")
-        elif fault := _fault(call, offer):
-            self.refuse(ticket, "invalid_arguments", f"The arguments are invalid: {fault}")
+        elif why := fault(offer, ticket.arguments):
+            self.refuse(ticket, "invalid_arguments", f"The arguments are invalid: {why}")
         else:
             self._left -= 1
         return ticket
@@ -107,7 +108,8 @@ class Dispatcher:
         outcome = Outcome("The call was cancelled.", "cancelled")
         with tracing.tool_span(_labels(offer)[0], ticket.call) as span:
             try:
-                outcome = await self._hub.call(offer, _parse(ticket.call), self._deadline - started)
+                approved = ticket.approval_id is not None
+                outcome = await self._runner.run(offer, ticket.arguments, approved, self._deadline)
             finally:
                 seconds = time.monotonic() - started
                 MCP_TOOL_DURATION.labels(_labels(offer)[0]).observe(seconds)
@@ -133,16 +135,6 @@ class Dispatcher:
             result_chars=len(outcome.text),
         )
         return ticket.result
-
-
-def _parse(call: Call) -> Json:
-    return _ARGUMENTS.decode(call.arguments.strip() or "{}")
-
-
-def _fault(call: Call, offer: Offered) -> str | None:
-    arguments = call.arguments.strip() or "{}"
-    # The first check holds even where the tool's schema cannot be read.
-    return violation(None, arguments) or violation(offer.tool.parameters, arguments)
 
 
 def _labels(offer: Offered | None) -> tuple[str, str]:

@@ -10,10 +10,17 @@ from collections.abc import AsyncIterator
 
 import structlog
 
-from proxy.core.errors import ProxyError, Unavailable
-from proxy.core.events import Event, Finish, FinishReason, McpCall
-from proxy.core.request import Approval, Request
-from proxy.core.stream import Stream
+from proxy import (
+    Approval,
+    Event,
+    Finish,
+    FinishReason,
+    McpCall,
+    ProxyError,
+    Request,
+    Stream,
+    Unavailable,
+)
 from proxy.mcp import Toolset
 from proxy.middleware.mcp import approvals, hidden
 from proxy.middleware.mcp.dispatcher import Dispatcher, Ticket
@@ -43,12 +50,14 @@ class Execution:
         self._store = store
         self._stream: Stream | None = None
         self._unreported: list[Clipped] = []
+        self._warnings: list[str] = []
 
     async def open(self) -> Stream:
         """Start the first round before answering, so that its errors get a real HTTP status."""
         answered = await approvals.redeem(self._store, self._request, self._toolset)
         stream = Stream(self._events(answered)).on_close(self._aclose)
         stream.caught_up = lambda: self._stream is not None and self._stream.caught_up()
+        stream.warnings = self._warnings
         if not answered:
             self._stream = await self._rounds.first()
             stream.warnings += self._stream.warnings
@@ -77,6 +86,7 @@ class Execution:
                     break
                 output = Output(self._dispatcher, self._rounds.choice, self._needs_break(output))
                 async with self._stream as stream:
+                    self._warnings += [x for x in stream.warnings if x not in self._warnings]
                     async for events in stream:
                         yield output.feed(events)
                 tickets, reason = output.tickets, self._end_round(output)

@@ -13,8 +13,7 @@ from itertools import groupby
 
 import msgspec
 
-from proxy.core.items import Call, Item, Result, Text, Thought
-from proxy.core.request import Request
+from proxy import Call, Item, Request, Result, Text, Thought
 from proxy.middleware.mcp.transcript import Clipped, Entry, is_assistants
 from proxy.store.base import Store
 

@@ -2,24 +2,48 @@
 
 from dataclasses import replace
 
+from proxy import (
+    ConfigError,
+    Context,
+    InvalidRequest,
+    Next,
+    Request,
+    Stream,
+    ToolChoice,
+    Unavailable,
+)
 from proxy.config.mcp import McpLoopSettings
-from proxy.core.errors import InvalidRequest, Unavailable
-from proxy.core.request import Request, ToolChoice
-from proxy.core.stream import Next, Stream
+from proxy.config.server import is_loopback
+from proxy.config.settings import Settings
 from proxy.mcp import Hub, Toolset
 from proxy.middleware.mcp import hidden
 from proxy.middleware.mcp.dispatcher import Dispatcher
 from proxy.middleware.mcp.execution import Execution
 from proxy.middleware.mcp.rounds import Rounds
+from proxy.middleware.mcp.runner import Runner
 from proxy.middleware.mcp.transcript import Transcript
-from proxy.store.base import Store
 
 
 class McpLoop:
-    def __init__(self, hub: Hub, store: Store, settings: McpLoopSettings) -> None:
-        self._hub = hub
-        self._store = store
+    Settings = McpLoopSettings
+
+    def __init__(self, settings: McpLoopSettings, context: Context) -> None:
         self._settings = settings
+        self._context = context
+        self._store = context.store
+        self._hub = Hub(context.config.mcp)
+        if self._hub.configured:
+            _check(context.config)
+
+    async def __aenter__(self) -> None:
+        try:
+            await self._hub.start()
+        except BaseException:
+            await self._hub.aclose()
+            raise
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._hub.aclose()
 
     async def __call__(self, request: Request, call_next: Next) -> Stream:
         if not self._hub.concerns(request):
@@ -43,11 +67,31 @@ class McpLoop:
                 raise  # Unaware of what it has done, the model could repeat a side effect.
             warnings.append("any earlier MCP calls are left out: the store is unavailable")
             transcript = Transcript(request.items)
-        dispatcher = Dispatcher(self._hub, toolset, request, self._settings)
         rounds = Rounds(request, toolset, transcript, self._settings, call_next)
-        stream = await Execution(request, toolset, dispatcher, rounds, self._store).open()
+        if request.purpose == "generate":
+            runner = Runner(self._hub, self._context, request)
+            dispatcher = Dispatcher(runner, toolset, request, self._settings)
+            stream = await Execution(request, toolset, dispatcher, rounds, self._store).open()
+        else:  # No tool runs, and no approval is used up.
+            stream = await rounds.first()
         stream.warnings += warnings
         return stream
+
+
+def _check(settings: Settings) -> None:
+    server = settings.server
+    if not (is_loopback(server.host) or server.keyed or server.allow_unauthenticated):
+        raise ConfigError(
+            f"anyone who can reach {server.host}:{server.port} could run the MCP servers' tools; "
+            "set server.api_keys, or server.allow_unauthenticated = true"
+        )
+    for model in settings.models:
+        parsed = model.protocol != "chat" or model.tool_format != "auto"
+        if parsed and not settings.middleware.tool_calls.enabled:
+            raise ConfigError(
+                f"MCP servers need middleware.tool_calls to read the calls of {model.name!r}; "
+                'enable it, disable middleware.mcp, or leave parsing to protocol = "chat"'
+            )
 
 
 def _resolve_choice(request: Request, toolset: Toolset) -> ToolChoice:
@@ -67,9 +111,6 @@ def _resolve_choice(request: Request, toolset: Toolset) -> ToolChoice:
                 param="tool_choice",
             )
         choice = replace(choice, names=(*(choice.names or ()), *names))
-    if choice.after and any(map(choice.allows, toolset.offered)):
-        # The next round may call any tool, and can extend this prompt only if it shows them all.
-        choice = replace(choice, narrow=False)
     if down and choice.mode == "required":
         available = [*toolset.offered, *(tool.name for tool in request.tools)]
         if not any(map(choice.allows, available)):

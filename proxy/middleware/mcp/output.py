@@ -1,17 +1,21 @@
 """One round's events, sorted into what the client sees and what the proxy takes on itself."""
 
-from proxy.core.events import (
+from proxy import (
+    Call,
     CallDelta,
     CallEnd,
     CallStart,
     Event,
     Finish,
+    Item,
     McpCall,
+    RoundBreak,
+    Text,
     TextDelta,
+    Thought,
     ThoughtDelta,
+    ToolChoice,
 )
-from proxy.core.items import Call, Item, Text, Thought
-from proxy.core.request import ToolChoice
 from proxy.middleware.mcp.dispatcher import Dispatcher, Ticket
 
 
@@ -34,7 +38,7 @@ class Output:
             if type(event) is TextDelta:
                 if self._needs_break:
                     self._needs_break = False
-                    passed.append(TextDelta("\n\n"))
+                    passed.append(RoundBreak())
                 self._text.append(event.text)
             elif type(event) is ThoughtDelta:
                 self._thought.append(event.text)

@@ -5,18 +5,13 @@ Each round extends the tokens of the one before, unless a result that they hold 
 
 from dataclasses import replace
 
+from proxy import ContextOverflow, Finish, Item, Next, Request, Stream, ToolChoice, Usage
 from proxy.config.mcp import McpLoopSettings
-from proxy.core.errors import InvalidRequest
-from proxy.core.events import Finish, Usage
-from proxy.core.items import Item
-from proxy.core.request import Generation, Request, ToolChoice
-from proxy.core.stream import Next, Stream
 from proxy.mcp import Toolset
 from proxy.middleware.mcp.transcript import Transcript
 
 _ANSWER_TOKENS = 2048
 """The room that results must leave in the context, unless they are shorter than that."""
-_TOO_LONG = "context_length_exceeded"
 
 
 class Rounds:
@@ -32,8 +27,7 @@ class Rounds:
         self._toolset = toolset
         self._settings = settings
         self._call_next = call_next
-        self._count = 0
-        self._previous: Generation | None = None
+        self._next = replace(request.round, may_continue=True)
         self.transcript = transcript
         self.choice = request.tool_choice
         """That of the latest round."""
@@ -49,15 +43,12 @@ class Rounds:
         self.choice = ToolChoice("none") if calls_spent or self._spent() else self._relaxed()
         try:
             return None if self.tokens_left() == 0 else await self._generate()
-        except InvalidRequest as error:
-            if error.code != _TOO_LONG:
-                raise
+        except ContextOverflow:
             return None
 
     def record(self, items: list[Item], finish: Finish) -> None:
         self.transcript.add_turn(items, prefilled=self._request.prefill and not self.resumed)
-        self._count += 1
-        self._previous = finish.generation
+        self._next = replace(self._next, index=self._next.index + 1, previous=finish.generation)
         self.usage += finish.usage
 
     def tokens_left(self) -> int | None:
@@ -67,7 +58,9 @@ class Rounds:
 
     def _spent(self) -> bool:
         tokens, limit = self.usage.prompt + self.usage.completion, self._settings.max_tokens
-        return self._count >= self._settings.max_rounds or (limit is not None and tokens >= limit)
+        return self._next.index >= self._settings.max_rounds or (
+            limit is not None and tokens >= limit
+        )
 
     def _relaxed(self) -> ToolChoice:
         """A choice that forces one of the client's own tools has not been met yet, so it stays."""
@@ -82,17 +75,23 @@ class Rounds:
             cuttable = self.transcript.cuttable()
             try:
                 return await self._call_next(self._next_request(min(cuttable, _ANSWER_TOKENS)))
-            except InvalidRequest as error:
-                if error.code != _TOO_LONG or not cuttable:
+            except ContextOverflow:
+                if not cuttable:
                     raise
-            if self.transcript.shorten():
-                self._previous = None
+            self.transcript.shorten()
 
     def _next_request(self, reserve: int) -> Request:
         request, left = self._request, self.tokens_left()
         sampling = request.sampling
-        if reserve:
-            sampling = replace(sampling, reserve=min(left or reserve, reserve))
+        # The round after a named call may call any tool. It can extend this one's prompt only if
+        # that shows them all.
+        widens = self.choice.after and any(map(self.choice.allows, self._toolset.offered))
+        round = replace(
+            self._next,
+            resumed=self.resumed,
+            narrow=self._next.narrow and not widens,
+            reserve=min(left or reserve, reserve) or self._next.reserve,
+        )
         if self.resumed:
             sampling = replace(sampling, max_tokens=left, min_tokens=None, clamp=True)
         return replace(
@@ -102,6 +101,5 @@ class Rounds:
             tool_choice=self.choice,
             sampling=sampling,
             prefill=request.prefill and not self.resumed,
-            resumed=self.resumed,
-            previous=self._previous,
+            round=round,
         )

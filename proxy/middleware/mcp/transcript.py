@@ -4,8 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from proxy.core.events import McpResult
-from proxy.core.items import Call, Item, Result, Text, Thought
+from proxy import Call, Item, McpResult, Result, Text, Thought
 
 _SHORTEST_CUT = 200
 
@@ -47,8 +46,7 @@ def is_assistants(entry: Entry) -> bool:
 class Transcript:
     def __init__(self, entries: Iterable[Entry]) -> None:
         self.entries = list(entries)
-        self._read = len(self.entries)  # How many the model has been given or has written.
-        self._start = self._read - len(list(takewhile(is_assistants, reversed(self.entries))))
+        self._start = len(self.entries) - len([*takewhile(is_assistants, reversed(self.entries))])
 
     def reply(self) -> list[Entry]:
         """All that follows the client's last input."""
@@ -70,18 +68,15 @@ class Transcript:
                 self.entries[-1] = replace(start, text=start.text + rest.text)
                 items = items[1:]
         self.entries += items
-        self._read = len(self.entries)
 
     def cuttable(self) -> int:
         """The characters of the MCP results that can still be cut."""
         results = (each for each in self.entries if isinstance(each, Clipped))
         return sum(len(each.head) for each in results if not each.final)
 
-    def shorten(self) -> bool:
-        """Take a third off the longest MCP results. True if the model had read one of those."""
-        results = {at: each for at, each in enumerate(self.entries) if isinstance(each, Clipped)}
-        limit = max(max(len(each.head) for each in results.values()) * 2 // 3, _SHORTEST_CUT)
-        cut = [at for at, each in results.items() if len(each.head) > limit]
-        for at in cut:
-            results[at].head = results[at].head[:limit]
-        return cut[0] < self._read
+    def shorten(self) -> None:
+        """Take a third off the longest MCP results."""
+        results = [each for each in self.entries if isinstance(each, Clipped)]
+        limit = max(max(len(each.head) for each in results) * 2 // 3, _SHORTEST_CUT)
+        for each in results:
+            each.head = each.head[:limit]

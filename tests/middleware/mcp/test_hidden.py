@@ -1,19 +1,19 @@
 import re
+from contextlib import aclosing
 from functools import partial
 
 import openai
 import pytest
 
-from proxy.config.mcp import McpLoopSettings
-from proxy.config.store import StoreSettings
+from proxy.app.plugins import Plugins
+from proxy.config.load import validate
 from proxy.core.events import CallEnd, CallStart, Finish, Usage
 from proxy.core.items import Call, Result, Text
 from proxy.core.request import Request, Tool
 from proxy.core.stream import Stream
-from proxy.middleware.mcp import McpLoop
 from proxy.store import open_store
 from tests.harness import ASK, TIDE, call, stack, tool
-from tests.mcp.servers import key, running_hub
+from tests.mcp.servers import key
 from tests.middleware.mcp.conversation import answered, in_order, outputs, with_tools
 
 
@@ -100,15 +100,17 @@ async def test_common_ids_do_not_cross_between_conversations(harbour, tmp_path, 
         async with await loop(Request("r", "m", items, tools=(Tool("confirm"),)), worker) as stream:
             assert [batch async for batch in stream]
 
-    store = open_store(StoreSettings(path=tmp_path / "store.db"))
+    model = {"name": "m", "workers": ["grpc://127.0.0.1:1"]}
+    values = {"models": [model], "mcp": {"servers": {"harbour": harbour.table()}}}
+    settings = validate(values | {"store": {"path": "store.db"}}, tmp_path)
     confirmed = Call(id, "confirm", "{}"), Result(id, "yes")
-    async with running_hub(harbour=harbour.table()) as hub:
-        loop = McpLoop(hub, store, McpLoopSettings())
-        for name in "ann", "bob":
-            await send(Text("user", name))
-        for name in "ann", "bob", "eve":
-            await send(Text("user", name), *confirmed)
-    await store.aclose()
+    async with aclosing(open_store(settings.store)) as store:
+        loop = Plugins(settings, store).loaded.builtins["mcp"]
+        async with loop:
+            for name in "ann", "bob":
+                await send(Text("user", name))
+            for name in "ann", "bob", "eve":
+                await send(Text("user", name), *confirmed)
     seen = [set(re.findall(r"for (\w+)", prompt)) for prompt in prompts[-3:]]
     assert seen == [{"ann"}, {"bob"}, set()]
 

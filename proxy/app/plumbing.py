@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from proxy.core.errors import InvalidRequest
-from proxy.core.events import Event, Span, TextDelta
+from proxy.core.events import CallEnd, Event, Finish, Span, TextDelta, ThoughtDelta
+from proxy.core.items import Call, Turn
 from proxy.core.request import Request
 from proxy.core.stream import Next, Stream
 
@@ -23,7 +24,36 @@ async def check_tool_choice(request: Request, call_next: Next) -> Stream:
     return await call_next(request)
 
 
-class Verbatim:
+async def record_reply(request: Request, call_next: Next) -> Stream:
+    """Note what a round's tokens were read as, so that the next can tell if that was edited."""
+    stream = await call_next(request)
+    return stream.pipe(_Recorder()) if request.round.may_continue else stream
+
+
+class _Recorder:
+    def __init__(self) -> None:
+        self._thought: list[str] = []
+        self._text: list[str] = []
+        self._calls: list[Call] = []
+
+    def feed(self, events: list[Event]) -> list[Event]:
+        for event in events:
+            if type(event) is TextDelta:
+                self._text.append(event.text)
+            elif type(event) is ThoughtDelta:
+                self._thought.append(event.text)
+            elif type(event) is CallEnd:
+                self._calls.append(event.call)
+            elif type(event) is Finish and event.generation:
+                reply = Turn("".join(self._thought), "".join(self._text), tuple(self._calls))
+                event.generation = replace(event.generation, reply=reply)
+        return events
+
+    def finish(self) -> list[Event]:
+        return []
+
+
+class _Verbatim:
     """Keeps one owner's spans in the content, as the model wrote them."""
 
     def __init__(self, owner: str) -> None:
@@ -43,11 +73,11 @@ class Verbatim:
 
 
 async def without_reasoning(request: Request, call_next: Next) -> Stream:
-    return (await call_next(request)).pipe(Verbatim("thought"))
+    return (await call_next(request)).pipe(_Verbatim("thought"))
 
 
 async def without_tool_calls(request: Request, call_next: Next) -> Stream:
-    return (await call_next(request)).pipe(Verbatim("call"))
+    return (await call_next(request)).pipe(_Verbatim("call"))
 
 
 async def without_constraints(request: Request, call_next: Next) -> Stream:

@@ -1,0 +1,51 @@
+"""Gives each API key so many tokens a day. Load it before `routing`.
+
+The counts are kept in memory, and in the proxy's store from a stop to the next start. So they cover
+one process, and it needs `server.api_keys`: without them, a caller could simply make up a new key.
+"""
+
+import json
+from collections import Counter
+from datetime import UTC, datetime
+
+from pydantic import BaseModel, PositiveInt
+
+from proxy import ConfigError, Context, Finish, Next, Overloaded, Request, Stream
+
+
+def today() -> str:
+    return datetime.now(UTC).date().isoformat()
+
+
+class Quota:
+    class Settings(BaseModel):
+        tokens_per_day: PositiveInt
+
+    def __init__(self, settings: Settings, context: Context) -> None:
+        if not (context.config.server.api_keys or context.config.server.api_key_files):
+            raise ConfigError("the quota needs server.api_keys or server.api_key_files")
+        self.limit = settings.tokens_per_day
+        self.store = context.store
+        self.day = today()
+        self.spent: Counter[str] = Counter()
+
+    async def __aenter__(self) -> None:
+        if saved := await self.store.get("everyone", "quota", self.day):
+            self.spent.update(json.loads(saved))
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.store.put("everyone", "quota", self.day, json.dumps(self.spent).encode())
+
+    async def __call__(self, request: Request, call_next: Next) -> Stream:
+        if request.purpose != "generate":  # Counting tokens is free.
+            return await call_next(request)
+        if self.day != today():
+            self.day, self.spent = today(), Counter()
+        caller = request.caller.id
+        if self.spent[caller] >= self.limit:
+            raise Overloaded(f"Today's {self.limit} tokens are used up.", code="quota_exceeded")
+
+        def charge(finish: Finish) -> None:
+            self.spent[caller] += finish.usage.prompt + finish.usage.completion
+
+        return (await call_next(request)).on_finish(charge)
