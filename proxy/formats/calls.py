@@ -20,7 +20,6 @@ from proxy.formats.syntax import PythonSyntax, Syntax
 from proxy.formats.syntax.base import load, load_object
 from proxy.formats.syntax.json import copy_json
 from proxy.formats.syntax.values import Guess, Judge, readings
-from proxy.telemetry.metrics import PARSE_FAILURES
 
 _MEMBER = '"{word}" :'
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
@@ -58,7 +57,7 @@ class CallReader:
         calls_before: int,
         judge: Judge | None,
     ) -> None:
-        self._reader = reader
+        self._reader, self._note = reader, reader.drift.note
         self._events = events
         self._family = family
         self._tools = {tool.name: tool for tool in tools}
@@ -77,14 +76,18 @@ class CallReader:
         reader = self._reader
         start = furthest = reader.offset
         for form in (self._family, *self._family.variants):
-            wrapped = yield from reader.take(exact(form.section[0]))
-            wrapped = (yield from reader.take(pattern(form.block[0]))) or wrapped
+            reader.drift.noted.clear()
+            section = yield from reader.take(exact(form.section[0]))
+            self._note("missing_opener", form.section[0].strip() and not section)
+            wrapped = (yield from self._open_block(form)) or section
             listed = (form.listed or form.envelope) and (yield from reader.take(pattern("[")))
             if form.section[0] or form.block[0]:
                 opened, sure = bool(wrapped or form.lead), form.marked and bool(wrapped)
             else:
                 opened, sure = bool(listed or form.envelope or form.marked), form.marked
             if opened and (head := (yield from self._head(form, sure))):
+                self._note("missing_opener", form.listed and not listed)
+                self._note("other_spelling", form.drifted or (listed and sure and not form.listed))
                 return form, head
             furthest = max(furthest, reader.offset)
             reader.seek(start)
@@ -96,23 +99,29 @@ class CallReader:
         if not (begun := (yield from self.begin())):
             return False
         form, head = begun
-        reader, self.run = self._reader, []
+        reader, drift, self.run = self._reader, self._reader.drift, []
         while (inside := (yield from self._call(form, head))) is not None:
-            start = reader.offset
+            start, noted = reader.offset, drift.noted.copy()
             yield from reader.take(pattern(*form.separators))
-            if reader.offset > start and (yield from reader.look(pattern("{end}"))):
+            gap = reader.since(start).strip()
+            self._note("wrong_separator", form.marked and gap != form.separator.strip())
+            if gap and (yield from reader.look(pattern("{end}"))):
                 break
-            wrapped = yield from reader.take(pattern(form.block[0]))
-            may_follow = wrapped or inside or form.lead
+            may_follow = (yield from self._open_block(form)) or inside or form.lead
             if not (may_follow and (following := (yield from self._head(form, form.marked)))):
                 reader.seek(start)
+                drift.noted = noted
                 break
             head = following
+        self._note("missing_closer", inside is not None and form.closing.strip())
+        if self._events is not None and any(end.complete for end in self.run):
+            drift.count(self._family.name, *drift.noted)
         return True
 
-    def count_failure(self) -> None:
-        if self._events is not None:
-            PARSE_FAILURES.labels(self._family.name).inc()
+    def _open_block(self, form: ToolFormat) -> Step[bool]:
+        found = yield from self._reader.take(pattern(form.block[0]))
+        self._note("missing_opener", form.block[0].strip() and not found)
+        return bool(found)
 
     def _head(self, form: ToolFormat, sure: bool) -> Step[Head | None]:
         """Read up to the arguments. Unless markup made it `sure`, the tool must be declared."""
@@ -124,6 +133,7 @@ class CallReader:
             return (yield from self._envelope(form, form.envelope, sure))
         slots = found.groupdict() if found else {}
         if not (name := slots.get("name", "").strip()):
+            self._note("missing_name")
             return (yield from self._nameless(form, slots.get("id", "")))
         declared = name in self._tools
         if not (sure or declared):
@@ -142,6 +152,7 @@ class CallReader:
             if not (named and (finished or torn) and reader.ends_in(expected)):
                 return None
             head.rest = "{}" if finished else ""
+        self._note("missing_arguments", head.rest == "{}" and form.syntax.write({}))
         return head
 
     def _nameless(self, form: ToolFormat, id: str) -> Step[Head | None]:
@@ -159,7 +170,7 @@ class CallReader:
         if not (yield from reader.take(pattern("{"))):
             return None
         if sure:  # Qwen2.5's prompt shows doubled braces, and the model copies them.
-            yield from reader.take(pattern("{"))
+            self._note("extra_brace", (yield from reader.take(pattern("{"))))
         name = arguments = None
         extra = False
         for _ in range(_MOST_MEMBERS):
@@ -168,19 +179,25 @@ class CallReader:
             key = member["word"]
             if key == keys.arguments or key in _ARGUMENT_KEYS:
                 syntax = PythonSyntax(keywords=False) if "'" in member[0] else form.syntax
+                self._note("other_syntax", syntax != form.syntax)
+                self._note("other_key", key != keys.arguments)
+                self._note("arguments_first", not name)
                 if name and (yield from reader.look(pattern("{"))):
                     return Head(name, syntax)
                 if (arguments := (yield from self._held(form, syntax))) is None:
                     return Head(name, "") if name and reader.ends_in(pattern("null")) else None
             elif key == "function" and (yield from reader.take(pattern("{"))):
-                continue  # The shape of a call in OpenAI's API.
+                self._note("other_key")  # The shape of a call in OpenAI's API.
+                continue
             elif key in (keys.name, "name", "function"):
+                self._note("other_key", key != keys.name)
                 found = yield from reader.take(pattern('"{text}"'))
                 name = _unquote(f'"{found["text"]}"') if found else None
                 if not name or not (sure or name in self._tools):
                     return None
             elif (sure or key in _IDLE_KEYS) and (yield from self._skip_value(form)):
                 extra |= key not in _IDLE_KEYS
+                self._note("extra_key", extra)
             else:
                 return None
             yield from reader.take(pattern(","))
@@ -190,6 +207,7 @@ class CallReader:
             return Head(name, arguments)
         if (yield from reader.look(pattern("}"))):
             # Unmarked, a lone name is more likely a mention than a call that lacks its arguments.
+            self._note("missing_arguments")
             mention = not sure and self._shape(name).requires_keys()
             return None if mention or extra else Head(name, "{}")
         return Head(name, "") if reader.ends_in(pattern(_MEMBER)) else None
@@ -198,6 +216,7 @@ class CallReader:
         """Arguments that cannot stream: they are null, in a JSON string, or ahead of the name."""
         reader = self._reader
         if (yield from reader.take(pattern("null", "None", "[ ]"))):
+            self._note("missing_arguments")
             return "{}"
         char = yield from reader.skip_space()
         if char not in ("{", '"') or reader.offset < reader.explored:
@@ -205,12 +224,10 @@ class CallReader:
         parts: list[str] = []
         if char == "{":
             yield from syntax.read(reader, parts.append, Shape(None), form.bounds)
-        else:
-            yield from copy_json(reader, parts.append, exact())
-        text = "".join(parts)
-        if char == "{":
-            return text
-        return "{}" if text == '""' else _unquote(text)
+            return "".join(parts)
+        self._note("arguments_in_string")
+        yield from copy_json(reader, parts.append, exact())
+        return "{}" if (text := "".join(parts)) == '""' else _unquote(text)
 
     def _call(self, form: ToolFormat, head: Head) -> Step[bool | None]:
         """Emit one call with its closers. Say whether its block is open; None if the run ended."""
@@ -234,18 +251,23 @@ class CallReader:
         if form.envelope:
             yield from self._skip_members(form, self._shape(head.name).keys())
         # The tail's own brace, or those that a model adds when it loses count.
+        tail = form.tail.lstrip("}")
+        due = bool(form.envelope) + len(form.tail) - len(tail)
         while (yield from reader.take(pattern("}"))):
-            pass
-        yield from self._close(form.tail.lstrip("}"))
-        ended = bool(form.listed or form.envelope) and (yield from self._close("]", ", ]"))
-        inside = not (yield from self._close(form.block[1]))
-        ended = (yield from self._close(form.section[1])) or ended
-        if not (end.complete or reader.cut):
-            self.count_failure()
+            due -= 1
+        self._note("missing_closer" if due > 0 else "extra_brace", due)
+        # Where each call is a message, its tail is a stop token, which may never show.
+        yield from self._close(tail, needed=not (form.wrapper and form.wrapper.between))
+        bracket = bool(form.listed or form.envelope) and (yield from self._close("]", ", ]"))
+        inside = not (yield from self._close(form.block[1], needed=True))
+        ended = yield from self._close(form.section[1], needed=bracket and form.listed)
+        self._note("missing_closer", ended and form.listed and not bracket)
+        if not end.complete and self._events is not None:
+            reader.drift.count_failure(self._family.name)
         self.run.append(end)
         self._emit(end)
         end.source = "".join(self._source)
-        return None if ended else inside
+        return None if ended or bracket else inside
 
     def _skip_members(self, form: ToolFormat, parameters: set[str]) -> Step[None]:
         """Pass over the envelope's last members. A misplaced argument is left to show as text."""
@@ -254,6 +276,7 @@ class CallReader:
             misplaced = member["word"] in parameters and member["word"] not in _IDLE_KEYS
             if misplaced or not (yield from self._skip_value(form)):
                 break
+            self._note("extra_key", member["word"] not in _IDLE_KEYS)
             start = reader.offset
         reader.seek(start)
 
@@ -271,10 +294,12 @@ class CallReader:
         reader.explored = reader.offset
         return False
 
-    def _close(self, *templates: str) -> Step[bool]:
+    def _close(self, *templates: str, needed: bool = False) -> Step[bool]:
         """Take a closer. The model may have left it out, or been cut off in it."""
         reader, closer = self._reader, pattern(*templates)
-        return bool((yield from reader.take(closer))) or (reader.cut and reader.ends_in(closer))
+        found = yield from reader.take(closer)
+        self._note("missing_closer", needed and templates[0].strip() and not found)
+        return bool(found) or (reader.cut and reader.ends_in(closer))
 
     def _shape(self, name: str) -> Shape:
         return Shape(tool.parameters if (tool := self._tools.get(name)) else None)

@@ -81,6 +81,8 @@ class ToolFormat(Format):
     """False if nothing but a declared tool's name tells a call from ordinary text."""
     wrapped: bool = False
     """True for a spelling that counts only inside its section or block, since text may show it."""
+    drifted: bool = False
+    """True for a spelling that no model of the family is meant to write."""
     first_index: int = 0
     ids: IdRule = "openai"
     wrapper: Wrapper | None = None

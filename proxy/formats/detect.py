@@ -168,8 +168,7 @@ def _reads(format: ToolFormat, output: str) -> bool:
             return False
     elif not _FRAME.sub("", output).lstrip().startswith(("{", "[", *format.openers)):
         return False
-    scanner = Formats(format, None).scanner("", [PROBE_TOOL])
-    events = [*scanner.feed(output), *scanner.finish(False)]
+    events = Formats(format, None).scanner("", [PROBE_TOOL]).rehearse(output)
     spans = [event for event in events if isinstance(event, Span)]
     ends = [event for span in spans for event in span.events if isinstance(event, CallEnd)]
     read = [(end.call.name, json.loads(end.call.arguments)) for end in ends if end.complete]

@@ -55,7 +55,7 @@ class OpaqueScanner:
 
     def __init__(self, form: OpaqueFormat, thoughts: Scanner, tools: Sequence[Tool]) -> None:
         self._form = form
-        self._thoughts = thoughts
+        self._thoughts, self.spelling = thoughts, thoughts.spelling
         self._events: list[Event] = []
         self._held: list[str] = []
         self._call: CallStart | None = None
@@ -86,6 +86,10 @@ class OpaqueScanner:
         self._run(None)
         self._settle(self._claim(), last=True)
         return self._events
+
+    def rehearse(self, output: str) -> list[Event]:
+        self._route(self._thoughts.rehearse(output))
+        return self.finish(cut=False)
 
     def _route(self, events: list[Event]) -> None:
         for event in events:

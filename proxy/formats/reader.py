@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Generator
 from typing import TypeAlias, TypeVar
 
+from proxy.formats.drift import Drift
 from proxy.formats.pattern import Pattern
 
 T = TypeVar("T")
@@ -25,11 +26,6 @@ def ignore(text: str) -> None:
 
 
 class Reader:
-    __slots__ = (
-        *("_base", "_claimed", "_held", "_pos", "_sink", "_special", "_text"),
-        *("cut", "ended", "explored", "in_arguments", "ran_out"),
-    )
-
     def __init__(self, whole: str | None = None) -> None:
         """`whole` is for text that has all arrived."""
         self._text = whole or ""
@@ -52,6 +48,7 @@ class Reader:
         self.explored = 0
         """How far an unbounded look ahead went in vain. None may start short of this offset,
         which keeps reading linear."""
+        self.drift = Drift()
 
     def add(self, text: str) -> bool:
         """Append text. True if it was plain and is dealt with, so no parser need be resumed."""
@@ -84,6 +81,10 @@ class Reader:
     @property
     def offset(self) -> int:
         return self._base + self._pos
+
+    @property
+    def length(self) -> int:
+        return self._base + len(self._text)
 
     def seek(self, offset: int) -> None:
         """Move to any offset that was reached before and is not claimed."""

@@ -15,12 +15,15 @@ from proxy.formats.calls import MERGED, CallReader
 from proxy.formats.definition import ReasoningFormat, State, ToolFormat, Wrapper
 from proxy.formats.pattern import exact, pattern
 from proxy.formats.reader import Reader, Step, ignore
+from proxy.formats.spelling import Spelling
 from proxy.formats.syntax.base import escape
 from proxy.formats.syntax.json import copy_json
 from proxy.formats.syntax.values import Judge
 
 
 class Scanner(Protocol):
+    spelling: Spelling
+
     @property
     def thinking(self) -> bool:
         """Whether the output so far ends inside a thought."""
@@ -33,6 +36,9 @@ class Scanner(Protocol):
 
     def finish(self, cut: bool) -> list[Event]:
         """Release what is held. `cut` says that the model was stopped before it had finished."""
+
+    def rehearse(self, output: str) -> list[Event]:
+        """Read a whole output that is no model's new reply, and so count none of its faults."""
 
 
 class Plan:
@@ -48,6 +54,13 @@ class Plan:
     ) -> None:
         self.tool = tool if with_tools else None
         self.reasoning, self.wrapper, self.judge = reasoning, wrapper, judge
+        owner = reasoning or tool
+        self.name = owner.name if owner else ""
+        """The format under which drift outside calls is counted."""
+        self.closers = self.ends = reasoning.closers if reasoning else ()
+        """`ends` are all that ends a thought."""
+        if reasoning and wrapper:
+            self.ends += (wrapper.open, wrapper.between)
         self.marked = tool.openers if tool else ()
         self.triggers = self.tool.triggers if self.tool else ()
         self.thinkers = (*reasoning.openers, *reasoning.garbled) if reasoning else ()
@@ -76,6 +89,7 @@ class FormatScanner:
         """`start` overrules what `opening` says of the thought."""
         self._plan = plan
         self._reader = reader = Reader()
+        self.spelling = Spelling(reader, plan.ends)
         self._events: list[Event] = []
         self._calls = self._rehearsal = None
         if plan.tool:
@@ -112,12 +126,12 @@ class FormatScanner:
 
     def finish(self, cut: bool) -> list[Event]:
         self._reader.ended, self._reader.cut = True, cut
+        self._reader.drift.excused |= cut
         return self.feed("")
 
-    def rehearse(self, output: str) -> None:
-        """Read a whole output for nobody. It counts as cut off, so no failure is counted."""
-        self._reader.add(output)
-        self.finish(cut=True)
+    def rehearse(self, output: str) -> list[Event]:
+        self._reader.drift.excused = True
+        return self.feed(output) + self.finish(cut=False)
 
     def _scan(self, opening: str, closed: bool) -> Step[None]:
         reader, plan, reasoning = self._reader, self._plan, self._plan.reasoning
@@ -125,9 +139,9 @@ class FormatScanner:
         """Whose markup came last, unless text has come since."""
         if reasoning and self.thinking:
             fresh = opening.endswith(reasoning.openers)
-            if fresh:  # Some models write the opener again.
-                yield from reader.take(pattern(*reasoning.openers))
-            yield from self._thought(reasoning, fresh)
+            if fresh and (yield from reader.take(pattern(*reasoning.openers))):
+                reader.drift.count(plan.name, "repeated_opener")
+            yield from self._thought(fresh)
         if reasoning and (reader.offset or closed or opening.endswith(reasoning.closers)):
             after = "thought"
         breaks = ""
@@ -171,20 +185,22 @@ class FormatScanner:
         blocks = bool(wrapper and wrapper.between)
         may_think = at_boundary and (blocks or (self._may_think and not self._answered))
         start = reader.offset
-        if reasoning and may_think and (yield from reader.take(exact(*plan.thinkers))):
+        if reasoning and may_think and (found := (yield from reader.take(exact(*plan.thinkers)))):
             # Right after a thought, an opener that nothing closes is the answer's first word.
             inside, doubtful = reader.offset, self._has_thought and not blocks
             closer = exact(*reasoning.closers)
-            if not doubtful or (yield from reader.until(closer, ignore)) or reader.cut:
+            if not doubtful or (yield from self.spelling.until(closer, ignore)) or reader.cut:
                 reader.seek(inside)
-                yield from self._thought(reasoning, fresh=True)
+                self._count_garbled(found[0], reasoning.openers)
+                yield from self._thought(fresh=True)
                 return "thought"
             reader.seek(start)
-        if wrapper and (yield from reader.take(exact(*plan.framing))):
+        if wrapper and (found := (yield from reader.take(exact(*plan.framing)))):
             # In the middle of text it is a mention, unless the end or more markup follows.
             follower = pattern(*plan.framing, *plan.marked, *plan.thinkers, "{end}")
             if at_boundary or (yield from reader.look(follower)) or reader.ends_in(follower):
                 self._may_think = False
+                self._count_garbled(found[0], wrapper.templates)
                 self._span("thought")
                 return "thought"
             reader.seek(start)
@@ -197,36 +213,41 @@ class FormatScanner:
             reader.seek(start)
         return None
 
+    def _count_garbled(self, markup: str, proper: tuple[str, ...]) -> None:
+        if not exact(*proper).match(markup):
+            self._reader.drift.count(self._plan.name, "garbled_header")
+
     def _false_start(self) -> Step[None]:
         """Pass on the first character of something that turned out to be text."""
-        reader, calls, plan = self._reader, self._calls, self._plan
+        reader, plan = self._reader, self._plan
         yield from reader.skip_space()
-        if calls and (yield from reader.look(exact(*plan.marked))):
-            if not reader.cut:
-                calls.count_failure()
-        elif calls and "{" in plan.triggers and (yield from reader.look(exact('{ "{word}" :'))):
+        if plan.tool and (yield from reader.look(exact(*plan.marked))):
+            reader.drift.count_failure(plan.tool.name)
+        elif "{" in plan.triggers and (yield from reader.look(exact('{ "{word}" :'))):
             # What is nested in ordinary JSON is no call, however much it looks like one.
             return (yield from copy_json(reader, self._text, exact(*plan.marked)))
         reader.step()
         self._text()
 
-    def _thought(self, reasoning: ReasoningFormat, fresh: bool) -> Step[None]:
-        reader, wrapper = self._reader, self._plan.wrapper
+    def _thought(self, fresh: bool) -> Step[None]:
+        reader, plan, until = self._reader, self._plan, self.spelling.until
         self.thinking = self._has_thought = True
         if fresh:
             yield from reader.skip_space()
         self._span("thought")
-        closers = (*reasoning.closers, *("{newline}" + x for x in reasoning.closers))
-        ends = (*closers, wrapper.open, wrapper.between) if wrapper else closers
-        quoted = tuple(f"`{closer}`" for closer in reasoning.closers)
-        stop = exact(*quoted, *ends, *self._plan.triggers)
-        while (yield from reader.until(stop, self._think)):
-            if (yield from reader.take(exact(*closers))) or (yield from reader.look(exact(*ends))):
+        closers = (*plan.closers, *("{newline}" + x for x in plan.closers))
+        ends = (*closers, *plan.ends)
+        quoted = tuple(f"`{closer}`" for closer in plan.closers)
+        while (yield from until(exact(*quoted, *ends, *plan.triggers), self._think)):
+            if (yield from reader.take(exact(*closers))):
+                break
+            if (yield from reader.look(exact(*ends))):
+                reader.drift.count(plan.name, "unclosed_thought")
                 break
             start, explored = reader.offset, reader.explored
             if (yield from reader.take(exact(*quoted))):
                 # In backticks a closer is a mention, if another one comes to end the thought.
-                if not (yield from reader.until(exact(*quoted, *ends), ignore)):
+                if not (yield from until(exact(*quoted, *ends), ignore)):
                     reader.seek(start + 1)
                 self._think(reader.since(start))
                 continue
@@ -242,6 +263,7 @@ class FormatScanner:
             reader.seek(start)
             reader.explored, self._unclosed = explored, True
             if not reader.cut:
+                reader.drift.count(plan.name, "unclosed_thought")
                 break
             yield from self._calls.read()
         self._span("thought")
@@ -249,8 +271,8 @@ class FormatScanner:
 
     def _to_end_of_thought(self, ends: tuple[str, ...]) -> Step[bool]:
         """Move to where the thought ends, if it does. A closer in a call's arguments is data."""
-        reader, calls = self._reader, self._rehearsal
-        while calls and (yield from reader.until(exact(*ends, *self._plan.triggers), ignore)):
+        reader, calls, until = self._reader, self._rehearsal, self.spelling.until
+        while calls and (yield from until(exact(*ends, *self._plan.triggers), ignore)):
             start = reader.offset
             if (yield from reader.look(exact(*ends))):
                 return True
@@ -259,7 +281,7 @@ class FormatScanner:
             elif not calls.run[-1].complete or any(self._overruns(x, ends) for x in calls.run):
                 reader.explored = reader.offset
                 reader.seek(start)
-                return (yield from reader.until(exact(*ends), ignore))
+                return (yield from until(exact(*ends), ignore))
         return False
 
     def _overruns(self, end: CallEnd, ends: tuple[str, ...]) -> bool:

@@ -81,7 +81,7 @@ class Check:
         if not (self._wanted.forced or self._fault(text)):
             return
         for scanner in self._scanners:
-            events = scanner.feed(text) + scanner.finish(cut=False)
+            events = scanner.rehearse(text)
             if any(type(event) is Span and event.owner == "call" for event in events):
                 return
             text = "".join(event.text for event in events if type(event) is TextDelta)

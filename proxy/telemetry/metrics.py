@@ -41,6 +41,9 @@ STAGE_DURATION = Histogram(
 PARSE_FAILURES = Counter(
     "proxy_parse_failures", "Output that began as a call and could not be read", ["format"]
 )
+PARSE_RECOVERIES = Counter(
+    "proxy_parse_recoveries", "Output that was read despite its drift", ["format", "recovery"]
+)
 VALIDATION_FAILURES = Counter(
     "proxy_validation_failures", "Calls and answers that broke their schema", ["model", "kind"]
 )

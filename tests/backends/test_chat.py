@@ -265,6 +265,12 @@ async def test_a_cut_call_is_not_closed(upstream, client):
     assert (calls(reply), reply.choices[0].finish_reason) == ([("f", '{"a":')], "length")
 
 
+async def test_a_malformed_call_is_passed_on_as_finished(upstream, client):
+    upstream.replies.append([call(0, "f", '{"a":', "c1"), *ending("tool_calls")])
+    reply = await ask(client, tools=TOOLS)
+    assert (calls(reply), reply.choices[0].finish_reason) == ([("f", '{"a":')], "tool_calls")
+
+
 RENDERED = '<tool_call>\n{"name": "f", "arguments": {"a":1}}\n</tool_call>'
 
 

@@ -12,6 +12,7 @@ from proxy.core.request import Tool
 from proxy.formats import Formats, Registry
 from proxy.formats.families import TOOL_FORMATS
 from proxy.schema.validation import first_fit
+from proxy.telemetry.metrics import PARSE_RECOVERIES
 
 REGISTRY = Registry()
 
@@ -31,6 +32,7 @@ class Reading:
     ends: list = field(default_factory=list, compare=False)
     labels: list = field(default_factory=list, repr=False)
     """Who owns each character."""
+    recoveries: dict = field(default_factory=dict)
 
     @property
     def values(self):
@@ -48,10 +50,18 @@ def formats(tool=None, reasoning=None):
     return Formats(*found, first_fit)
 
 
+def take_recoveries():
+    """The counts by format and name since the last time."""
+    (metric,) = PARSE_RECOVERIES.collect()
+    PARSE_RECOVERIES.clear()
+    return {(x.labels["format"], x.labels["recovery"]): x.value for x in metric.samples}
+
+
 def read(pair, chunks, tools=(), opening="", cut=False, **options):
+    PARSE_RECOVERIES.clear()
     scanner = pair.scanner(opening, tools, **options)
     spans = [span for chunk in chunks for span in scanner.feed(chunk)] + scanner.finish(cut)
-    reading, raw, started, arguments = Reading(), "", None, ""
+    reading, raw, started, arguments = Reading(recoveries=take_recoveries()), "", None, ""
     for span in spans:
         if type(span) is TextDelta:
             assert span.text

@@ -8,6 +8,7 @@ import pytest
 from proxy.core.errors import ConfigError
 from proxy.core.events import CallDelta, CallStart, TextDelta
 from proxy.formats import Formats, OpaqueFormat, Registry
+from proxy.testing import Reply
 from tests.formats.reading import REGISTRY, call, read, tools_for, values
 from tests.harness import stack, tool
 
@@ -84,6 +85,29 @@ def test_finish_is_called_even_after_a_failure_inside_a_call(fault):
     reading = read(pair, ["f(", "1", ") more"], TOOLS)
     assert (reading.text, reading.calls, finished) == ("f(1) more", [("f", "{", False)], [True])
     assert pair.special_tokens
+
+
+@pytest.mark.parametrize(
+    ("arguments", "ending"), [("{}", "whole"), ('{"a": "b}', "cut"), ('{"a": b}', "malformed")]
+)
+def test_the_last_call_says_how_it_ended(arguments, ending):
+    class Parser:
+        def feed(self, text):
+            return [CallStart("", "f"), CallDelta(text)]
+
+        def finish(self):
+            return []
+
+    pair = Formats(OpaqueFormat(name="x", parser=lambda tools: Parser()))
+    assert [end.ending for end in read(pair, [arguments], TOOLS).ends] == [ending]
+
+
+async def test_a_parser_does_not_see_a_thought_that_quotes_its_closer(example, model):
+    async with stack(model, model_settings={"tool_format": "lines"}) as proxy:
+        encode, quoting = proxy.worker.encode, "</think>" + LINES[0]
+        proxy.worker.queue(Reply(ids=[*encode("<think>"), *quoting.encode(), *encode("</think>")]))
+        message = (await proxy.chat(tools=[tool("get_tide")])).choices[0].message
+    assert (message.reasoning_content, message.tool_calls) == (quoting.strip(), None)
 
 
 @pytest.mark.parametrize("target", ["absent_module:FORMAT", "line_parser:MARKER"])

@@ -49,6 +49,17 @@ def test_what_is_written_reads_back(pair):
         reading = read(pair, chunked(rng, output), tools_for(*sent.calls))
         assert (reading.thought, reading.text) == (sent.thought, sent.text), output
         assert reading.values == values(*sent.calls), output
+        assert not reading.recoveries, output
+
+
+@each_tool()
+def test_being_cut_off_is_no_drift(pair):
+    sent = Turn("Hm.", "So.", (call("f", a="x", b=[1]), call("g")))
+    output, tools = pair.write(sent), tools_for(*sent.calls)
+    for end in range(len(output) + 1):
+        reading = read(pair, [output[:end]], tools, cut=True)
+        assert not reading.recoveries, output[:end]
+        assert "malformed" not in [each.ending for each in reading.ends], output[:end]
 
 
 @each_tool()

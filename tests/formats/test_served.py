@@ -33,6 +33,13 @@ def model_of(folder, special):
     return model
 
 
+def spell(worker, case):
+    """The output in bytes, whose ids are their values, but for the tokens that end a thought."""
+    ends = "".join(formats(*names(case)).scanner("", ()).spelling.ends)
+    pieces = re.split(f"({TOKEN.pattern})", case["output"])
+    return [id for x in pieces for id in (worker.encode(x) if x in ends else x.encode())]
+
+
 def reading(completion):
     (choice,) = completion.choices
     message = choice.message
@@ -60,8 +67,7 @@ async def test_cases_with_markers_as_tokens_and_spelled_out(tmp_path, special):
                 finish = "length" if cut else "tool_calls" if calls else "stop"
                 wanted = (expected["reasoning"], expected["content"], calls, finish)
                 opener = formats(*names(case)).reasoning.open if case["starts_in_reasoning"] else ""
-                # Ordinary markers are also spelled out in bytes, whose ids are their values.
-                spelled = worker.encode(case["output"]) if special else [*case["output"].encode()]
+                spelled = worker.encode(case["output"]) if special else spell(worker, case)
                 for ask, ids in (
                     (proxy.chat, worker.encode(case["output"])),
                     (proxy.streamed, spelled),

@@ -17,6 +17,7 @@ from proxy.formats import Formats, Registry
 from proxy.formats.pattern import fill
 from proxy.middleware.constraints import Constrainer
 from proxy.schema.validation import violation
+from tests.formats.reading import take_recoveries
 from tests.grammar.oracle import Oracle
 
 DECLARED = {
@@ -132,7 +133,9 @@ async def test_output_drawn_from_the_grammar_reads_back_as_valid_calls(formats):
     closers = [fill(template, key=key) for template in markup for key in ("note", "q")]
     for _ in range(6):
         output = grammar.draw(rng, closers=closers)
+        take_recoveries()
         turn = read(formats, output, opening)
+        assert not take_recoveries(), output
         assert_valid(turn.calls, output)
         assert not turn.text.strip(), output
 

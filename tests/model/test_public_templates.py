@@ -11,6 +11,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from proxy.core.events import CallEnd, Span
 from proxy.core.items import Call, Result, Text, Thought
 from proxy.core.request import Thinking, Tool
+from tests.formats.reading import take_recoveries
 from tests.model.conversations import (
     CONVERSATIONS,
     ODD_SCHEMAS,
@@ -121,7 +122,9 @@ async def test_rendered_calls_read_back(served):
     text = (await served.text(*items, tools=tools)).partition("Qask")[2].partition("Qresult")[0]
     header = asked.text.partition("Qask")[2]
     scanner = served.model.formats.scanner("", tools)
+    take_recoveries()
     events = [*scanner.feed(text.removeprefix(header)), *scanner.finish(False)]
+    assert not take_recoveries(), text
     ends = [e for span in events if isinstance(span, Span) for e in span.events]
     calls = [end.call for end in ends if isinstance(end, CallEnd)]
     assert [(c.name, json.loads(c.arguments)) for c in calls] == [("get_weather", arguments)]

@@ -7,6 +7,7 @@ is counted, but never shown.
 
 import math
 from collections.abc import Callable, Sequence, Set
+from functools import lru_cache
 
 from proxy.backends.tokens.stops import Stops
 from proxy.core.events import (
@@ -51,6 +52,13 @@ class TokenDecoder:
         self._started = False
         self._end: FinishReason | None = None
 
+        self._closers: dict[int, str] = {}
+        """The tokens without which a thought does not end. A grammar sees only characters."""
+        if scanner and not request.grammar:
+            self._closers = _added_tokens(tokenizer, scanner.spelling.ends)
+            scanner.spelling.tokens = self._closers.values()
+        self._notable = {*ends, *self._closers}
+
         stops = [*filter(None, job.sampling.stop)]
         self._stops = Stops(stops, job.sampling.min_tokens or 0) if stops else None
         self._is_plain: Callable[[str], bool] | None = None
@@ -90,9 +98,15 @@ class TokenDecoder:
                 break
             self._ids.append(token)
             self._count += 1
-            if token in self._ends:
-                self._end = "stop"
-                continue
+            if token in self._notable:
+                if token in self._ends:
+                    self._end = "stop"
+                    continue
+                # The scanner must have all that comes before, to know where the token stands.
+                if self._scan("".join(run) + self._text.flush(), len(run), events):
+                    return True
+                run = []
+                self._vouch(self._closers[token])
             if self._count >= self._limit:
                 self._end = "length"
             hidden = token in self._hidden and not (self._scanner and self._scanner.in_arguments)
@@ -111,9 +125,19 @@ class TokenDecoder:
 
     def _take_text(self, chunk: Chunk, events: list[Event]) -> bool:
         self._ids += chunk.ids
-        before = self._count
-        self._count = max(chunk.completion_tokens or before + len(chunk.ids), before)
-        return self._scan(chunk.text or "", self._count - before, events)
+        text, total = chunk.text or "", chunk.completion_tokens
+        tokens = total - self._count if total else len(chunk.ids)
+        if tokens < 0:
+            tokens = 0
+        self._count += tokens
+        # Such a chunk is one token, after any that ended inside a character. Its id may be missing.
+        if not chunk.ids or chunk.ids[-1] in self._closers:
+            self._vouch(text)
+        return self._scan(text, tokens, events)
+
+    def _vouch(self, text: str) -> None:
+        if self._scanner:
+            self._scanner.spelling.vouch(text)
 
     def _scan(self, text: str, tokens: int, events: list[Event]) -> bool:
         """Add the events for `text`, which took `tokens` tokens. True if a stop string matched."""
@@ -164,6 +188,13 @@ class TokenDecoder:
         exact = len(self._ids) == count
         generation = Generation(self._request, self._ids, self._worker) if exact else None
         return Finish(self._end or chunk.finish or "stop", usage, generation=generation)
+
+
+@lru_cache(maxsize=64)
+def _added_tokens(tokenizer: Tokenizer, markers: tuple[str, ...]) -> dict[int, str]:
+    """Those in `markers`. Some vocabularies add runs of whitespace, which mark nothing."""
+    added, ids = tokenizer.added_ids, (id for text in markers for id in tokenizer.encode(text))
+    return {id: added[id] for id in ids if added.get(id, "").strip()}
 
 
 def _merged(events: list[Event]) -> list[Event]:

@@ -40,7 +40,7 @@ COHERE = Wrapper(
     "<|START_RESPONSE|>", "<|END_RESPONSE|>", others=("<|START_TEXT|>", "<|END_TEXT|>")
 )
 
-_THINK_TAGS = (
+REASONING_FORMATS = (
     ReasoningFormat(
         name="qwen3",
         aliases=(
@@ -122,9 +122,7 @@ _THINK_TAGS = (
         used_by="Kimi K2 Thinking, K2.5",
         tools=("kimik2",),
     ),
-)
-
-_OWN_MARKERS = (
+    # The rest have markers of their own.
     ReasoningFormat(
         name="kimi",
         models="kimi-(vl|dev)",
@@ -281,5 +279,3 @@ _OWN_MARKERS = (
         telltale="<response>",
     ),
 )
-
-REASONING_FORMATS = (*_THINK_TAGS, *_OWN_MARKERS)

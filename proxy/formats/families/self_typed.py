@@ -4,11 +4,9 @@ from dataclasses import replace
 
 from proxy.formats.definition import Envelope, Pair, ToolFormat
 from proxy.formats.families.reasoning import COHERE, HARMONY, INKLING
-from proxy.formats.families.shorthand import also, tags
+from proxy.formats.families.shorthand import also, proper, tags
 from proxy.formats.families.tagged import QWEN_XML
 from proxy.formats.syntax import GemmaSyntax, PythonSyntax
-
-_UNMARKED = {"section": ("", ""), "marked": False}
 
 # One JSON object holds the name and the arguments.
 
@@ -22,8 +20,8 @@ JSON = also(
         separator="\n",
         marked=False,
     ),
-    {"section": ("```json\n", "\n```")},
-    {"section": ("```\n", "\n```")},
+    proper(section=("```json\n", "\n```")),
+    proper(section=("```\n", "\n```")),
 )
 _OBJECTS = (
     JSON,
@@ -37,7 +35,7 @@ _OBJECTS = (
             separator="; ",
             marked=False,
         ),
-        {"section": ("<|python_tag|>", ""), "marked": True},
+        proper(section=("<|python_tag|>", ""), marked=True),
     ),
     also(
         ToolFormat(
@@ -93,7 +91,7 @@ _OBJECTS = (
             block=("<|function_call|>", ""),
             envelope=Envelope(),
         ),
-        {"block": ("<|message_sep|>\n\nfunction call<|role_sep|>\n", "")},
+        proper(block=("<|message_sep|>\n\nfunction call<|role_sep|>\n", "")),
     ),
     also(
         ToolFormat(
@@ -107,7 +105,7 @@ _OBJECTS = (
             separator=INKLING.between,
             wrapper=INKLING,
         ),
-        {"head": "<|content_invoke_tool_json|>"},
+        proper(head="<|content_invoke_tool_json|>"),
     ),
 )
 
@@ -136,7 +134,7 @@ _MISTRAL_V13 = also(
         head="[TOOL_CALLS]{name}[ARGS]",
         ids="mistral",
     ),
-    {"head": "[TOOL_CALLS]{name}[CALL_ID]{id}[ARGS]"},
+    proper(head="[TOOL_CALLS]{name}[CALL_ID]{id}[ARGS]"),
     {"head": "[TOOL_CALLS]{name}"},
 )
 _MISTRAL = replace(
@@ -156,7 +154,7 @@ _ARRAYS = (
     ),
     also(
         _array("granite", ("<|tool_call|>", ""), "Granite 3", "granite-3"),
-        {"section": ("<tool_call>", "")},
+        proper(section=("<tool_call>", "")),
     ),
     _array("jamba", tags("tool_calls"), "Jamba, Hunyuan A13B", "jamba|a13b", "hunyuan_a13b"),
     _array("phi4", ("functools", ""), "Phi-4 mini", "phi-?4", "phi4_mini_json"),
@@ -172,7 +170,7 @@ _ARRAYS = (
             _array("sarashina", ("<|tool_calls|>", ""), "Sarashina", "sarashina"),
             syntax=PythonSyntax(keywords=False),
         ),
-        _UNMARKED,
+        proper(section=("", ""), marked=False),
     ),
     replace(
         _array("apertus", ("<|tools_prefix|>", "<|tools_suffix|>"), "Apertus", "apertus"),
@@ -244,6 +242,8 @@ _NAMED = (
             wrapper=HARMONY,
         ),
         # The recipient may come before the channel, and a built-in tool has no namespace.
+        proper(head=" to=functions.{name}<|channel|>commentary json<|message|>"),
+        proper(head=" to=functions.{name}<|channel|>commentary <|constrain|>json<|message|>"),
         *(
             {"head": channel + " to=" + namespace + "{name}{any}<|message|>"}
             for channel in ("<|channel|>{noise}", "")
@@ -278,8 +278,8 @@ _PYTHONIC = ToolFormat(
 _LITERALS = (
     also(
         _PYTHONIC,
-        {"section": ("<|python_start|>", "<|python_end|>"), "marked": True},
-        {"section": ("<|python_tag|>", ""), "marked": True},
+        proper(section=("<|python_start|>", "<|python_end|>"), marked=True),
+        proper(section=("<|python_tag|>", ""), marked=True),
     ),
     replace(
         _PYTHONIC,

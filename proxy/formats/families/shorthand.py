@@ -12,4 +12,10 @@ def tags(name: str, inside: str = "") -> Pair:
 
 def also(form: ToolFormat, *spellings: dict[str, Any]) -> ToolFormat:
     """Add variants, each given by the fields in which it differs."""
-    return replace(form, variants=tuple(replace(form, **fields) for fields in spellings))
+    drifted = replace(form, drifted=True)
+    return replace(form, variants=tuple(replace(drifted, **fields) for fields in spellings))
+
+
+def proper(**fields: object) -> dict[str, Any]:
+    """A variant that is no drift: some model of the family is taught it."""
+    return {"drifted": False, **fields}

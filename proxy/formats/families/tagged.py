@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from proxy.formats.definition import Envelope, ToolFormat
 from proxy.formats.families.reasoning import KIMI_K3
-from proxy.formats.families.shorthand import also, tags
+from proxy.formats.families.shorthand import also, proper, tags
 from proxy.formats.syntax import ElementSyntax, JsonSyntax, ParameterSyntax
 
 _AS_JSON = {"head": "", "tail": "", "envelope": Envelope(), "syntax": JsonSyntax()}
@@ -272,14 +272,14 @@ _KEYED = (
             syntax=_pairs("ifm|arg_{}", "\n"),
             separator="\n",
         ),
-        _AS_JSON,
-        {
-            "syntax": ParameterSyntax(
+        proper(**_AS_JSON),
+        proper(
+            syntax=ParameterSyntax(
                 "<ifm|arg_key>{key}</ifm|arg_key><ifm|arg_type>{hint}</ifm|arg_type>"
                 "<ifm|arg_value>",
                 "</ifm|arg_value>",
             )
-        },
+        ),
     ),
     replace(_hunyuan("hy_v3", 3), aliases=("hunyuan",), variants=(_HY3,)),
     replace(_hunyuan("hy_v4", 4), aliases=("hy4",), variants=(_HY4,)),

@@ -46,6 +46,7 @@ def copy_json(reader: Reader, write: Sink, stop: Pattern) -> Step[None]:
 
 def _copy_string(reader: Reader, write: Sink) -> Step[None]:
     while char := (yield from reader.flow(_STRING_STOP, write)):
+        reader.drift.note("control_character", char < " ")
         write(escape(reader.step()) if char < " " else reader.step())
         if char == '"':
             return

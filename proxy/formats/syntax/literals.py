@@ -82,6 +82,7 @@ def translate(
     at_key = False
     # Gemma's bare values are text, and may have spaces and round brackets in them.
     bare_text = quote and (yield from reader.skip_space()) == "{"
+    reader.drift.note("other_syntax", quote and not bare_text)
     stop_of_value = _TEXT_STOP if bare_text else _WORD_STOP
     while char := (yield from reader.skip_space()):
         if (yield from reader.look(stop)):
@@ -119,6 +120,7 @@ def _scalar(reader: Reader, write: Sink, stop: Search, quote: str, joins: bool) 
         char = yield from reader.flow(stop, ignore)
     word = reader.since(start).strip()
     if char in ('"', "'") and word.lower() in ("", "r", "u"):
+        reader.drift.note("other_syntax", quote)
         yield from _quoted_string(reader, write, word.lower() == "r", joins)
     elif not char:
         write('"' + escape(word) if at_key else word)
@@ -128,7 +130,9 @@ def _scalar(reader: Reader, write: Sink, stop: Search, quote: str, joins: bool) 
     elif at_key:
         write(dump(word))
     else:
-        write(CONSTANTS.get(word.lower()) or number(word) or (dump(word) if quote else word))
+        literal = CONSTANTS.get(word.lower()) or number(word)
+        reader.drift.note("other_syntax", quote and not literal)
+        write(literal or (dump(word) if quote else word))
 
 
 def number(word: str) -> str | None:
@@ -149,7 +153,8 @@ def _token_string(reader: Reader, write: Sink, quote: str, markers: tuple[str, .
     # If the model forgets the last quote, the string ends where the call and the turn do.
     stop = exact(*closes, *("} " + marker + "{end}" for marker in markers[:1]))
     while (yield from reader.until(stop, lambda text: write(escape(text)), torn=True)):
-        if (yield from reader.take(exact(quote))) or not reader.cut:
+        if (closed := (yield from reader.take(exact(quote)))) or not reader.cut:
+            reader.drift.note("unclosed_value", not closed)
             write('"')
             return
         write(reader.step())

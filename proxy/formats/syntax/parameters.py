@@ -70,6 +70,7 @@ class ParameterSyntax:
 
     def read(self, reader: Reader, write: Sink, shape: Shape, bounds: Bounds) -> Step[None]:
         if (yield from reader.look(pattern("{"))):  # Models fall back on JSON now and then.
+            reader.drift.note("other_syntax")
             yield from copy_json(reader, write, exact(*bounds.markers))
         else:
             yield from _Parameters(self, reader, shape, bounds).read(write)
@@ -91,10 +92,13 @@ class _Parameters:
         write("{")
         gap = ""
         while found := (
-            (yield from reader.take(pattern(syntax.open)))
+            (usual := (yield from reader.take(pattern(syntax.open))))
             or (yield from reader.take(pattern(*syntax.opens[1:])))
         ):
             self._missing.discard(key := self._key(found["key"]))
+            reader.drift.note("missing_opener", not usual)
+            unquoted = key != found["key"].strip() and not syntax.escapes_keys
+            reader.drift.note("other_spelling", unquoted)
             reader.in_arguments = True
             write(f"{gap}{dump(key)}: ")
             gap = ", "
@@ -167,20 +171,23 @@ class _Parameters:
                 if placed and plain and not quoted and (yield from self._may_open(found)):
                     reader.seek(start)
                     if not (yield from self._to_spare_closer(quoted=1)):
-                        return True  # The model forgot the closing tag.
+                        break
                 else:
                     quoted += 1
             elif (yield from reader.look(pattern(*bounds.endings))) and not (quoted or reader.cut):
-                return True  # Likewise.
+                break
             elif plain and not quoted and (yield from self._ends_at(closing)):
-                return True  # Likewise, and text follows the call.
+                break  # Text follows the call.
             else:
                 plain = False
                 if reader.offset == start:
                     reader.step()
             reader.in_arguments = True
             sink(reader.since(start))
-        return False
+        else:
+            return False
+        reader.drift.note("unclosed_value")  # The model forgot the closing tag.
+        return True
 
     def _may_open(self, tag: re.Match[str]) -> Step[bool]:
         """Whether a tag in a value could open the next one."""

@@ -303,6 +303,15 @@ async def test_each_call_leaves_one_audit_line_without_its_content(model, harbou
     assert 'proxy_mcp_tool_calls_total{outcome="ok",server="harbour",tool="echo"}' in metrics
 
 
+@pytest.mark.parametrize("arguments", ['{"text": x}}', '{"text": ["x"'])
+async def test_the_model_is_told_of_a_malformed_call_and_may_mend_it(model, harbour, arguments):
+    broken = '<tool_call>\n{"name": "echo", "arguments": ' + arguments + "</tool_call>"
+    async with with_tools(model, harbour, broken, call("echo", text="x"), "Done.") as s:
+        reply = await s.chat()
+    assert "The arguments are invalid" in s.worker.requests[1].text
+    assert (outputs(reply)[-1], reply.choices[0].finish_reason) == ("x", "stop")
+
+
 async def test_200_loops_at_once_keep_their_results_apart(model, harbour):
     def respond(received):
         token = re.search(r"ticket-\d+", received.text)[0]
