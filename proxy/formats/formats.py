@@ -12,7 +12,7 @@ from proxy.formats.families import JSON
 from proxy.formats.ids import history_id
 from proxy.formats.opaque import OpaqueFormat, OpaqueScanner
 from proxy.formats.pattern import literals
-from proxy.formats.scanner import FormatScanner, Plan, Scanner
+from proxy.formats.scanner import Plan, Scanner
 from proxy.formats.syntax.values import Judge
 
 _TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
@@ -40,10 +40,9 @@ class Formats:
             own = tool if isinstance(tool, ToolFormat) else None
             plan = Plan(own, self.reasoning, self.wrapper, bool(tools), self.judge)
             self._plans[key] = plan
-        scanner = FormatScanner(plan, opening, tools, calls_before, start)
         if isinstance(tool, OpaqueFormat) and tools:
-            return OpaqueScanner(tool, scanner, tools)
-        return scanner
+            return OpaqueScanner(tool, plan, opening, tools, start)
+        return Scanner(plan, opening, tools, calls_before, start)
 
     def scanner_for(self, request: Request) -> Scanner:
         """The scanner for the output that follows this request's prompt."""
@@ -65,7 +64,7 @@ class Formats:
         for offered in (tools, []):
             plan = Plan(own, self.reasoning, self.wrapper, bool(offered))
             for turn in (Turn("Hm.", "So."), Turn("".join(calls), "".join(calls))):
-                FormatScanner(plan, "", offered, 0).rehearse(self.write(turn))
+                Scanner(plan, "", offered, 0).rehearse(self.write(turn))
 
     def state(self, opening: str) -> State:
         """Whether a reply that the prompt began with `opening` is inside a thought."""

@@ -14,17 +14,18 @@ from proxy.core.events import CallDelta, CallStart, Event, Span, TextDelta
 from proxy.core.items import Call
 from proxy.core.request import Tool
 from proxy.formats.calls import end_call
-from proxy.formats.definition import Format
+from proxy.formats.definition import Format, State
 from proxy.formats.ids import new_id
 from proxy.formats.pattern import exact
 from proxy.formats.reader import Reader, ignore
-from proxy.formats.scanner import Scanner
+from proxy.formats.scanner import Plan, Scanner
 from proxy.formats.syntax.json import copy_json
 from proxy.telemetry.metrics import PARSE_FAILURES
 
 log = structlog.get_logger(__name__)
 
 Piece = TextDelta | CallStart | CallDelta
+Tools = Sequence[Tool]
 
 
 class Parser(Protocol):
@@ -42,54 +43,44 @@ class Parser(Protocol):
 class OpaqueFormat(Format):
     """What an entry point in the group `proxy.tool_parsers` names."""
 
-    parser: Callable[[Sequence[Tool]], Parser]
+    parser: Callable[[Tools], Parser]
     markers: tuple[str, ...] = ()
     """Its markup, with what opens a call first. Only special tokens within these are decoded."""
     special_tokens: bool = False
     """Decode every special token, for a parser that cannot list its markers."""
 
 
-class OpaqueScanner:
-    """A parser does not say where in the text a call lies, so the text is held until the call
-    ends, and then cut where the next piece is found in it."""
+class OpaqueScanner(Scanner):
+    """Reads thoughts as any scanner does, and hands the answer to a parser. That does not say where
+    in the text a call lies, so the text is held until the call ends, and then cut where the next
+    piece is found in it."""
 
-    def __init__(self, form: OpaqueFormat, thoughts: Scanner, tools: Sequence[Tool]) -> None:
+    def __init__(
+        self, form: OpaqueFormat, plan: Plan, opening: str, tools: Tools, start: State | None
+    ) -> None:
+        super().__init__(plan, opening, tools, 0, start)
         self._form = form
-        self._thoughts, self.spelling = thoughts, thoughts.spelling
-        self._events: list[Event] = []
+        self._out: list[Event] = []
         self._held: list[str] = []
         self._call: CallStart | None = None
         self._arguments: list[str] = []
-        self._failed = self._cut = False
+        self._failed = False
         self._parser: Parser | None = None
         try:
             self._parser = form.parser(tools)
         except Exception as error:
             self._fail(error)
 
-    @property
-    def thinking(self) -> bool:
-        return self._thoughts.thinking
-
-    @property
-    def in_arguments(self) -> bool:
-        return False  # A parser does not say where its arguments end.
+    def is_plain(self, text: str) -> bool:
+        return False  # Only the parser knows.
 
     def feed(self, text: str) -> list[Event]:
-        self._route(self._thoughts.feed(text))
-        events, self._events = self._events, []
+        self._route(super().feed(text))
+        if self._reader.ended:
+            self._run(None)
+            self._settle(self._claim(), last=True)
+        events, self._out = self._out, []
         return events
-
-    def finish(self, cut: bool) -> list[Event]:
-        self._route(self._thoughts.finish(cut))
-        self._cut = cut
-        self._run(None)
-        self._settle(self._claim(), last=True)
-        return self._events
-
-    def rehearse(self, output: str) -> list[Event]:
-        self._route(self._thoughts.rehearse(output))
-        return self.finish(cut=False)
 
     def _route(self, events: list[Event]) -> None:
         for event in events:
@@ -99,7 +90,7 @@ class OpaqueScanner:
             elif isinstance(event, Span) and self._held and not event.events:
                 self._held.append(event.raw)  # A wrapper's markup keeps its place in the text.
             else:
-                self._events.append(event)
+                self._out.append(event)
 
     def _run(self, text: str | None) -> None:
         if self._parser is None:
@@ -118,17 +109,17 @@ class OpaqueScanner:
             case TextDelta(str(text)):
                 if self._settle_before(text):
                     self._hold(self._claim()[len(text) :])
-                    self._events.append(piece)
+                    self._out.append(piece)
                 else:
-                    self._events.append(Span("call", "", (piece,)))
+                    self._out.append(Span("call", "", (piece,)))
             case CallStart(str(id), str(name)) if name:
                 if self._call:
                     self._settle_before(self._form.markers[0] if self._form.markers else "")
                 self._call = CallStart(new_id("openai", name, 0, id), name)
-                self._events.append(Span("call", "", (self._call,)))
+                self._out.append(Span("call", "", (self._call,)))
             case CallDelta(str(text)) if self._call:
                 self._arguments.append(text)
-                self._events.append(Span("call", "", (piece,)))
+                self._out.append(Span("call", "", (piece,)))
             case _:
                 raise TypeError("neither text nor part of a call")
 
@@ -145,7 +136,7 @@ class OpaqueScanner:
     def _settle(self, raw: str, last: bool = False) -> None:
         """End the open call, which was written as `raw`. With none open, that is just markup."""
         if call := self._call:
-            if not (any(self._arguments) or self._cut):
+            if not (any(self._arguments) or self._failed or (last and self._reader.cut)):
                 self._accept(CallDelta("{}"))
             arguments = "".join(self._arguments)
             # A parser does not say whether the output ended inside its last call. The brackets do.
@@ -153,9 +144,9 @@ class OpaqueScanner:
             cut = self._failed or (last and reader.ran_out)
             end = end_call(Call(call.id, call.name, arguments), cut, raw)
             end.complete &= not self._failed
-            self._events.append(Span("call", raw, (end,)))
+            self._out.append(Span("call", raw, (end,)))
         elif raw:
-            self._events.append(Span("call", raw))
+            self._out.append(Span("call", raw))
         self._call, self._arguments = None, []
 
     def _claim(self) -> str:
@@ -170,7 +161,7 @@ class OpaqueScanner:
             # The exception's message may quote the output, which stays out of logs.
             log.warning("tool parser failed", format=self._form.name, error=type(error).__name__)
             PARSE_FAILURES.labels(self._form.name).inc()
-        self._failed = self._cut = True
+        self._failed = True
         self._settle("")
         if rest := self._claim():
-            self._events.append(TextDelta(rest))
+            self._out.append(TextDelta(rest))

@@ -7,7 +7,7 @@ neither the labels nor a byte of the arguments, and the work is linear in its le
 
 import sys
 from collections.abc import Sequence
-from typing import Literal, Protocol
+from typing import Literal
 
 from proxy.core.events import CallEnd, Event, Span, TextDelta, ThoughtDelta
 from proxy.core.request import Tool
@@ -19,26 +19,6 @@ from proxy.formats.spelling import Spelling
 from proxy.formats.syntax.base import escape
 from proxy.formats.syntax.json import copy_json
 from proxy.formats.syntax.values import Judge
-
-
-class Scanner(Protocol):
-    spelling: Spelling
-
-    @property
-    def thinking(self) -> bool:
-        """Whether the output so far ends inside a thought."""
-
-    @property
-    def in_arguments(self) -> bool:
-        """Whether it ends inside a call's arguments, where every token is data."""
-
-    def feed(self, text: str) -> list[Event]: ...
-
-    def finish(self, cut: bool) -> list[Event]:
-        """Release what is held. `cut` says that the model was stopped before it had finished."""
-
-    def rehearse(self, output: str) -> list[Event]:
-        """Read a whole output that is no model's new reply, and so count none of its faults."""
 
 
 class Plan:
@@ -77,7 +57,7 @@ class Plan:
         """A call may begin with no trigger, such as with its tool's name."""
 
 
-class FormatScanner:
+class Scanner:
     def __init__(
         self,
         plan: Plan,
@@ -99,6 +79,7 @@ class FormatScanner:
             self._rehearsal = CallReader(reader, None, plan.tool, tools, calls_before, None)
         state = (start or plan.reasoning.state(opening)) if plan.reasoning else "closed"
         self.thinking = state == "open"
+        """Whether the output so far ends inside a thought."""
         self._may_think = state != "closed"
         self._answered = self._has_thought = False
         self._unclosed = False
@@ -109,6 +90,7 @@ class FormatScanner:
 
     @property
     def in_arguments(self) -> bool:
+        """Whether the output so far ends inside a call's arguments, where every token is data."""
         return self._reader.in_arguments
 
     def is_plain(self, text: str) -> bool:
@@ -125,11 +107,13 @@ class FormatScanner:
         return events
 
     def finish(self, cut: bool) -> list[Event]:
+        """Release what is held. `cut` says that the model was stopped before it had finished."""
         self._reader.ended, self._reader.cut = True, cut
         self._reader.drift.excused |= cut
         return self.feed("")
 
     def rehearse(self, output: str) -> list[Event]:
+        """Read a whole output that is no model's new reply, and so count none of its faults."""
         self._reader.drift.excused = True
         return self.feed(output) + self.finish(cut=False)
 

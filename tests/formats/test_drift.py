@@ -105,7 +105,9 @@ def test_a_closer_that_ends_the_turn_is_not_missed():
     assert not read_any_way(pair, output, TOOLS).recoveries
 
 
-@pytest.mark.parametrize("middleware", [{}, {"tool_calls": {"enabled": False}}], ids=["extracted", "checked"])
+@pytest.mark.parametrize(
+    "middleware", [{}, {"tool_calls": {"enabled": False}}], ids=["extracted", "checked"]
+)
 async def test_a_served_reply_counts_once_and_the_start_counts_nothing(model, middleware):
     take_recoveries()
     async with stack(model, DOUBLED, middleware=middleware) as proxy:

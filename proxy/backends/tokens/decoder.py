@@ -6,7 +6,7 @@ is counted, but never shown.
 """
 
 import math
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Sequence, Set
 from functools import lru_cache
 
 from proxy.backends.tokens.stops import Stops
@@ -61,9 +61,8 @@ class TokenDecoder:
 
         stops = [*filter(None, job.sampling.stop)]
         self._stops = Stops(stops, job.sampling.min_tokens or 0) if stops else None
-        self._is_plain: Callable[[str], bool] | None = None
-        if not stops:  # A stop string is traced to its token. A plugin's scanner cannot tell.
-            self._is_plain = getattr(scanner, "is_plain", None)
+        # A stop string is traced to its token, so then no run of tokens is scanned as one.
+        self._is_plain = scanner.is_plain if scanner and not stops else None
 
     def decode(self, chunk: Chunk) -> list[Event]:
         events: list[Event] = []
