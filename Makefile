@@ -12,8 +12,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv-local/installed
 	.venv-local/bin/proxy demo $(ARGS)
 
+# xdist would leave the files with the fewest tests, which are the slowest, to one core at the end.
 test: .venv/installed
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

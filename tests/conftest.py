@@ -1,5 +1,8 @@
+import gc
 import os
+from functools import cache
 
+import httpcore2
 import pytest
 
 from proxy.testing import write_model
@@ -16,7 +19,21 @@ def private_environment(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def one_tls_context():
+    """Each client of an SDK would read all the system's certificates again."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(httpcore2, "default_ssl_context", cache(httpcore2.default_ssl_context))
+        yield
+
+
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     """A model's folder: one token a byte, and a template with thoughts and tool calls."""
     return write_model(tmp_path_factory.mktemp("model"))
+
+
+def pytest_runtest_setup():
+    """Loading a model collects garbage. It should not walk the SDKs and every test each time."""
+    gc.collect()
+    gc.freeze()

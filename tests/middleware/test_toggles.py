@@ -1,13 +1,13 @@
 """All 32 combinations of the five middleware."""
 
 import itertools
-import sys
 
 import pytest
 from openai import BadRequestError
 
 from proxy.core.errors import ConfigError
 from tests.harness import ASK, TIDE, WIND, call, stack
+from tests.mcp.servers import old
 
 NAMES = "tool_choice", "constraints", "reasoning", "tool_calls", "mcp"
 COMBINATIONS = [
@@ -16,8 +16,7 @@ COMBINATIONS = [
 ]
 THOUGHT = f"<think>Perhaps {call('get_wind', port='Ayr')}, or not.</think>"
 TIDES, WINDS = call("get_tide", port="Cork"), call("get_wind", port="Cork")
-TIME = {"command": sys.executable, "args": ["-m", "mcp_server_time"], "attach": "on_request"}
-CLOCK = [{"type": "mcp", "server_label": "time"}]
+ADDER = [{"type": "mcp", "server_label": "adder"}]
 
 
 def configured(model, on, *replies, **tables):
@@ -28,14 +27,14 @@ def configured(model, on, *replies, **tables):
 
 @pytest.mark.parametrize("on", COMBINATIONS, ids=lambda on: "+".join(sorted(on)) or "none")
 async def test_each_toggle_has_its_own_effect_and_no_other(model, on):
-    servers = {"mcp": {"servers": {"time": TIME | {"required": True}}}}
+    servers = {"mcp": {"servers": {"adder": old(attach="on_request", required=True)}}}
     if "mcp" in on and "tool_calls" not in on:
         with pytest.raises(ConfigError, match=r"MCP servers need middleware\.tool_calls"):
             async with configured(model, on, **servers):
                 pass
         servers = {}
     elif "mcp" not in on:
-        servers["mcp"]["servers"]["time"]["command"] = "never-started"
+        servers["mcp"]["servers"]["adder"]["command"] = "never-started"
 
     async with configured(model, on, *[THOUGHT + TIDES + WINDS] * 2, **servers) as proxy:
         named = {"type": "function", "function": {"name": "get_tide"}}
@@ -67,9 +66,9 @@ async def test_each_toggle_has_its_own_effect_and_no_other(model, on):
 
         if not (servers and "mcp" in on):
             with pytest.raises(BadRequestError):
-                await proxy.chat(tools=CLOCK)
+                await proxy.chat(tools=ADDER)
             return
-        proxy.worker.queue(call("get_current_time", timezone="Asia/Tokyo"), "It is late.")
-        [choice] = (await proxy.chat(tools=CLOCK)).choices
-        assert (choice.message.content, choice.message.tool_calls) == ("It is late.", None)
-        assert "+09:00" in proxy.worker.requests[-1].text
+        proxy.worker.queue(call("add", numbers=[7000, 531]), "It is a lot.")
+        [choice] = (await proxy.chat(tools=ADDER)).choices
+        assert (choice.message.content, choice.message.tool_calls) == ("It is a lot.", None)
+        assert "7531" in proxy.worker.requests[-1].text

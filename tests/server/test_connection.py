@@ -196,7 +196,7 @@ async def test_tokens_gather_during_the_flush_interval_and_the_first_does_not_wa
 
 @pytest.mark.parametrize("ask", ["chat", "streamed"])
 async def test_a_flush_interval_changes_no_reply(model, http, ask):
-    reply = Reply(f"<think>Hm.</think>{'High water. ' * 400}", pace=0.0001)
+    reply = Reply(f"<think>Hm.</think>{'High water. ' * 400}")
     lean, server = {"connection": {"reader": "lean"}}, {"http": http, "flush_interval": 0.05}
     async with stack(model, reply, model_settings=lean, server=server) as proxy:
         message = (await getattr(proxy, ask)()).choices[0].message
