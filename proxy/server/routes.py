@@ -7,7 +7,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route, Router
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 
 from proxy.api import chat, completions, messages, models, responses
 from proxy.api.operation import Operation
@@ -52,16 +52,7 @@ def application(gateway: Gateway, responder: Responder) -> ASGIApp:
         Route("/{path:path}", OperationApp(responder, fallback(known))),
     ]
     # The responder handles every error, and Starlette's own handlers would wrap each write.
-    router = Router(routes, redirect_slashes=False)
-    fixed = {op.path: op for op in known if op.method == "POST" and "{" not in op.path}
-
-    async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        """The generating routes need no matching."""
-        if scope.get("method") == "POST" and (operation := fixed.get(scope["path"])):
-            await responder.respond(operation, scope, receive, send)
-        else:
-            await router(scope, receive, send)
-
+    app = Router(routes, redirect_slashes=False)
     if not (origins := gateway.settings.server.cors_origins):
         return app
     return CORSMiddleware(
