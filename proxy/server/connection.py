@@ -12,7 +12,6 @@ from typing import Any, TypeAlias, TypeVar
 from starlette.types import Receive, Send
 
 from proxy.config.server import Limits, ServerSettings
-from proxy.core.deadline import within
 from proxy.core.errors import InvalidRequest, ProxyError
 
 T = TypeVar("T")
@@ -76,18 +75,16 @@ class ClientConnection:
         """The stream's status has gone out."""
 
     async def read(self, declared: str) -> bytes:
-        try:
-            return await within(self._read_by - self._now(), self._read(declared))
-        except TimeoutError:
-            raise TooSlow("The body arrived too slowly (limits.receive_timeout).") from None
-
-    async def _read(self, declared: str) -> bytes:
         limit = int(self._limits.body_mb * 2**20)
         parts, size = [], 0
         if not (declared.isdecimal() and float(declared) > limit):
-            while self._unread and size <= limit:
-                parts.append(await self._next_part())
-                size += len(parts[-1])
+            try:
+                async with asyncio.timeout_at(self._read_by):
+                    while self._unread and size <= limit:
+                        parts.append(await self._next_part())
+                        size += len(parts[-1])
+            except TimeoutError:
+                raise TooSlow("The body arrived too slowly (limits.receive_timeout).") from None
         if self._unread or size > limit:
             raise TooLarge(f"The body is over {self._limits.body_mb:g} MB (limits.body_mb).")
         return b"".join(parts)
@@ -203,7 +200,8 @@ class ClientConnection:
         """Send the end of the stream."""
         self._pending += data
         with suppress(TimeoutError):
-            await within(self._limits.send_timeout, self.flush(more=False))
+            async with asyncio.timeout(self._limits.send_timeout):
+                await self.flush(more=False)
 
     async def reply(self, status: int, body: bytes, *, retry: bool = True) -> None:
         """Send a whole JSON reply."""
@@ -218,13 +216,10 @@ class ClientConnection:
         elif status == 401:
             headers.append((b"www-authenticate", b"Bearer"))
         more = self._unread
-
-        async def send() -> None:
-            await self._start(status, headers)
-            await self._send({"type": "http.response.body", "body": body, "more_body": more})
-
         with suppress(TimeoutError):
-            await within(self._limits.send_timeout, send())
+            async with asyncio.timeout(self._limits.send_timeout):
+                await self._start(status, headers)
+                await self._send({"type": "http.response.body", "body": body, "more_body": more})
             if more:
                 await self._linger()
 
