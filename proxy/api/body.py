@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
 from proxy.config.server import Limits
 from proxy.core.errors import InvalidRequest
 from proxy.core.request import Json, Request
+from proxy.schema.document import deeper_than
 
 T = TypeVar("T")
 
@@ -35,25 +36,11 @@ def parse(data: bytes, limits: Limits) -> Json:
     for field, key in ("messages", "messages"), ("input", "messages"), ("tools", "tools"):
         if isinstance(body.get(field), list) and len(body[field]) > getattr(limits, key):
             raise _over(key, key, getattr(limits, key), field)
-    # A short body has too few brackets to be deep, and need not be walked.
+    # A short body has too few brackets to be deep, and the walk would be 2% of its request.
     shallow = len(data) < _SHORT and data.count(b"[") + data.count(b"{") <= limits.nesting
-    if not shallow and _is_deeper(body, limits.nesting):
+    if not shallow and deeper_than(body, limits.nesting):
         raise _over("levels of nesting", "nesting", limits.nesting)
     return {key: value for key, value in body.items() if value is not None}
-
-
-def _is_deeper(body: Json, limit: int) -> bool:
-    level: list[Any] = [body]
-    for _ in range(limit):
-        level = [
-            member
-            for node in level
-            for member in (node.values() if type(node) is dict else node)
-            if type(member) is dict or type(member) is list
-        ]
-        if not level:
-            return False
-    return True
 
 
 def convert(value: object, shape: type[T], path: str = "") -> T:

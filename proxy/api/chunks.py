@@ -12,12 +12,10 @@ from proxy.api.openai import error_body
 from proxy.api.operation import encode, sse
 from proxy.api.sampling import usage_body
 from proxy.core.errors import ProxyError
-from proxy.core.events import CallDelta, Choice, Event, Finish, TextDelta, ThoughtDelta, Usage
+from proxy.core.events import Choice, Event, Finish, Usage
 from proxy.core.request import Json, Request
 
 _DONE = b"data: [DONE]\n\n"
-_DELTAS = TextDelta, ThoughtDelta, CallDelta
-_MARK = "\0"
 _INDEXED = ("tool_calls", "mcp_calls")
 
 
@@ -54,9 +52,6 @@ class ChunkEncoder:
         self._head = b"data: %b," % encode(envelope)[:-1]
         self._writers: dict[int, Writer] = {}
         self._usages: dict[int, Usage] = {}
-        # Deltas of one kind in a row differ only in their text, so the rest is encoded once.
-        self._repeating: type | None = None
-        self._frame: tuple[bytes, bytes, bytes] | None = None
 
     def _pieces(self, events: list[Event]) -> list[Json]:
         out, index = [], 0
@@ -75,15 +70,6 @@ class ChunkEncoder:
         return out
 
     def feed(self, events: list[Event]) -> bytes:
-        last = events[-1]
-        if len(events) == 1 and isinstance(last, _DELTAS) and type(last) is self._repeating:
-            if not self._frame:
-                self._frame = self._chunks([type(last)(_MARK)]).rpartition(encode(_MARK))
-            return self._frame[0] + encode(last.text) + self._frame[2]
-        self._repeating, self._frame = type(last), None
-        return self._chunks(events)
-
-    def _chunks(self, events: list[Event]) -> bytes:
         pieces = self._pieces(events)
         return b"".join([b'%b"choices":[%b]}\n\n' % (self._head, encode(each)) for each in pieces])
 

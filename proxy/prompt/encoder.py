@@ -45,8 +45,6 @@ class PromptEncoder:
         self._cache = Cache[TokenIds]("tokens", cache_bytes)
 
     def encode(self, escaped: str) -> TokenIds:
-        if len(escaped) < _MIN_SEGMENT:
-            return self._encode_segment(escaped)
         return TokenIds.join(map(self._encode_segment, self._segments(escaped)))
 
     def encode_rest(self, escaped: str) -> TokenIds:

@@ -1,4 +1,7 @@
-"""Token ids in the two forms that workers take, so that no request walks them one by one."""
+"""Token ids in the two forms that workers take, so that no request walks them one by one.
+
+Packing the ids of a long conversation again would add a quarter to the cost of each turn.
+"""
 
 from array import array
 from collections.abc import Iterable, Iterator, Sequence

@@ -107,7 +107,7 @@ def deeper_than(value: Any, limit: int) -> bool:
 def levels(value: Any) -> Iterator[list[Any]]:
     """The objects and arrays of a JSON value, one level of nesting at a time."""
     level = [value]
-    while level := [member for member in level if isinstance(member, dict | list)]:
+    while level := [member for member in level if isinstance(member, (dict, list))]:
         yield level
         level = [x for held in level for x in (held.values() if isinstance(held, dict) else held)]
 

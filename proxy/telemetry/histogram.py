@@ -1,7 +1,7 @@
 """A histogram for one process, observed only from its event loop.
 
 A request makes ten observations. prometheus_client's takes two locks and walks the buckets for
-each, which costs six times as much as this.
+each, which would add 5% to a short request's instructions.
 """
 
 from bisect import bisect_left

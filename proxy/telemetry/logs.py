@@ -127,8 +127,6 @@ def _to_json(_logger: object, _method: str, event: EventDict) -> str:
 
 
 _sink: _Sink | None = None
-lowest = logging.NOTSET
-"""No component logs below this level."""
 
 
 def flush() -> None:
@@ -137,7 +135,7 @@ def flush() -> None:
 
 
 def configure(settings: LoggingSettings) -> None:
-    global _sink, lowest
+    global _sink
     sink = _sink = _sink or _Sink()
     terminal = sys.stderr.isatty()
     processors: list[Processor] = [_annotate, structlog.processors.format_exc_info]

@@ -62,7 +62,7 @@ class Visit:
                 span.set_attribute("error.type", error.code)
             span.end()
         level = logging.WARNING if status >= 500 else logging.INFO
-        if level >= logs.lowest:
+        if log.is_enabled_for(level):
             log.log(level, "request", **self._fields(status))
         context.detach(self._tokens[0])
         logs.IDS.reset(self._tokens[1])

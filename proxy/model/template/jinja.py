@@ -28,27 +28,6 @@ class _Generation(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
-class _Environment(ImmutableSandboxedEnvironment):
-    """The sandbox's own answers, reached faster. Its checks are most of a template's cost."""
-
-    _safe: dict[tuple[type, str], bool] = {}
-
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        return super().getattr(obj, attribute)
-
-    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        # Asked only of attributes that exist, so there are few.
-        key = (type(obj), attr)
-        if key not in self._safe:
-            self._safe[key] = super().is_safe_attribute(obj, attr, value)
-        return self._safe[key]
-
-
-_DICT_ATTRIBUTES = frozenset(dir(dict))
-
-
 def _raise_exception(message: str) -> NoReturn:
     raise Refusal(message)
 
@@ -65,7 +44,7 @@ def _tojson(
     )
 
 
-_ENVIRONMENT = _Environment(
+_ENVIRONMENT = ImmutableSandboxedEnvironment(
     trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
 )
 _ENVIRONMENT.filters["tojson"] = _tojson
