@@ -14,7 +14,7 @@ import msgspec
 import structlog
 
 from proxy.core.errors import Overloaded
-from proxy.schema.cache import Cache
+from proxy.store.cache import Cache
 
 log = structlog.get_logger(__name__)
 
@@ -41,7 +41,8 @@ class Precompiler:
         try:
             async with asyncio.timeout(_WAIT + self._seconds), self._turn:
                 if (verdict := self._verdicts.get(line)) is None:
-                    verdict = self._verdicts.put(line, await self._ask(line))
+                    verdict = await self._ask(line)
+                    self._verdicts.put(line, verdict, len(verdict))
         except TimeoutError:
             raise Overloaded("Too many new grammars are waiting to be compiled.") from None
         return verdict

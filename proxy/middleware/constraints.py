@@ -30,7 +30,7 @@ from proxy.grammar import precompile
 from proxy.grammar.build import Builder, refusal, screen
 from proxy.grammar.check import Check, promises
 from proxy.grammar.wanted import Start, Wanted, callees
-from proxy.schema.cache import Cache
+from proxy.store.cache import Cache
 
 _MAX_BYTES = 4 * 1024 * 1024
 _UPSTREAM = Formats(

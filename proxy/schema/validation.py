@@ -12,8 +12,8 @@ import jsonschema_rs
 import msgspec
 
 from proxy.core.request import Json
-from proxy.schema.cache import Cache
 from proxy.schema.document import MAX_BYTES, Node, SchemaError, deeper_than, export, levels, read
+from proxy.store.cache import Cache
 
 TRUNCATED = "not valid JSON: it ends too soon"
 _UNEXPLAINED = "the value does not fit the schema"
@@ -23,6 +23,8 @@ _FUEL = 500_000
 _MAX_TRIALS = 10_000_000
 """Branches times values. Explaining a failed trial costs 500 times as much as making it."""
 _MAX_READINGS = 256
+_VALIDATOR_BYTES = 32 * 1024
+"""Its native size is unknown. This lets the cache hold about 500."""
 _BRANCHING = ("anyOf", "oneOf", "allOf", "required")
 _PATTERNS = jsonschema_rs.FancyRegexOptions(backtrack_limit=20_000, size_limit=2 * 1024 * 1024)
 
@@ -146,12 +148,13 @@ def _validator(schema: Json, formats: bool) -> _Validator | str:
         return "is not plain JSON"
     if len(key) > MAX_BYTES:
         return f"is larger than {MAX_BYTES} bytes"
-    if (known := _validators.get(key)) is not None:
-        return known
-    try:
-        return _validators.put(key, _Validator(schema, formats))
-    except SchemaError as error:
-        return _validators.put(key, str(error))
+    if (validator := _validators.get(key)) is None:
+        try:
+            validator = _Validator(schema, formats)
+        except SchemaError as error:
+            validator = str(error)
+        _validators.put(key, validator, _VALIDATOR_BYTES)
+    return validator
 
 
 def _describe(error: jsonschema_rs.ValidationError) -> str:

@@ -16,7 +16,7 @@ _ENTRY_BYTES = 400
 class Cache(Generic[V]):
     """Forgets what was used longest ago."""
 
-    def __init__(self, name: str, max_bytes: int) -> None:
+    def __init__(self, name: str, max_bytes: int = 16 << 20) -> None:
         self._entries: OrderedDict[str | bytes, tuple[V, int]] = OrderedDict()
         self._lock = threading.Lock()
         self._max_bytes = max_bytes
