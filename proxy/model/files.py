@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from proxy.config.text import read_text
 from proxy.core.errors import ConfigError
 from proxy.core.request import Json
 
@@ -72,13 +73,6 @@ class ModelFiles:
         if not isinstance(value, dict):
             raise ConfigError(f"{name} of {self.source} is not a JSON object")
         return value
-
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8")
-    except (OSError, UnicodeDecodeError) as error:
-        raise ConfigError(f"cannot read {path}: {error}") from None
 
 
 def _download(repo: str) -> Path:

@@ -11,13 +11,14 @@ from pathlib import Path
 import structlog
 
 from proxy.config.models import ModelSettings
+from proxy.config.text import read_text
 from proxy.core.errors import ConfigError
 from proxy.core.items import Call
 from proxy.core.request import Json, Tool
 from proxy.formats import Formats, Registry
 from proxy.formats.detect import Evidence, detect
 from proxy.model.escape import Escaper, control_tokens
-from proxy.model.files import ModelFiles, read_text
+from proxy.model.files import ModelFiles
 from proxy.model.template.jinja import Jinja
 from proxy.model.template.probe import ANSWER, CALL, THOUGHT, USER, VALUE, Probe, calling, say
 from proxy.model.template.quirks import THOUGHT_KEYS

@@ -31,7 +31,7 @@ async def test_template_files_take_precedence_as_in_transformers(tmp_path):
     assert await first_word() == "config"
     (tmp_path / "chat_template.jinja").write_text("file" + CHATML)
     assert await first_word() == "file"
-    (tmp_path / "own.jinja").write_text("own" + CHATML)
+    (tmp_path / "own.jinja").write_text("own" + CHATML, encoding="utf-8-sig")
     assert await first_word(chat_template=tmp_path / "own.jinja") == "own"
 
 
