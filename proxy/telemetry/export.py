@@ -36,9 +36,9 @@ def exporting(
         if traces and (exporter := _exporter(settings, "traces")):
             flushes.append(_start_traces(settings, exporter))
         if metrics and settings.export_metrics and (exporter := _exporter(settings, "metrics")):
-            from proxy.telemetry.otlp_metrics import MetricPusher
+            from proxy.telemetry.otlp_metrics import start_metrics
 
-            flushes.append(MetricPusher(exporter, _resource(settings)).stop)
+            flushes.append(start_metrics(exporter, _resource(settings)))
     except ConfigError:
         raise
     except Exception as error:  # The SDK raises all kinds, in words that may quote a header.

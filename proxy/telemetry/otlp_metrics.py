@@ -5,11 +5,12 @@ observation and can sum over processes. This module only translates them.
 """
 
 import os
-import threading
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from itertools import pairwise
 
+from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics import export as otel
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
@@ -27,34 +28,26 @@ _CONVENTIONAL = {
 }
 
 
-class MetricPusher:
-    def __init__(self, exporter: otel.MetricExporter, resource: Resource) -> None:
-        milliseconds = os.environ.get("OTEL_METRIC_EXPORT_INTERVAL") or "60000"
-        if not milliseconds.isdecimal() or not int(milliseconds):
-            raise ConfigError("OTEL_METRIC_EXPORT_INTERVAL must be a number of milliseconds")
-        self._interval = int(milliseconds) / 1000
-        self._exporter = exporter
-        self._resource = resource
+def start_metrics(exporter: otel.MetricExporter, resource: Resource) -> Callable[[], object]:
+    """Push at intervals. Returns what stops that, with a last push."""
+    interval = os.environ.get("OTEL_METRIC_EXPORT_INTERVAL") or "60000"
+    if not interval.isdecimal() or not int(interval):
+        raise ConfigError("OTEL_METRIC_EXPORT_INTERVAL must be a number of milliseconds")
+    reader = otel.PeriodicExportingMetricReader(exporter, int(interval), metric_producers=[_Ours()])
+    return MeterProvider([reader], resource, shutdown_on_exit=False).shutdown
+
+
+class _Ours(otel.MetricProducer):
+    def __init__(self) -> None:
         self._began = time.time_ns()
-        self._stopped = threading.Event()
-        threading.Thread(target=self._run, name="metrics", daemon=True).start()
 
-    def stop(self) -> None:
-        self._stopped.set()
-        self._push()
-
-    def _run(self) -> None:
-        while not self._stopped.wait(self._interval):
-            self._push()
-
-    def _push(self) -> None:
+    def produce(self, timeout_millis: float = 10_000) -> list[otel.ScopeMetrics]:
         metrics = [
             self._translate(family)
             for family in registry().collect()
             if family.samples and family.name.startswith(("proxy_", "gen_ai_"))
         ]
-        scope = otel.ScopeMetrics(InstrumentationScope("proxy"), metrics, "")
-        self._exporter.export(otel.MetricsData([otel.ResourceMetrics(self._resource, [scope], "")]))
+        return [otel.ScopeMetrics(InstrumentationScope("proxy"), metrics, "")]
 
     def _translate(self, family: Metric) -> otel.Metric:
         times = self._began, time.time_ns()
