@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from proxy.formats.definition import Envelope, ToolFormat
 from proxy.formats.families.reasoning import KIMI_K3
-from proxy.formats.families.shorthand import also, proper, tags
+from proxy.formats.families.shorthand import Family, proper, tags, varied
 from proxy.formats.syntax import ElementSyntax, JsonSyntax, ParameterSyntax
 
 _AS_JSON = {"head": "", "tail": "", "envelope": Envelope(), "syntax": JsonSyntax()}
@@ -12,14 +12,12 @@ _AS_JSON = {"head": "", "tail": "", "envelope": Envelope(), "syntax": JsonSyntax
 
 # <function=f><parameter=k>
 
-QWEN_XML = ToolFormat(
-    name="qwen_xml",
-    aliases=(
-        *("qwen_coder", "qwen3_coder", "qwen3_xml", "qwen_3_coder", "qwen_3_5", "qwen4"),
-        *("nemotron", "nemotron_nano", "step3p5", "step5", "nanbeige", "granite_toolcall_parser"),
-    ),
-    models=r"qwen3-coder|qwen3\.[5-9]|qwen4|nemotron-3|step-?(3\.5|5)|nanbeige",
-    used_by="Qwen3-Coder, Qwen3.5 and later, Nemotron 3, Step 3.5",
+QWEN_XML = Family(
+    "qwen_xml qwen_coder qwen3_coder qwen3_xml qwen_3_coder qwen_3_5 qwen4 nemotron "
+    "nemotron_nano step3p5 step5 nanbeige granite_toolcall_parser",
+    "Qwen3-Coder, Qwen3.5 and later, Nemotron 3, Step 3.5",
+    r"qwen3-coder|qwen3\.[5-9]|qwen4|nemotron-3|step-?(3\.5|5)|nanbeige",
+).calls(
     block=("<tool_call>\n", "\n</tool_call>"),
     head="<function={name}>\n",
     syntax=ParameterSyntax("<parameter={key}>\n", "\n</parameter>", "\n"),
@@ -38,36 +36,24 @@ def _drifting(form: ToolFormat) -> ToolFormat:
         {"syntax": named},
         {"head": '<function name="{name}">', "syntax": named},
     )
-    return also(form, *({"wrapped": True, **slip} for slip in slips), _AS_JSON)
+    return varied(form, *({"wrapped": True, **slip} for slip in slips), _AS_JSON)
 
 
 _FUNCTIONS = (
     QWEN_XML,
-    replace(
+    Family("seed_oss", "Seed-OSS", "seed-oss").calls(
         QWEN_XML,
-        name="seed_oss",
-        aliases=(),
-        models="seed-oss",
-        used_by="Seed-OSS",
         block=tags("seed:tool_call", "\n"),
         syntax=ParameterSyntax("<parameter={key}>", "</parameter>", "\n"),
     ),
-    ToolFormat(
-        name="mimo",
-        models="mimo",
-        used_by="MiMo",
+    Family("mimo", "MiMo", "mimo").calls(
         block=tags("tool_call"),
         head="<function={name}>",
         syntax=ParameterSyntax("<parameter={key}>", "</parameter>"),
         tail="</function>",
     ),
-    replace(
-        QWEN_XML,
-        name="zaya",
-        aliases=("zaya_xml", "zyphra_xml"),
-        models="zaya",
-        used_by="ZAYA",
-        block=tags("zyphra_tool_call", "\n"),
+    Family("zaya zaya_xml zyphra_xml", "ZAYA", "zaya").calls(
+        QWEN_XML, block=tags("zyphra_tool_call", "\n")
     ),
 )
 
@@ -79,12 +65,8 @@ def _empty(form: ToolFormat) -> dict[str, str]:
     return {"head": form.head.removesuffix(">\n"), "tail": "/>"}
 
 
-def _invoke(name: str, section: str, used_by: str, models: str, *aliases: str) -> ToolFormat:
-    form = ToolFormat(
-        name=name,
-        aliases=aliases,
-        models=models,
-        used_by=used_by,
+def _invoke(family: Family, section: str) -> ToolFormat:
+    form = family.calls(
         section=tags(section, "\n"),
         head='<invoke name="{name}">\n',
         syntax=ParameterSyntax('<parameter name="{key}">', "</parameter>", "\n"),
@@ -92,15 +74,13 @@ def _invoke(name: str, section: str, used_by: str, models: str, *aliases: str) -
         separator="\n",
     )
     unquoted = ParameterSyntax("<parameter name={key}>", "</parameter>", "\n")
-    return also(form, _empty(form), {"head": "<invoke name={name}>", "syntax": unquoted})
+    return varied(form, _empty(form), {"head": "<invoke name={name}>", "syntax": unquoted})
 
 
-def _dsml(
-    token: str, name: str, section: str, used_by: str, models: str, *aliases: str
-) -> ToolFormat:
+def _dsml(family: Family, token: str, section: str = "tool_calls") -> ToolFormat:
     """The same with a token in every tag, and a type on every value."""
     form = replace(
-        _invoke(name, token + section, used_by, models, *aliases),
+        _invoke(family, token + section),
         head=f'<{token}invoke name="{{name}}">\n',
         syntax=ParameterSyntax(
             f'<{token}parameter name="{{key}}" string="{{type}}">',
@@ -115,80 +95,61 @@ def _dsml(
     # Each generation also writes the wrapper of its neighbours.
     others = [x for x in ("tool_calls", "function_calls") if x != section]
     wrappers = ({"section": tags(token + other, "\n")} for other in others)
-    return also(form, *wrappers, _empty(form), {"syntax": untyped})
+    return varied(form, *wrappers, _empty(form), {"syntax": untyped})
 
 
 _M3 = "]<]minimax[>["
 _INVOKES = (
-    _invoke("minimax_m2", "minimax:tool_call", "MiniMax M2", "minimax-m2", "minimax-m2", "minimax"),
-    _invoke("dots", "dots_function_call", "dots", r"\bdots", "dots3"),
-    _invoke("ernie55", "ernie:tool_call", "ERNIE 5.5", "ernie-?5"),
-    _dsml(
-        *("｜DSML｜", "deepseek32", "function_calls", "DeepSeek V3.2", r"deepseek-v3\.2(?!-exp)"),
-        *("deepseek_v32", "deepseekv32", "deepseek_v3_2"),
+    _invoke(
+        Family("minimax_m2 minimax-m2 minimax", "MiniMax M2", "minimax-m2"), "minimax:tool_call"
     ),
+    _invoke(Family("dots dots3", "dots", r"\bdots"), "dots_function_call"),
+    _invoke(Family("ernie55", "ERNIE 5.5", "ernie-?5"), "ernie:tool_call"),
     _dsml(
-        "｜DSML｜", "deepseek_v4", "tool_calls", "DeepSeek V4", r"deepseek-v4(?!\.)", "deepseekv4"
-    ),
-    _dsml(
-        *("｜DSML｜ ", "deepseek_v41", "calls", "DeepSeek V4.1", r"deepseek-v4\.1"),
-        *("deepseek_v4.1", "deepseekv41"),
-    ),
-    _dsml(
-        "｜GCML｜",
-        "gigachat35",
-        "tool_calls",
-        "GigaChat 3.5, 4",
-        r"gigachat-?(3\.5|4)",
-        "gigachat4",
-    ),
-    also(
-        ToolFormat(
-            name="step3",
-            models=r"step-?3(?!\.)",
-            used_by="Step-3",
-            section=("<｜tool_calls_begin｜>", "<｜tool_calls_end｜>"),
-            block=("<｜tool_call_begin｜>function<｜tool_sep｜>", "<｜tool_call_end｜>"),
-            head='<steptml:invoke name="{name}">',
-            syntax=ParameterSyntax('<steptml:parameter name="{key}">', "</steptml:parameter>"),
-            tail="</steptml:invoke>",
+        Family(
+            "deepseek32 deepseek_v32 deepseekv32 deepseek_v3_2",
+            "DeepSeek V3.2",
+            r"deepseek-v3\.2(?!-exp)",
         ),
-        {"block": ("<｜tool_call_begin｜>", "<｜tool_call_end｜>")},
+        "｜DSML｜",
+        "function_calls",
     ),
-    ToolFormat(
-        name="minicpm5",
-        models="minicpm-?5",
-        used_by="MiniCPM5",
+    _dsml(Family("deepseek_v4 deepseekv4", "DeepSeek V4", r"deepseek-v4(?!\.)"), "｜DSML｜"),
+    _dsml(
+        Family("deepseek_v41 deepseek_v4.1 deepseekv41", "DeepSeek V4.1", r"deepseek-v4\.1"),
+        "｜DSML｜ ",
+        "calls",
+    ),
+    _dsml(Family("gigachat35 gigachat4", "GigaChat 3.5, 4", r"gigachat-?(3\.5|4)"), "｜GCML｜"),
+    Family("step3", "Step-3", r"step-?3(?!\.)").calls(
+        section=("<｜tool_calls_begin｜>", "<｜tool_calls_end｜>"),
+        block=("<｜tool_call_begin｜>function<｜tool_sep｜>", "<｜tool_call_end｜>"),
+        head='<steptml:invoke name="{name}">',
+        syntax=ParameterSyntax('<steptml:parameter name="{key}">', "</steptml:parameter>"),
+        tail="</steptml:invoke>",
+        also=[{"block": ("<｜tool_call_begin｜>", "<｜tool_call_end｜>")}],
+    ),
+    Family("minicpm5", "MiniCPM5", "minicpm-?5").calls(
         head='<function name="{name}">',
         syntax=ParameterSyntax('<param name="{key}">', "</param>", cdata=True),
         tail="</function>",
         separator="\n",
     ),
-    also(
-        ToolFormat(
-            name="kimi_k3",
-            aliases=("kimi-k3",),
-            models="kimi-k3",
-            used_by="Kimi K3",
-            section=("<|open|>tools<|sep|>", "<|close|>tools<|sep|>"),
-            head='<|open|>call tool="{name}" index="{index}"<|sep|>',
-            syntax=ParameterSyntax(
-                '<|open|>argument key="{key}" type="{type}"<|sep|>',
-                "<|close|>argument<|sep|>",
-                types=("string", None),
-                escapes_keys=True,
-            ),
-            tail="<|close|>call<|sep|>",
-            first_index=1,
-            wrapper=KIMI_K3,
+    Family("kimi_k3 kimi-k3", "Kimi K3", "kimi-k3").calls(
+        section=("<|open|>tools<|sep|>", "<|close|>tools<|sep|>"),
+        head='<|open|>call tool="{name}" index="{index}"<|sep|>',
+        syntax=ParameterSyntax(
+            '<|open|>argument key="{key}" type="{type}"<|sep|>',
+            "<|close|>argument<|sep|>",
+            types=("string", None),
+            escapes_keys=True,
         ),
-        {"head": '<|open|>call tool="{name}"<|sep|>'},
+        tail="<|close|>call<|sep|>",
+        first_index=1,
+        wrapper=KIMI_K3,
+        also=[{"head": '<|open|>call tool="{name}"<|sep|>'}],
     ),
-    ToolFormat(
-        name="minimax_m3",
-        aliases=("minimax-m3", "minimax_m3_nom"),
-        models="minimax-m3",
-        used_by="MiniMax M3",
+    Family("minimax_m3 minimax-m3 minimax_m3_nom", "MiniMax M3", "minimax-m3").calls(
         section=(f"{_M3}<tool_call>\n", f"\n{_M3}</tool_call>"),
         head=_M3 + '<invoke name="{name}">',
         syntax=ElementSyntax(_M3),
@@ -221,65 +182,37 @@ def _hunyuan(name: str, version: int, suffix: str = "") -> ToolFormat:
 
 
 _HY3, _HY4 = (_hunyuan(f"hy_v{n}_opensource", n, ":opensource") for n in (3, 4))
-_GLM47 = ToolFormat(
-    name="glm47_moe",
-    aliases=("glm47", "glm_4_7", "spark25", "flint"),
-    models=r"glm-(4\.7|5)",
-    used_by="GLM-4.7, GLM-5",
-    block=tags("tool_call"),
-    head="{name}",
-    syntax=_pairs(),
+_GLM47 = Family("glm47_moe glm47 glm_4_7 spark25 flint", "GLM-4.7, GLM-5", r"glm-(4\.7|5)").calls(
+    block=tags("tool_call"), head="{name}", syntax=_pairs()
 )
 _LIKE_GLM = (
     _GLM47,
-    replace(
-        _GLM47,
-        name="glm45_moe",
-        aliases=("glm45", "glm", "ling", "ling3", "poolside_v1"),
-        models=r"glm-4\.[56]|\bling-?3|laguna",
-        used_by="GLM-4.5, GLM-4.6, Ling 3, Laguna",
-        head="{name}\n",
-        syntax=_pairs(line="\n"),
-        separator="\n",
-    ),
-    replace(
-        _GLM47,
-        name="iquest_q1",
-        aliases=("iquest",),
-        models="iquest",
-        used_by="IQuest Q1",
-        block=tags("iquest_tool_call"),
-    ),
-    replace(
-        _GLM47,
-        name="xing4_0",
-        aliases=(),
-        models=r"\bxing",
-        used_by="Xing 4.0",
-        syntax=_pairs("param_{}"),
-    ),
+    Family(
+        "glm45_moe glm45 glm ling ling3 poolside_v1",
+        "GLM-4.5, GLM-4.6, Ling 3, Laguna",
+        r"glm-4\.[56]|\bling-?3|laguna",
+    ).calls(_GLM47, head="{name}\n", syntax=_pairs(line="\n"), separator="\n"),
+    Family("iquest_q1 iquest", "IQuest Q1", "iquest").calls(_GLM47, block=tags("iquest_tool_call")),
+    Family("xing4_0", "Xing 4.0", r"\bxing").calls(_GLM47, syntax=_pairs("param_{}")),
 )
 _KEYED = (
-    *(also(form, _AS_JSON) for form in _LIKE_GLM),
-    also(
-        ToolFormat(
-            name="k2_horizon",
-            models="k2-horizon",
-            used_by="K2 Horizon",
-            section=tags("ifm|tool_calls", "\n"),
-            block=tags("ifm|tool_call"),
-            head="{name}\n",
-            syntax=_pairs("ifm|arg_{}", "\n"),
-            separator="\n",
-        ),
-        proper(**_AS_JSON),
-        proper(
-            syntax=ParameterSyntax(
-                "<ifm|arg_key>{key}</ifm|arg_key><ifm|arg_type>{hint}</ifm|arg_type>"
-                "<ifm|arg_value>",
-                "</ifm|arg_value>",
-            )
-        ),
+    *(varied(form, _AS_JSON) for form in _LIKE_GLM),
+    Family("k2_horizon", "K2 Horizon", "k2-horizon").calls(
+        section=tags("ifm|tool_calls", "\n"),
+        block=tags("ifm|tool_call"),
+        head="{name}\n",
+        syntax=_pairs("ifm|arg_{}", "\n"),
+        separator="\n",
+        also=[
+            proper(**_AS_JSON),
+            proper(
+                syntax=ParameterSyntax(
+                    "<ifm|arg_key>{key}</ifm|arg_key><ifm|arg_type>{hint}</ifm|arg_type>"
+                    "<ifm|arg_value>",
+                    "</ifm|arg_value>",
+                )
+            ),
+        ],
     ),
     replace(_hunyuan("hy_v3", 3), aliases=("hunyuan",), variants=(_HY3,)),
     replace(_hunyuan("hy_v4", 4), aliases=("hy4",), variants=(_HY4,)),
