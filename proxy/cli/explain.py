@@ -21,8 +21,6 @@ from proxy.model import Model
 from proxy.schema.validation import violation
 from proxy.server.routes import operations
 
-_ROUTES = {"chat": "/v1/chat/completions"}
-
 
 async def explain(settings: Settings, path: Path, api: str | None, output: Path | None) -> None:
     gateway = Gateway(settings)
@@ -40,7 +38,7 @@ async def _decode(gateway: Gateway, path: Path, api: str | None) -> Request:
     limits = gateway.settings.limits
     fields = body.parse(read_text(path).encode(), limits)
     api = api or _api_of(fields)
-    route = _ROUTES.get(api, f"/v1/{api}")
+    route = "/v1/chat/completions" if api == "chat" else f"/v1/{api}"
     operation = next(op for op in operations(gateway) if op.path == route)
     exchange = await operation.handle(Incoming("explain", Caller(), fields, {}, {}))
     assert isinstance(exchange, Exchange)

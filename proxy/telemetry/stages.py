@@ -1,20 +1,17 @@
 """What the chain measures: each stage, each run, and each round of a run."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from time import perf_counter
-from typing import TypeAlias
 
 from opentelemetry.trace import Tracer
 
 from proxy.core.events import Usage
 from proxy.core.request import Request
-from proxy.core.stream import Next, Stream
+from proxy.core.stream import Middleware, Next, Stream
 from proxy.telemetry import metrics, tracing
 
-Stage: TypeAlias = Callable[[Request, Next], Awaitable[Stream]]
 
-
-def timed(name: str, stage: Stage, call_next: Next) -> Next:
+def timed(name: str, stage: Middleware, call_next: Next) -> Next:
     """Time `stage` from its start until it first passes the request on, or ends without."""
     observe = metrics.STAGE_DURATION.labels(name).observe
     if tracer := tracing.setup.tracer:
@@ -40,7 +37,7 @@ def timed(name: str, stage: Stage, call_next: Next) -> Next:
     return call
 
 
-def _traced(tracer: Tracer, name: str, stage: Stage) -> Stage:
+def _traced(tracer: Tracer, name: str, stage: Middleware) -> Middleware:
     async def call(request: Request, call_next: Next) -> Stream:
         span = tracer.start_span(f"stage {name}")
 

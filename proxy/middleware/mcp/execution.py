@@ -59,7 +59,7 @@ class Execution:
         stream.caught_up = lambda: self._stream is not None and self._stream.caught_up()
         stream.warnings = self._warnings
         if not answered:
-            self._stream = await self._rounds.first()
+            self._stream = await self._rounds.start()
             stream.warnings += self._stream.warnings
         return stream
 
@@ -123,9 +123,8 @@ class Execution:
             return reason
         if output.client_calls:
             return "tool_calls"
-        if self._rounds.choice.mode == "none" or any(
-            ticket.needs_approval for ticket in output.tickets
-        ):
+        asks = any(ticket.needs_approval for ticket in output.tickets)
+        if asks or self._rounds.choice.mode == "none":
             return "stop"
         return "length" if self._rounds.tokens_left() == 0 else None
 
@@ -149,9 +148,8 @@ class Execution:
     async def _collect(self, ticket: Ticket) -> list[Event]:
         """Wait for a result. One that may yet be cut is reported once the model has taken it."""
         if ticket.task:
-            await asyncio.wait(
-                [ticket.task]
-            )  # Unlike a plain await, leaves cancelling to `_aclose`.
+            # Unlike a plain await, this leaves cancelling to `_aclose`.
+            await asyncio.wait([ticket.task])
             ticket.task.result()
         if ticket.result:
             self._rounds.transcript.entries.append(ticket.result)

@@ -21,12 +21,7 @@ _MAX_LOOKUPS = 200
 # Other conversations have these too: ids that are counted, like `functions.search:0`, and short
 # ones, which a model may have written itself.
 _COMMON_ID = re.compile(r".{0,19}|.*[:_-]\d{1,6}", re.DOTALL)
-_KINDS: dict[str, type[Entry]] = {
-    "text": Text,
-    "thought": Thought,
-    "call": Call,
-    "result": Clipped,
-}
+_KINDS: dict[str, type[Entry]] = {"text": Text, "thought": Thought, "call": Call, "result": Clipped}
 _NAMES = {kind: name for name, kind in _KINDS.items()}
 
 

@@ -73,7 +73,7 @@ class McpLoop:
             dispatcher = Dispatcher(runner, toolset, request, self._settings)
             stream = await Execution(request, toolset, dispatcher, rounds, self._store).open()
         else:  # No tool runs, and no approval is used up.
-            stream = await rounds.first()
+            stream = await rounds.start()
         stream.warnings += warnings
         return stream
 

@@ -34,15 +34,12 @@ class Rounds:
         self.usage = Usage()
         self.resumed = False
 
-    async def first(self) -> Stream:
-        return await self._generate()
-
     async def resume(self, calls_spent: bool) -> Stream | None:
         """The round that follows results, or None if the context or `max_tokens` is used up."""
         self.resumed = True
         self.choice = ToolChoice("none") if calls_spent or self._spent() else self._relaxed()
         try:
-            return None if self.tokens_left() == 0 else await self._generate()
+            return None if self.tokens_left() == 0 else await self.start()
         except ContextOverflow:
             return None
 
@@ -69,7 +66,7 @@ class Rounds:
             return choice
         return choice.after or replace(choice, mode="auto")
 
-    async def _generate(self) -> Stream:
+    async def start(self) -> Stream:
         """Start a round, cutting MCP results until they leave room for an answer."""
         while True:
             cuttable = self.transcript.cuttable()
