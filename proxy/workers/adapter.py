@@ -97,6 +97,7 @@ class Adapter(Protocol):
 
     async def fetch_tokenizer(self, folder: Path) -> bool:
         """Write the worker's tokenizer files into `folder`. False if it does not offer them."""
+        return False
 
     async def generate(self, job: Job) -> Chunks:
         """Send the job. A refusal is raised here or by the first `read`."""

@@ -20,7 +20,6 @@ from proxy.core.patrol import Checked, Patrol
 from proxy.telemetry.metrics import WORKER_ACTIVE, WORKER_HEALTHY
 from proxy.workers import engines
 from proxy.workers.adapter import Adapter, WorkerInfo
-from proxy.workers.engines.chat import ChatAdapter
 
 log = structlog.get_logger(__name__)
 
@@ -163,9 +162,7 @@ class Worker:
         """Learn the worker anew, since what comes back may be another engine or model."""
         if not self.work:
             await self._disconnect()
-            self.adapter = await engines.connect(
-                self._url, self._settings, self._address, ChatAdapter
-            )
+            self.adapter = await engines.connect(self._url, self._settings, self._address)
             self._connected = True
         await self.adapter.check()
         info = await self.adapter.describe()

@@ -6,7 +6,6 @@ unstated, and a health check takes the first of several routes that exists.
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, TypeAlias, TypeVar
 
 import msgspec
@@ -15,7 +14,7 @@ from google.protobuf.message import DecodeError
 
 from proxy.config.models import ModelSettings
 from proxy.core.errors import ProxyError, WorkerFailed
-from proxy.workers.adapter import Chunk
+from proxy.workers.adapter import Adapter, Chunk
 from proxy.workers.transport.endpoint import NoSuchRoute
 from proxy.workers.transport.http import HttpTransport
 from proxy.workers.transport.rpc import GrpcTransport
@@ -43,13 +42,10 @@ class Messages(Protocol):
     def cancel(self) -> None: ...
 
 
-class Engine(Generic[Transport]):
+class Engine(Adapter, Generic[Transport]):
     def __init__(self, transport: Transport, settings: ModelSettings) -> None:
         self._transport: Transport = transport
         self._settings = settings
-
-    async def fetch_tokenizer(self, folder: Path) -> bool:
-        return False
 
     async def aclose(self) -> None:
         await self._transport.aclose()
@@ -59,21 +55,25 @@ class GrpcEngine(Engine[GrpcTransport]):
     service: ClassVar[str]
     """The service that has its `GetModelInfo`."""
 
-    async def _ask(self, answer: Any, *methods: str) -> Any:
+    async def _ask(self, *methods: str, answer: Any = Empty) -> Any:
         """The `answer` of the first of `methods` that the worker serves."""
         for method in methods[:-1]:
             with suppress(NoSuchRoute):
-                return await self._ask(answer, method)
+                return await self._ask(method, answer=answer)
         return await self._transport.call(f"/{self.service}/{methods[-1]}", answer)
 
     async def _stated(self, answer: Any, method: str) -> Any:
         """The `answer` of `method`, or an empty one if the worker does not serve it."""
         with suppress(NoSuchRoute):
-            return await self._ask(answer, method)
+            return await self._ask(method, answer=answer)
         return answer()
 
-    async def _answers(self, *methods: str) -> None:
-        await self._ask(Empty, *methods)
+    async def _serving(self, service: str, *others: str) -> None:
+        """Ask gRPC's standard health service, or else the first of `others` that is served."""
+        try:
+            await self._transport.check(service)
+        except NoSuchRoute:
+            await self._ask(*others)
 
 
 class DecodedChunks:

@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Mapping
-from pathlib import Path
-from typing import get_args
 
 from proxy.config.models import ModelSettings
 from proxy.core.errors import InvalidRequest
-from proxy.core.request import GrammarKind, Json
+from proxy.core.request import Json
 from proxy.workers.adapter import Chunks, Job, WorkerInfo
+from proxy.workers.engines.base import Engine
+from proxy.workers.engines.fields import ALL_GRAMMARS
 from proxy.workers.transport.endpoint import NoSuchRoute
 from proxy.workers.transport.http import Events, HttpTransport
 
@@ -17,13 +17,13 @@ _TOO_LONG = re.compile(r"context.(length|size|window)|maximum model length", re.
 _LENGTHS = ("max_tokens", "max_completion_tokens")
 
 
-class ChatAdapter:
+class ChatAdapter(Engine[HttpTransport]):
     def __init__(self, transport: HttpTransport, settings: ModelSettings) -> None:
+        super().__init__(transport, settings)
         self.transport = transport
         self.model = settings.served_name or settings.name
         self.is_engine = False
         """It takes the engines' own fields, for which a hosted API would refuse the request."""
-        self._settings = settings
         self._renamed_length = False
 
     async def describe(self) -> WorkerInfo:
@@ -38,15 +38,12 @@ class ChatAdapter:
             "chat",
             model=name,
             context_length=context if isinstance(context, int) else None,
-            grammars=frozenset(get_args(GrammarKind)),
+            grammars=ALL_GRAMMARS,
             chat=True,
         )
 
     async def check(self) -> None:
         await self._models()
-
-    async def fetch_tokenizer(self, folder: Path) -> bool:
-        return False
 
     async def generate(self, job: Job) -> Chunks:
         raise TypeError("a chat upstream takes messages, not token ids")
@@ -78,9 +75,6 @@ class ChatAdapter:
                 "This model's upstream does not serve /v1/completions; use /v1/chat/completions.",
                 param="raw",
             ) from None
-
-    async def aclose(self) -> None:
-        await self.transport.aclose()
 
     async def _models(self) -> list[Json]:
         try:

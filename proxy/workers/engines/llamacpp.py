@@ -11,7 +11,7 @@ import msgspec
 
 from proxy.core.errors import InvalidRequest
 from proxy.core.request import Grammar
-from proxy.workers.adapter import Chunk, Chunks, Job, WorkerInfo
+from proxy.workers.adapter import Chunk, Chunks, Job, TokenLogprob, WorkerInfo
 from proxy.workers.engines import fields
 from proxy.workers.engines.base import DecodedChunks, Engine, cards, stated
 from proxy.workers.transport.http import HttpTransport
@@ -83,12 +83,8 @@ class LlamaCpp(Engine[HttpTransport]):
             "ignore_eos": sampling.ignore_eos,
             "n_probs": 0 if sampling.logprobs is None else max(sampling.logprobs, 1),
             **fields.given(sampling, "temperature", *fields.RANDOM, "seed", n_predict="max_tokens"),
-            **fields.given(
-                sampling,
-                "frequency_penalty",
-                "presence_penalty",
-                repeat_penalty="repetition_penalty",
-            ),
+            **fields.given(sampling, "frequency_penalty", "presence_penalty"),
+            **fields.given(sampling, repeat_penalty="repetition_penalty"),
             **(_constraint(job.grammar) if job.grammar else {}),
         }
         if self._settings.served_name:
@@ -142,17 +138,12 @@ class _Reader:
         chunk = Chunk(event.tokens, event.content, completion_tokens=event.tokens_predicted)
         if not self._stops.isdisjoint(event.tokens):
             self._stopped_at, chunk.text = event.tokens_predicted, ""
-        if event.completion_probabilities:
-            chunk.logprobs = [
-                fields.logprob(
-                    each.id,
-                    each.logprob,
-                    [(top.id, top.logprob) for top in each.top_logprobs],
-                    self._alternatives,
-                )
-                for each in event.completion_probabilities
-            ]
+        chunk.logprobs = [self._logprob(each) for each in event.completion_probabilities]
         return chunk if event.tokens_predicted or chunk.text or chunk.ids else None
+
+    def _logprob(self, odds: _Odds) -> TokenLogprob:
+        tops = ((top.id, top.logprob) for top in odds.top_logprobs)
+        return fields.logprob(odds.id, odds.logprob, tops, self._alternatives)
 
 
 def _constraint(grammar: Grammar) -> dict[str, Any]:

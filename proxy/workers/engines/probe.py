@@ -1,15 +1,15 @@
 """From a URL to an adapter. Probing only reads: it never makes a worker generate."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
-from typing import TypeAlias
 
 from google.protobuf.empty_pb2 import Empty
 
 from proxy.config.models import ModelSettings
 from proxy.core.errors import ConfigError, InvalidRequest, WorkerFailed
 from proxy.workers.adapter import Adapter
+from proxy.workers.engines.base import Engine, GrpcEngine
+from proxy.workers.engines.chat import ChatAdapter
 from proxy.workers.engines.llamacpp import LlamaCpp
 from proxy.workers.engines.sglang import INFO, SglangGrpc, SglangHttp, SglangNative
 from proxy.workers.engines.trtllm import Trtllm
@@ -18,16 +18,18 @@ from proxy.workers.transport.endpoint import Endpoint, NoSuchRoute
 from proxy.workers.transport.http import HttpTransport
 from proxy.workers.transport.rpc import GrpcTransport
 
-HttpFactory: TypeAlias = Callable[[HttpTransport, ModelSettings], Adapter]
-
-_GRPC: dict[str, type[VllmGrpc | VllmNative | SglangGrpc | SglangNative | Trtllm]] = {
+_GRPC: dict[str, type[GrpcEngine]] = {
     "vllm": VllmGrpc,
     "vllm-native": VllmNative,
     "sglang": SglangGrpc,
     "sglang-native": SglangNative,
     "trtllm": Trtllm,
 }
-_HTTP: dict[str, HttpFactory] = {"vllm": VllmHttp, "sglang": SglangHttp, "llamacpp": LlamaCpp}
+_HTTP: dict[str, type[Engine[HttpTransport]]] = {
+    "vllm": VllmHttp,
+    "sglang": SglangHttp,
+    "llamacpp": LlamaCpp,
+}
 _OWN_ROUTES = (
     ("llamacpp", ("/props",), "default_generation_settings"),
     ("sglang", INFO, "model_path"),
@@ -55,22 +57,16 @@ def check_protocol(settings: ModelSettings) -> None:
         )
 
 
-async def connect(
-    url: str, settings: ModelSettings, address: str | None = None, chat: HttpFactory | None = None
-) -> Adapter:
-    """An adapter for the worker at `url`, which is dialled at `address` if that is given.
-
-    `chat` makes the adapter for a chat upstream, which any other OpenAI-compatible server is.
-    """
+async def connect(url: str, settings: ModelSettings, address: str | None = None) -> Adapter:
+    """An adapter for the worker at `url`, which is dialled at `address` if that is given."""
     endpoint = Endpoint(url, settings.connection, address, settings.pool.connect_timeout)
     transport = GrpcTransport(endpoint) if endpoint.grpc else HttpTransport(endpoint)
     try:
         named = None if settings.protocol == "auto" else settings.protocol
         if isinstance(transport, GrpcTransport):
             return _GRPC[named or await _probe_grpc(transport)](transport, settings)
-        if (factory := _HTTP.get(named or await _probe_http(transport, settings), chat)) is None:
-            raise WorkerFailed("The worker does not take token ids.")
-        return factory(transport, settings)
+        engine = _HTTP.get(named or await _probe_http(transport, settings), ChatAdapter)
+        return engine(transport, settings)
     except BaseException:
         await transport.aclose()
         raise

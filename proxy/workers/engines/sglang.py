@@ -4,6 +4,7 @@ SGLang holds a grammar back for a thought only when a request asks it to, and ou
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -14,7 +15,6 @@ from proxy.workers.adapter import Chunk, Chunks, Job, WorkerInfo
 from proxy.workers.engines import fields
 from proxy.workers.engines.base import DecodedChunks, Engine, GrpcEngine, cards, stated
 from proxy.workers.engines.smg import SmgEngine
-from proxy.workers.transport.endpoint import NoSuchRoute
 from proxy.workers.transport.http import HttpTransport
 from proxy.workers.transport.protobuf import declare, ids_field
 
@@ -86,28 +86,20 @@ class SglangGrpc(SmgEngine):
 
     async def describe(self) -> WorkerInfo:
         model = await self._model()
-        return WorkerInfo(
-            "sglang",
-            model=model.served_model_name or model.model_path or None,
-            tokenizer=model.tokenizer_path or model.model_path or None,
+        return replace(
+            self._info("sglang", model),
             # What it calls the context length may be the size of its whole cache.
             context_length=fields.least(model.max_context_length, model.max_req_input_len),
-            vocab_size=model.vocab_size or None,
-            eos_ids=tuple(model.eos_token_ids),
             sampling=fields.defaults(
                 model.default_sampling_params_json, model.preferred_sampling_params
             ),
             grammar_start="first_token",
-            grammars=fields.ALL_GRAMMARS,
             unsupported=frozenset({"seed"}),
         )
 
     async def check(self) -> None:
         """The service's own `HealthCheck` generates a token."""
-        try:
-            await self._transport.check(self.service)
-        except NoSuchRoute:
-            await self._answers("GetModelInfo", "HealthCheck")
+        await self._serving(self.service, "GetModelInfo", "HealthCheck")
 
     async def generate(self, job: Job) -> Chunks:
         params = self.pb.SamplingParams(
@@ -289,7 +281,7 @@ class SglangNative(GrpcEngine):
 
     async def check(self) -> None:
         """`GetServerInfo` goes through the scheduler, and `HealthCheck` generates a token."""
-        await self._answers("GetServerInfo", "GetModelInfo", "HealthCheck")
+        await self._ask("GetServerInfo", "GetModelInfo", "HealthCheck")
 
     async def generate(self, job: Job) -> Chunks:
         params = native.Params(
@@ -299,9 +291,7 @@ class SglangNative(GrpcEngine):
             **sampling_params(job),
         )
         values = {"rid": job.id, "sampling_params": params, **logprob_options(job)}
-        request = native.Request(
-            stream=True, **{name: {"one": one} for name, one in values.items()}
-        )
+        request = native.Request(stream=True, **{key: {"one": one} for key, one in values.items()})
         frames = Frames(job)
 
         def decode(data: bytes) -> Chunk | None:
@@ -314,9 +304,8 @@ class SglangNative(GrpcEngine):
             chunk = frames.take(meta.completion_tokens, item.frame.output_ids.ids)
             if (new := len(chunk.ids)) and frames.alternatives is not None:
                 tops = [_native_odds(top.row.entries) for top in meta.output_top_logprobs[-new:]]
-                frames.add_logprobs(
-                    chunk, _native_odds(meta.output_token_logprobs.entries[-new:]), tops
-                )
+                chosen = _native_odds(meta.output_token_logprobs.entries[-new:])
+                frames.add_logprobs(chunk, chosen, tops)
             if meta.HasField("finish_reason"):
                 chunk.finish = fields.finish("".join(kind.name for kind, _ in end.ListFields()))
             return chunk if new or chunk.finish else None

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from smg_grpc_proto.generated import common_pb2
 
 from proxy.core.errors import InvalidRequest, WorkerFailed
-from proxy.workers.adapter import Chunk, Job, TokenLogprob
+from proxy.workers.adapter import Chunk, Job, TokenLogprob, WorkerInfo
 from proxy.workers.engines import fields
 from proxy.workers.engines.base import DecodedChunks, GrpcEngine
 from proxy.workers.transport.endpoint import NoSuchRoute
@@ -51,11 +51,25 @@ class SmgEngine(GrpcEngine):
     async def _model(self) -> Any:
         return await self._stated(self.pb.GetModelInfoResponse, "GetModelInfo")
 
+    @staticmethod
+    def _info(protocol: str, model: Any) -> WorkerInfo:
+        """What vLLM's and SGLang's answers to `GetModelInfo` have in common."""
+        return WorkerInfo(
+            protocol,
+            model=model.served_model_name or model.model_path or None,
+            tokenizer=model.tokenizer_path or model.model_path or None,
+            context_length=model.max_context_length or None,
+            vocab_size=model.vocab_size or None,
+            eos_ids=tuple(model.eos_token_ids),
+            sampling=fields.defaults(model.default_sampling_params_json),
+            grammars=fields.ALL_GRAMMARS,
+        )
+
     async def _health(self) -> Any:
         """The answer to `HealthCheck`, or None from a worker that has none and is up."""
         with suppress(NoSuchRoute):
-            return await self._ask(self.pb.HealthCheckResponse, "HealthCheck")
-        await self._answers("GetModelInfo")
+            return await self._ask("HealthCheck", answer=self.pb.HealthCheckResponse)
+        await self._ask("GetModelInfo")
         return None
 
     def _send(self, job: Job, request: Any) -> DecodedChunks:

@@ -61,12 +61,8 @@ class Trtllm(SmgEngine):
 
     @staticmethod
     def _logprobs(chunk: Any, count: int) -> list[TokenLogprob]:
-        return [
-            fields.logprob(
-                each.token_id,
-                each.logprob,
-                [(top.token_id, top.logprob) for top in each.top_logprobs],
-                count,
-            )
-            for each in chunk.logprobs
-        ]
+        def logprob(odds: Any) -> TokenLogprob:
+            tops = ((top.token_id, top.logprob) for top in odds.top_logprobs)
+            return fields.logprob(odds.token_id, odds.logprob, tops, count)
+
+        return [logprob(each) for each in chunk.logprobs]

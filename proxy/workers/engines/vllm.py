@@ -1,21 +1,20 @@
 """vLLM, over its three protocols: `--grpc`, HTTP, and the gRPC of its Rust frontend."""
 
+from dataclasses import replace
 from typing import Any, Literal
 
 import msgspec
 from smg_grpc_proto.generated import vllm_engine_pb2
 
 from proxy.core.errors import InvalidRequest, Unavailable, WorkerFailed
-from proxy.core.request import Grammar
+from proxy.core.request import Grammar, Sampling
 from proxy.workers.adapter import Chunk, Chunks, Job, TokenLogprob, WorkerInfo
 from proxy.workers.engines import fields
 from proxy.workers.engines.base import Card, DecodedChunks, Engine, GrpcEngine, cards
 from proxy.workers.engines.smg import SmgEngine
-from proxy.workers.transport.endpoint import NoSuchRoute
 from proxy.workers.transport.http import HttpTransport
 from proxy.workers.transport.protobuf import declare, ids_field
 
-_NUMBERS = (*fields.COMMON, "max_tokens", "min_tokens", "logprobs", "seed")
 _CHUNK_START: bytes = vllm_engine_pb2.GenerateResponse(chunk={}).SerializeToString()[:-1]
 """Unlike the other services' answers, these do not name their request."""
 
@@ -27,39 +26,32 @@ class VllmGrpc(SmgEngine):
     pb = vllm_engine_pb2
 
     async def describe(self) -> WorkerInfo:
-        model = await self._model()
+        info = self._info("vllm", await self._model())
         server = await self._stated(self.pb.GetServerInfoResponse, "GetServerInfo")
-        start = server.constrained_decoding_start
-        return WorkerInfo(
-            "vllm",
-            model=model.served_model_name or model.model_path or None,
-            tokenizer=model.tokenizer_path or model.model_path or None,
-            context_length=model.max_context_length or None,
-            vocab_size=model.vocab_size or None,
-            eos_ids=tuple(model.eos_token_ids),
-            sampling=fields.defaults(model.default_sampling_params_json),
-            grammar_start=start if start in ("first_token", "after_reasoning") else None,
-            grammars=fields.ALL_GRAMMARS,
-        )
+        known = (start := server.constrained_decoding_start) in ("first_token", "after_reasoning")
+        return replace(info, grammar_start=start if known else None)
 
     async def check(self) -> None:
         if (health := await self._health()) and not health.healthy:
             raise Unavailable(f"The worker reports that it is not healthy. {health.message[:200]}")
 
     async def generate(self, job: Job) -> Chunks:
-        sampling = job.sampling
-        params = {
-            "logit_bias": sampling.logit_bias,
-            "stop_token_ids": sampling.stop_token_ids,
-            "ignore_eos": sampling.ignore_eos,
-            **fields.given(sampling, *_NUMBERS),
-            **_constraint(job.grammar, schema="json_schema"),
-        }
+        params = _params(job.sampling) | _constraint(job.grammar, schema="json_schema")
         request = self.pb.GenerateRequest(request_id=job.id, stream=True, sampling_params=params)
         return self._send(job, request)
 
     def _chunk_start(self, job: Job) -> bytes:
         return _CHUNK_START
+
+
+def _params(sampling: Sampling) -> dict[str, Any]:
+    """The parameters that `--grpc` and HTTP spell alike."""
+    return {
+        "logit_bias": dict(sampling.logit_bias or {}) or None,
+        "stop_token_ids": sampling.stop_token_ids,
+        "ignore_eos": sampling.ignore_eos,
+        **fields.given(sampling, *fields.COMMON, "max_tokens", "min_tokens", "logprobs", "seed"),
+    }
 
 
 def _constraint(grammar: Grammar | None, schema: str) -> dict[str, Any]:
@@ -131,7 +123,6 @@ class VllmHttp(Engine[HttpTransport]):
         await self._transport.get("/health", "/v1/models")
 
     async def generate(self, job: Job) -> Chunks:
-        sampling = job.sampling
         body = {
             "model": self._model or self._settings.served_name,
             "request_id": job.id,
@@ -141,19 +132,14 @@ class VllmHttp(Engine[HttpTransport]):
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
             "skip_special_tokens": False,
-            "logit_bias": dict(sampling.logit_bias or {}) or None,
-            "stop_token_ids": sampling.stop_token_ids,
-            "ignore_eos": sampling.ignore_eos,
-            **fields.given(
-                sampling, *fields.COMMON, "max_tokens", "min_tokens", "logprobs", "seed"
-            ),
+            **_params(job.sampling),
         }
         if (grammar := job.grammar) and grammar.kind == "choice":
             body["structured_outputs"] = {"choice": fields.choices(grammar)}
         elif grammar:
             body["structured_outputs"] = _constraint(grammar, schema="json")
         events = await self._transport.stream("/v1/completions", body, job.headers)
-        return DecodedChunks(events, _Reader(self._transport, sampling.logprobs or 0).decode)
+        return DecodedChunks(events, _Reader(self._transport, job.sampling.logprobs or 0).decode)
 
 
 class _Reader:
@@ -255,10 +241,7 @@ class VllmNative(GrpcEngine):
         )
 
     async def check(self) -> None:
-        try:
-            await self._transport.check("")
-        except NoSuchRoute:
-            await self._answers("GetModelInfo")
+        await self._serving("", "GetModelInfo")
 
     async def generate(self, job: Job) -> Chunks:
         sampling, count = job.sampling, job.sampling.logprobs
@@ -301,22 +284,18 @@ class VllmNative(GrpcEngine):
 
         body = request.SerializeToString() + ids_field(job.prompt.ids, 4, 1)
         messages = self._transport.stream("/vllm.Inference/GenerateStream", body, job.headers)
-        chunks = DecodedChunks(messages, decode)
-        return _Constrained(chunks) if job.grammar else chunks
+        return (_Constrained if job.grammar else DecodedChunks)(messages, decode)
 
 
-class _Constrained:
+class _Constrained(DecodedChunks):
     """The frontend does not check grammars. One that the engine cannot compile ends as an internal
     error before the first token, which must cost the worker nothing."""
 
-    def __init__(self, chunks: Chunks) -> None:
-        self._chunks = chunks
-        self._begun = False
-        self.caught_up, self.rest = chunks.caught_up, chunks.rest
+    _begun = False
 
     async def read(self) -> Chunk:
         try:
-            chunk = await self._chunks.read()
+            chunk = await super().read()
         except WorkerFailed as error:
             if self._begun or "engine failed during generation" not in error.message:
                 raise
@@ -324,9 +303,6 @@ class _Constrained:
             raise InvalidRequest(message, param="constraint") from None
         self._begun = True
         return chunk
-
-    def cancel(self) -> None:
-        self._chunks.cancel()
 
 
 def _logprobs(output: Any, count: int) -> list[TokenLogprob]:

@@ -17,10 +17,10 @@ async def reach(request):
     """Connects an adapter that lasts as long as the test."""
     async with AsyncExitStack() as stack:
 
-        async def reach(url, address=None, chat=None, **keys):
+        async def reach(url, address=None, **keys):
             keys["connection"] = {"reader": request.param} | keys.get("connection", {})
             settings = ModelSettings(name="model", workers=[url], **keys)
-            adapter = await connect(settings.workers[0], settings, address, chat)
+            adapter = await connect(settings.workers[0], settings, address)
             stack.push_async_callback(adapter.aclose)
             return adapter
 

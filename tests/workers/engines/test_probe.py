@@ -9,7 +9,6 @@ from proxy.config.models import ModelSettings
 from proxy.core.errors import ConfigError, InvalidRequest, WorkerFailed
 from proxy.testing import ScriptedWorker, write_model
 from proxy.workers.engines import check_protocol
-from proxy.workers.engines.chat import ChatAdapter
 from tests.workers.engines import grpc_servers, http_servers
 from tests.workers.engines.jobs import job, run
 
@@ -36,7 +35,7 @@ def test_a_set_up_that_cannot_work_is_refused_at_the_start(url, keys, words):
 )
 async def test_a_chat_upstream_is_any_other_server_or_chosen(folder, reach, server, protocol):
     async with server(folder) as worker:
-        adapter = await reach(worker.url, chat=ChatAdapter, protocol=protocol)
+        adapter = await reach(worker.url, protocol=protocol)
         assert (await adapter.describe()).chat
 
 
@@ -51,7 +50,7 @@ async def test_a_server_that_is_no_worker_is_named_as_such(folder, reach):
 
     async with Site(folder) as site, Other(folder) as other:
         with pytest.raises(WorkerFailed, match="does not list its models"):
-            await reach(site.url, chat=ChatAdapter)
+            await reach(site.url)
         with pytest.raises(WorkerFailed, match="none of vllm"):
             await reach(other.url)
         with pytest.raises(WorkerFailed, match="check protocol"):

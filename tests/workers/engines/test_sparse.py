@@ -4,7 +4,6 @@ import pytest
 from aiohttp import web
 
 from proxy.testing import ScriptedWorker
-from proxy.workers.engines.chat import ChatAdapter
 from tests.workers.engines import grpc_servers, http_servers
 from tests.workers.engines.jobs import job, run
 
@@ -80,7 +79,7 @@ class TestOverHttp:
                 return web.json_response({"data": [{"id": "scripted", **card}]})
 
         async with Unsigned(folder) as worker:
-            adapter = await reach(worker.url, chat=ChatAdapter, tokenizer=tokenizer)
+            adapter = await reach(worker.url, tokenizer=tokenizer)
             assert (await adapter.describe()).protocol == protocol
 
     @pytest.mark.parametrize(("limit", "finish"), [(9, "stop"), (1, "length")])
