@@ -5,14 +5,12 @@ the model: its block stops as `incomplete` and goes to `incomplete_content`, and
 there, because the SDK's two stream helpers disagree on the index of a block that would follow.
 """
 
-import re
-
 import msgspec
 import pydantic_core
 
 from proxy.api.history import pack
 from proxy.api.operation import encode, sse
-from proxy.core.errors import ProxyError
+from proxy.core.errors import ContextOverflow, ProxyError
 from proxy.core.events import (
     CallDelta,
     CallEnd,
@@ -55,11 +53,15 @@ _ERROR_TYPES = {
 def error_body(error: ProxyError) -> Json:
     kind = "api_error" if error.status >= 500 else "invalid_request_error"
     message = error.message
-    if error.code == "context_length_exceeded":
+    too_long = error.code == ContextOverflow.code
+    if isinstance(error, ContextOverflow):
+        prompt, context = error.prompt_tokens, error.context_length
+        too_long = error.param != "max_tokens"
+        if prompt and context and prompt > context:
+            message = f"{prompt} tokens > {context} maximum"
+    if too_long:
         # Claude Code compacts the conversation when it reads these words.
-        counts = re.findall(r"\b\d+\b", message)
-        detail = f"{counts[0]} tokens > {counts[1]} maximum" if len(counts) > 1 else message
-        message = f"prompt is too long: {detail}"
+        message = f"prompt is too long: {message}"
     kind = _ERROR_TYPES.get(error.status, kind)
     return {"type": "error", "error": {"type": kind, "message": message}}
 

@@ -1,10 +1,9 @@
 """The connection to a chat upstream, and the few ways in which upstreams differ."""
 
-import re
 from collections.abc import Mapping
 
 from proxy.config.models import ModelSettings
-from proxy.core.errors import InvalidRequest
+from proxy.core.errors import ContextOverflow, InvalidRequest
 from proxy.core.request import Json
 from proxy.workers.adapter import Chunks, Job, WorkerInfo
 from proxy.workers.engines.base import Engine
@@ -13,7 +12,6 @@ from proxy.workers.transport.endpoint import NoSuchRoute
 from proxy.workers.transport.http import Events, HttpTransport
 
 _ENGINES = ("vllm", "sglang", "llamacpp")
-_TOO_LONG = re.compile(r"context.(length|size|window)|maximum model length", re.IGNORECASE)
 _LENGTHS = ("max_tokens", "max_completion_tokens")
 
 
@@ -59,12 +57,10 @@ class ChatAdapter(Engine[HttpTransport]):
             if "max_tokens" in body and "Use 'max_completion_tokens'" in error.message:
                 self._renamed_length = True
                 return await self.chat(body, headers, clamp)
-            too_long = _TOO_LONG.search(error.message)
+            too_long = isinstance(error, ContextOverflow)
             about_length = too_long or any(name in error.message for name in _LENGTHS)
             if clamp and about_length and body.keys() & _LENGTHS:
                 return await self.chat(_without_length(body), headers, False)
-            if too_long:
-                error.code, error.param = "context_length_exceeded", "items"
             raise
 
     async def complete(self, body: Json, headers: Mapping[str, str]) -> Events:

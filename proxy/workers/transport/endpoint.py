@@ -16,6 +16,7 @@ from proxy.core.errors import (
     WorkerFailed,
     WorkerTimeout,
 )
+from proxy.workers.transport.overflow import overflow
 
 MAX_MESSAGE = 64 << 20
 """The most bytes in one message, event or document from a worker."""
@@ -92,8 +93,12 @@ class Endpoint:
         if key := self.settings.api_key:
             detail = detail.replace(key.get_secret_value(), "***")
         detail = detail.strip()[:_MAX_DETAIL] or f"status {status}"
+        refusal = f"The worker refused the request: {detail}"
         if status in (400, 413, 422):
-            return InvalidRequest(f"The worker refused the request: {detail}")
+            return overflow(refusal) or InvalidRequest(refusal)
+        # Some engines call it a fault of their own. Only a count shows that it is the request's.
+        if status == 500 and (too_long := overflow(refusal)) and too_long.prompt_tokens:
+            return too_long
         if status in (401, 403):
             # Hosted APIs quote part of a wrong key, so the detail stays out.
             return WorkerFailed(

@@ -86,7 +86,9 @@ class HttpTransport:
         if isinstance(error, dict):
             code = error.get("code") or error.get("status_code")
             status = status or (code if isinstance(code, int) else None)
-            error = error.get("message") or error.get("detail") or ""
+            # llama.cpp has the counts of an overflow beside its message.
+            counts = [f" {k}={error[k]}" for k in ("n_prompt_tokens", "n_ctx") if k in error]
+            error = "".join([str(error.get("message") or error.get("detail") or ""), *counts])
         return self.endpoint.error(status or 500, str(error or ""))
 
     async def aclose(self) -> None:
