@@ -101,6 +101,9 @@ class ServedModel:
         if info.chat or self.model is None:
             self.model = None
             return ChatBackend(self.pool, self._named, info, self.settings)
+        await self.pool.expect(self.model)
+        if self.pool.ready:  # The worker that came up first may be out by now.
+            info = await self.pool.info()
         return TokenBackend(self.pool, self.model, info, self.settings)
 
     async def _load_from_worker(self, info: WorkerInfo) -> None:

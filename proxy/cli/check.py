@@ -43,14 +43,23 @@ async def check(settings: Settings) -> int:
 
 async def _model(served: ServedModel) -> AsyncIterator[_Finding]:
     served.pool.start()
+    await served.pool.status()
+    found = await _load(served)  # It comes first, since workers are judged by its vocabulary.
     for worker in await served.pool.status():
         subject = f"worker {worker.name}"
         if info := worker.info:
             context = f", context {info.context_length}" if info.context_length else ""
             yield subject, f"{info.protocol}, serving {info.model}{context}", None
+        elif worker.mismatched:
+            yield subject, str(worker.error), "List it under its own model, or mend tokenizer."
         else:
             advice = "Start it, or mend its URL (grpc:// or http://), protocol or connection table."
             yield subject, str(worker.error), advice
+    if found:
+        yield found
+
+
+async def _load(served: ServedModel) -> _Finding | None:
     subject = f"model {served.settings.name}"
     try:
         async with asyncio.timeout(_LOAD_SECONDS):
@@ -58,18 +67,16 @@ async def _model(served: ServedModel) -> AsyncIterator[_Finding]:
             if served.pool.ready:
                 await served.connect()
     except TimeoutError:
-        yield subject, "its tokenizer did not arrive", "Set tokenizer to a local folder."
+        return subject, "its tokenizer did not arrive", "Set tokenizer to a local folder."
     except ConfigError as error:
-        yield subject, str(error), "Mend its [[models]] table."
-    else:
-        if served.formats:
-            found, model = describe_formats(served.formats), served.model
-            if model:
-                found += f"\n        tool_format: {model.tool_reason}"
-                found += f"\n        reasoning_format: {model.reasoning_reason}"
-            yield subject, found, None
-        elif served.ready:
-            yield subject, "the upstream renders and parses", None
+        return subject, str(error), "Mend its [[models]] table."
+    if not served.formats:
+        return (subject, "the upstream renders and parses", None) if served.ready else None
+    found = describe_formats(served.formats)
+    if model := served.model:
+        found += f"\n        tool_format: {model.tool_reason}"
+        found += f"\n        reasoning_format: {model.reasoning_reason}"
+    return subject, found, None
 
 
 async def _store(store: Store) -> AsyncIterator[_Finding]:

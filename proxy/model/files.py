@@ -1,5 +1,6 @@
 """The small files of a model, from a folder or the hub. Weights are never fetched."""
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,9 @@ from proxy.config.text import read_text
 from proxy.core.errors import ConfigError
 from proxy.core.request import Json
 
+_VOCABULARIES = ("tokenizer.json", "tiktoken.model", "tekken.json")
 _WANTED = [
-    "tokenizer.json",
-    "tiktoken.model",
-    "tekken.json",
+    *_VOCABULARIES,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "config.json",
@@ -47,6 +47,16 @@ class ModelFiles:
             if name.endswith("_token")
         }
         return {name: text for name, text in texts.items() if isinstance(text, str)}
+
+    @property
+    def digest(self) -> bytes:
+        """The same for two sets of files only if their vocabularies are."""
+        digest = hashlib.sha256(repr((self.added_tokens, self.named_tokens)).encode())
+        for name in _VOCABULARIES:
+            if (path := self.folder / name).is_file():
+                with path.open("rb") as file:
+                    digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.digest()
 
     @property
     def templates(self) -> dict[str, str]:

@@ -61,6 +61,9 @@ class Model:
     controls: Mapping[str, int]
     """The tokens that only the template and the model may write."""
     escaper: Escaper
+    source: str
+    digest: bytes
+    """Of its vocabulary's files."""
 
 
 def load_model(settings: ModelSettings, source: str, registry: Registry) -> Model:
@@ -113,7 +116,16 @@ def load_model(settings: ModelSettings, source: str, registry: Registry) -> Mode
         context_length=_context_length(config, files.tokenizer),
         controls=controls,
         escaper=escaper,
+        source=source,
+        digest=files.digest,
     )
+
+
+def spell(files: ModelFiles, ids: Sequence[int]) -> str:
+    """What `ids` say in another model's vocabulary, which is loaded only for this."""
+    text = Tokenizer(load_vocabulary(files)).decode(ids)
+    _release_memory()
+    return text
 
 
 def _compile(

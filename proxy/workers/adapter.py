@@ -90,6 +90,10 @@ class Chunks(Backlog, Protocol):
 
 
 class Adapter(Protocol):
+    @property
+    def dropped(self) -> bool | None:
+        """Whether the connection that last answered is gone. None if that cannot be known."""
+
     async def describe(self) -> WorkerInfo: ...
 
     async def check(self) -> None:
@@ -98,6 +102,10 @@ class Adapter(Protocol):
     async def fetch_tokenizer(self, folder: Path) -> bool:
         """Write the worker's tokenizer files into `folder`. False if it does not offer them."""
         return False
+
+    async def spell(self, ids: Sequence[int]) -> str | None:
+        """The worker's text for `ids`. None if it does not tell."""
+        return None
 
     async def generate(self, job: Job) -> Chunks:
         """Send the job. A refusal is raised here or by the first `read`."""

@@ -72,6 +72,8 @@ class Lease(Generic[Piece]):
         self.worker.take(self)
         self._reader = asyncio.current_task(self._loop)
         try:
+            if self.worker.doubtful:
+                await self.worker.confirm()
             self._attempt = attempt = await send(self.worker)
             events: list[Event] = []
             while not self._answered:

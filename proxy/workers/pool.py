@@ -10,6 +10,7 @@ import asyncio
 import math
 import random
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,12 +19,14 @@ import structlog
 
 from proxy.config.models import ModelSettings
 from proxy.core.errors import ConfigError, Overloaded, ProxyError, Unavailable, WorkerTimeout
+from proxy.model import Model
 from proxy.telemetry.metrics import WORKER_RETRIES
 from proxy.telemetry.tracing import note
-from proxy.workers.adapter import WorkerInfo
+from proxy.workers.adapter import Adapter, WorkerInfo
 from proxy.workers.admission import Admission, RetryBudget
 from proxy.workers.discovery import addresses
 from proxy.workers.engines import check_protocol
+from proxy.workers.identity import Identity
 from proxy.workers.lease import Lease, Piece, Send
 from proxy.workers.routing import Hint, Router
 from proxy.workers.worker import Worker
@@ -41,6 +44,8 @@ class WorkerStatus:
     """None while the worker is out of rotation, and `error` says why."""
     error: str | None
     active: int
+    mismatched: bool = False
+    """It is up, but its vocabulary is not the model's."""
 
 
 class Pool:
@@ -52,6 +57,7 @@ class Pool:
         self._members: dict[str, dict[str | None, Worker]] = {url: {} for url in settings.workers}
         self._fit: list[Worker] = []
         self._first: WorkerInfo | None = None
+        self._identity: Identity | None = None
         self._news = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
         self._admission = Admission(settings.name, settings.pool)
@@ -75,9 +81,19 @@ class Pool:
         return bool(self._fit)
 
     async def info(self) -> WorkerInfo:
-        """What a worker in rotation says of itself. Waits until there is one."""
-        await self._until(lambda: self.ready)
+        """What the first listed worker that is up says of itself. Waits until there is one."""
+        await self._until(self._has_first)
         return self._fit[0].info
+
+    async def expect(self, model: Model) -> None:
+        """From now on, keep out the workers whose vocabulary is not this model's."""
+        self._identity = Identity(model, self._settings)
+        for worker in self._fit:
+            worker.doubt()
+        # A worker that does not answer stays doubtful, so no round reaches it unvetted.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._settings.pool.health_timeout):
+                await asyncio.gather(*(w.confirm() for w in self._fit), return_exceptions=True)
 
     async def status(self) -> list[WorkerStatus]:
         """Every worker's state. Waits until each has been checked once."""
@@ -85,7 +101,7 @@ class Pool:
             lambda: all(self._members.values()) and all(w.checked for w in self._workers())
         )
         return [
-            WorkerStatus(w.key, w.info if w.error is None else None, w.error, w.load)
+            WorkerStatus(w.key, w.info if w.error is None else None, w.error, w.load, w.mismatched)
             for w in self._workers()
         ]
 
@@ -167,7 +183,14 @@ class Pool:
     def _workers(self) -> list[Worker]:
         return [worker for members in self._members.values() for worker in members.values()]
 
-    def _vet(self, info: WorkerInfo) -> None:
+    def _has_first(self) -> bool:
+        """While the tokenizer is to come from a worker, a quick one must not overtake the first."""
+        if not self._fit or self._identity or self._fit[0].info.chat:
+            return self.ready
+        listed = (worker for each in self._members.values() for worker in each.values() or [None])
+        return next(w for w in listed if not w or not w.checked or not w.error) is self._fit[0]
+
+    async def _vet(self, adapter: Adapter, info: WorkerInfo, thorough: bool) -> None:
         """The first worker decides the pool's kind, since the chain is built for that."""
         first = self._first = self._first or info
         if info.chat != first.chat:
@@ -175,6 +198,8 @@ class Pool:
                 f"it speaks {info.protocol}, but this model is served over {first.protocol}; chat "
                 "and token-level workers cannot share a model, so set `protocol` or split them"
             )
+        if self._identity and not info.chat:
+            await self._identity.verify(adapter, info, thorough)
 
     def _changed(self, worker: Worker) -> None:
         self._fit = [worker for worker in self._workers() if worker.error is None]

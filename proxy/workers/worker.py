@@ -2,24 +2,27 @@
 
 A worker is in rotation while `error` is None. It starts outside, enters on a passed check, and
 leaves after two failed checks in a row, or when the pool ejects it for failing rounds.
+
+What answers after a break may be another model, so no round is sent until it is vetted again.
 """
 
 from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Protocol
 
 import structlog
 
 from proxy.config.models import ModelSettings
-from proxy.core.errors import ConfigError, Overloaded, ProxyError
+from proxy.core.errors import ConfigError, Overloaded, ProxyError, Unavailable
 from proxy.core.patrol import Checked, Patrol
 from proxy.telemetry.metrics import WORKER_ACTIVE, WORKER_HEALTHY
 from proxy.workers import engines
 from proxy.workers.adapter import Adapter, WorkerInfo
+from proxy.workers.identity import Mismatch
 
 log = structlog.get_logger(__name__)
 
@@ -44,13 +47,13 @@ class Worker:
         url: str,
         address: str | None,
         settings: ModelSettings,
-        vet: Callable[[WorkerInfo], None],
+        vet: Callable[[Adapter, WorkerInfo, bool], Awaitable[None]],
         changed: Callable[[Worker], None],
     ) -> None:
         """`vet` raises if the worker does not suit the pool; `changed` hears of each new state."""
         self.key = f"{url} ({address})" if address else url
         self.error: str | None = "not checked yet"
-        self.checked = False
+        self.checked = self.mismatched = False
         shortest = min(settings.pool.first_token_timeout, settings.pool.silence_timeout)
         self.work = Patrol[Work](min(shortest / 20, 0.5))
         self.heard = False
@@ -61,7 +64,8 @@ class Worker:
         """The router's count when it last chose this worker."""
         self._url, self._address, self._settings = url, address, settings
         self._vet, self._changed = vet, changed
-        self._connected = self._retired = False
+        self._connected = self._retired = self._doubtful = False
+        self._vetting = asyncio.Lock()
         self._rest_until = 0.0
         self._wake = asyncio.Event()
         self._active = WORKER_ACTIVE.labels(settings.name, self.key)
@@ -75,6 +79,24 @@ class Worker:
     @property
     def resting(self) -> bool:
         return time.monotonic() < self._rest_until
+
+    @property
+    def doubtful(self) -> bool:
+        """It may not be the process that was vetted."""
+        self._doubtful = self._doubtful or bool(self.adapter.dropped)
+        return self._doubtful
+
+    def doubt(self) -> None:
+        self._doubtful = self.error is None and not self.info.chat
+
+    async def confirm(self) -> None:
+        """Vet a doubtful worker again, once for all who wait. Raises unless it is fit."""
+        async with self._vetting:
+            if self._doubtful and self.error is None:
+                with suppress(Mismatch):
+                    await self._examine(await self.adapter.describe(), thorough=True)
+        if self.error is not None:
+            raise Unavailable("The worker left the rotation; the proxy's log says why.")
 
     def take(self, work: Work) -> None:
         self.work.add(work)
@@ -106,13 +128,14 @@ class Worker:
                     if not self.resting:
                         self._set_error(None)
                 else:
+                    self.doubt()
                     if missed or self.error is not None:
                         # An outage explains the failed rounds, so the worker need not rest.
                         self._rest_until = 0
                         self._set_error(error)
                     recheck, missed = min(recheck * 2, _LAST_RECHECK, interval), True
                 await asyncio.sleep(recheck)
-                if not missed:
+                if not missed or self.mismatched:
                     await self._pause(interval)
             while self.work:
                 await self._pause(interval)
@@ -140,10 +163,7 @@ class Worker:
         self.heard, limit = False, self._settings.pool.health_timeout
         try:
             async with asyncio.timeout(limit):
-                if self.error is None:
-                    await self.adapter.check()
-                else:
-                    await self._meet()
+                await (self._revisit() if self.error is None else self._meet())
         except TimeoutError:
             # Some engines queue the check behind their work. Output proves them alive.
             if self.error is None and self.heard:
@@ -158,25 +178,44 @@ class Worker:
             return f"its answer could not be read ({type(error).__name__})"
         return None
 
+    async def _revisit(self) -> None:
+        doubtful = self.doubtful  # Before the check, which would connect again.
+        await self.adapter.check()
+        if doubtful or self.adapter.dropped is None:
+            info = await self.adapter.describe() if doubtful else self.info
+            await self._examine(info, thorough=doubtful)
+
     async def _meet(self) -> None:
         """Learn the worker anew, since what comes back may be another engine or model."""
+        if self.mismatched and self.adapter.dropped is False:
+            await self.adapter.check()
+            raise ConfigError(self.error)  # The same process: its files need not be read again.
         if not self.work:
             await self._disconnect()
             self.adapter = await engines.connect(self._url, self._settings, self._address)
             self._connected = True
         await self.adapter.check()
-        info = await self.adapter.describe()
-        self._vet(info)
-        self.info = info
+        await self._examine(await self.adapter.describe(), thorough=True)
+
+    async def _examine(self, info: WorkerInfo, thorough: bool) -> None:
+        try:
+            await self._vet(self.adapter, info, thorough)
+        except Mismatch as error:
+            self._set_error(str(error), mismatched=True)
+            raise
+        if thorough:
+            self.info, self._doubtful = info, False
 
     async def _disconnect(self) -> None:
         if self._connected:
             self._connected = False
             await self.adapter.aclose()
 
-    def _set_error(self, error: str | None) -> None:
+    def _set_error(self, error: str | None, mismatched: bool = False) -> None:
+        mismatched = mismatched or (self.mismatched and error == self.error)
         news = not self.checked or (error is None) != (self.error is None)
-        self.error, self.checked = error, True
+        news = news or mismatched > self.mismatched
+        self.error, self.checked, self.mismatched = error, True, mismatched
         self._changed(self)
         if not news or self._retired:
             return

@@ -4,7 +4,7 @@ Versions and gateways leave routes out. So what a worker does not serve about it
 unstated, and a health check takes the first of several routes that exists.
 """
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar, Generic, Protocol, TypeAlias, TypeVar
 
@@ -13,7 +13,8 @@ from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError
 
 from proxy.config.models import ModelSettings
-from proxy.core.errors import ProxyError, WorkerFailed
+from proxy.core.errors import InvalidRequest, ProxyError, WorkerFailed
+from proxy.core.request import Json
 from proxy.workers.adapter import Adapter, Chunk
 from proxy.workers.transport.endpoint import NoSuchRoute
 from proxy.workers.transport.http import HttpTransport
@@ -47,8 +48,36 @@ class Engine(Adapter, Generic[Transport]):
         self._transport: Transport = transport
         self._settings = settings
 
+    @property
+    def dropped(self) -> bool | None:
+        return self._transport.dropped
+
     async def aclose(self) -> None:
         await self._transport.aclose()
+
+
+class HttpEngine(Engine[HttpTransport]):
+    _spelling: ClassVar[Json] = {}
+    """What its `/detokenize` needs to show special tokens."""
+    _refused: tuple[Sequence[int], ...] = ()
+
+    async def spell(self, ids: Sequence[int]) -> str | None:
+        if ids in self._refused:
+            return None
+        name = self._settings.served_name
+        body = {"tokens": ids, **self._spelling, **({"model": name} if name else {})}
+        try:
+            match await self._transport.post("/detokenize", body):
+                case {"prompt": str(text)} | {"text": str(text)} | {"content": str(text)}:
+                    return text
+        except (InvalidRequest, WorkerFailed):
+            pass
+        except ProxyError:
+            await self.check()  # A worker that is going down must not pass for lack of evidence.
+            return None
+        # Asking again at each health check would only fill the worker's log.
+        self._refused = (*self._refused[-2:], ids)
+        return None
 
 
 class GrpcEngine(Engine[GrpcTransport]):

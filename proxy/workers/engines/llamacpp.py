@@ -13,7 +13,7 @@ from proxy.core.errors import InvalidRequest
 from proxy.core.request import Grammar
 from proxy.workers.adapter import Chunk, Chunks, Job, TokenLogprob, WorkerInfo
 from proxy.workers.engines import fields
-from proxy.workers.engines.base import DecodedChunks, Engine, cards, stated
+from proxy.workers.engines.base import DecodedChunks, HttpEngine, cards, stated
 from proxy.workers.transport.http import HttpTransport
 
 _GBNF_SYNTAX = re.compile(r'["\\\x00-\x1f]')
@@ -54,7 +54,7 @@ class _Props(msgspec.Struct):
 _parse = msgspec.json.Decoder(_Event).decode
 
 
-class LlamaCpp(Engine[HttpTransport]):
+class LlamaCpp(HttpEngine):
     async def describe(self) -> WorkerInfo:
         props = await stated(self._transport, _Props, "/props")
         card = next(iter(await cards(self._transport)), None)

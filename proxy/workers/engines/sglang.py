@@ -5,17 +5,17 @@ SGLang holds a grammar back for a thought only when a request asks it to, and ou
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 from smg_grpc_proto.generated import sglang_scheduler_pb2
 
 from proxy.core.errors import WorkerFailed
+from proxy.core.request import Json
 from proxy.workers.adapter import Chunk, Chunks, Job, WorkerInfo
 from proxy.workers.engines import fields
-from proxy.workers.engines.base import DecodedChunks, Engine, GrpcEngine, cards, stated
+from proxy.workers.engines.base import DecodedChunks, GrpcEngine, HttpEngine, cards, stated
 from proxy.workers.engines.smg import SmgEngine
-from proxy.workers.transport.http import HttpTransport
 from proxy.workers.transport.protobuf import declare, ids_field
 
 Odds = Sequence[tuple[int, float | None]]
@@ -151,8 +151,10 @@ class _Server(msgspec.Struct):
 _parse = msgspec.json.Decoder(_Event).decode
 
 
-class SglangHttp(Engine[HttpTransport]):
+class SglangHttp(HttpEngine):
     """`/generate`."""
+
+    _spelling: ClassVar[Json] = {"skip_special_tokens": False}
 
     async def describe(self) -> WorkerInfo:
         server = await stated(self._transport, _Server, *INFO)

@@ -10,7 +10,7 @@ from proxy.core.errors import InvalidRequest, Unavailable, WorkerFailed
 from proxy.core.request import Grammar, Sampling
 from proxy.workers.adapter import Chunk, Chunks, Job, TokenLogprob, WorkerInfo
 from proxy.workers.engines import fields
-from proxy.workers.engines.base import Card, DecodedChunks, Engine, GrpcEngine, cards
+from proxy.workers.engines.base import Card, DecodedChunks, GrpcEngine, HttpEngine, cards
 from proxy.workers.engines.smg import SmgEngine
 from proxy.workers.transport.http import HttpTransport
 from proxy.workers.transport.protobuf import declare, ids_field
@@ -94,7 +94,7 @@ class _Event(msgspec.Struct):
 _parse = msgspec.json.Decoder(_Event).decode
 
 
-class VllmHttp(Engine[HttpTransport]):
+class VllmHttp(HttpEngine):
     """`/v1/completions`, with token ids both ways."""
 
     _model: str | None = None

@@ -35,6 +35,8 @@ _FLOOD = 32 * 1024
 
 
 class HttpTransport:
+    dropped = None  # Its connections come and go while a worker lives.
+
     def __init__(self, endpoint: Endpoint) -> None:
         import aiohttp
 
@@ -71,6 +73,10 @@ class HttpTransport:
             with suppress(NoSuchRoute):
                 return await self.get(path)
         async with await self._send("GET", paths[-1], None, {}) as response:
+            return _parse(await _body(response))
+
+    async def post(self, path: str, body: object) -> Any:
+        async with await self._send("POST", path, msgspec.json.encode(body), {}) as response:
             return _parse(await _body(response))
 
     async def stream(self, path: str, body: object, headers: Mapping[str, str]) -> Events:

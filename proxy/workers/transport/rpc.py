@@ -70,6 +70,11 @@ class GrpcTransport:
         else:
             self._channel = grpc.aio.insecure_channel(target, options)
 
+    @property
+    def dropped(self) -> bool:
+        """A channel that has lost its connection stays idle until the next call."""
+        return self._channel.get_state() is not grpc.ChannelConnectivity.READY
+
     async def call(self, method: str, answer: Any, request: bytes = b"") -> Any:
         """Make a unary call, and parse its answer as the message class `answer`."""
         try:
