@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from proxy.api.body import invalid
-from proxy.config.hosted import HostedTool, HostedTools
+from proxy.config.mcp import HostedTool, HostedTools
 from proxy.core.request import McpSource
 
 _VERSION = re.compile(r"(_preview)?(_\d{8}|_\d{4}_\d\d_\d\d)?$")

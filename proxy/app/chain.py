@@ -5,7 +5,7 @@ Configuration decides what is in a chain, here and nowhere else. No stage asks i
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias, get_args
+from typing import Any, TypeAlias, TypeVar, get_args
 
 from proxy.app import plumbing
 from proxy.app.fan_out import fan_out
@@ -20,6 +20,7 @@ from proxy.middleware.tool_choice import filter_tool_choice
 from proxy.telemetry.rounds import trace_rounds
 from proxy.telemetry.stages import Meter, timed
 
+T = TypeVar("T")
 Link: TypeAlias = tuple[str | None, Middleware]
 """A middleware and the name that it is timed under. Plumbing has none, and is not timed."""
 
@@ -40,18 +41,14 @@ class Stage:
     purposes: tuple[Purpose, ...] = get_args(Purpose)
 
 
-def _meter(backend: Backend) -> Meter:
-    return Meter(backend.facts.settings.name)
-
-
 ROUTING = Stage("routing", True)
 """The gateway finds the model here, so all that follows is built once for each model."""
 STAGES = (
     Stage(make=lambda _: fan_out, purposes=("generate",)),
-    Stage(make=lambda backend: _meter(backend).run, purposes=("generate",)),
+    Stage(make=lambda backend: Meter(backend.facts.settings.name).run, purposes=("generate",)),
     Stage("mcp", True, McpLoop, plumbing.without_mcp, completions=False),
     # From here on, once for each round.
-    Stage(make=lambda backend: _meter(backend).round, purposes=("generate",)),
+    Stage(make=lambda backend: Meter(backend.facts.settings.name).round, purposes=("generate",)),
     Stage(make=lambda backend: trace_rounds(backend.protocol), purposes=("generate",)),
     Stage(make=lambda _: plumbing.check_tool_choice, completions=False),
     Stage("tool_choice", True, filter_tool_choice, completions=False),
@@ -110,9 +107,9 @@ class Loaded:
 
 def _join(links: Sequence[Link], call: Next) -> Next:
     for name, middleware in reversed(links):
-        call = timed(name, middleware, call) if name else _untimed(middleware, call)
+        call = timed(name, middleware, call) if name else link(middleware, call)
     return call
 
 
-def _untimed(middleware: Middleware, call_next: Next) -> Next:
+def link(middleware: Callable[[Any, Any], T], call_next: object) -> Callable[[Any], T]:
     return lambda request: middleware(request, call_next)

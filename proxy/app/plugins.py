@@ -23,7 +23,7 @@ import structlog
 from pydantic import ValidationError
 
 from proxy.app.boundary import bounded
-from proxy.app.chain import POSITIONS, ROUTING, STAGES, TOOL, Link, Loaded
+from proxy.app.chain import POSITIONS, ROUTING, STAGES, TOOL, Link, Loaded, link
 from proxy.config.load import describe
 from proxy.config.middleware import PluginSettings
 from proxy.config.settings import Settings
@@ -114,17 +114,13 @@ class Plugins:
         if entry.before == TOOL.name:
             self._tool.append(plugin)
         else:
-            link = bounded(f"the plugin {name}", plugin, may_route=entry.before == ROUTING.name)
-            self._plugins[entry.before].append((f"plugin:{name}", link))
+            held = bounded(f"the plugin {name}", plugin, may_route=entry.before == ROUTING.name)
+            self._plugins[entry.before].append((f"plugin:{name}", held))
 
     def _run_tool(self, run: ToolRun, execute: NextTool) -> Awaitable[ToolResult]:
         for plugin in reversed(self._tool):
-            execute = partial(_pass_tool, plugin, execute)
+            execute = link(plugin, execute)
         return execute(run)
-
-
-def _pass_tool(plugin: Any, call_next: NextTool, run: ToolRun) -> Any:
-    return plugin(run, call_next)
 
 
 def _find(use: str, folder: Path) -> Any:

@@ -3,10 +3,9 @@
 from dataclasses import replace
 
 from proxy.core.errors import InvalidRequest
-from proxy.core.events import CallEnd, Event, Finish, Span, TextDelta, ThoughtDelta
-from proxy.core.items import Call, Turn
+from proxy.core.events import Event, Finish, Span, TextDelta, turn_of
 from proxy.core.request import Request
-from proxy.core.stream import Next, Stream
+from proxy.core.stream import Next, Stream, Transform
 
 
 async def check_tool_choice(request: Request, call_next: Next) -> Stream:
@@ -30,30 +29,18 @@ async def record_reply(request: Request, call_next: Next) -> Stream:
     return stream.pipe(_Recorder()) if request.round.may_continue else stream
 
 
-class _Recorder:
+class _Recorder(Transform):
     def __init__(self) -> None:
-        self._thought: list[str] = []
-        self._text: list[str] = []
-        self._calls: list[Call] = []
+        self._seen: list[Event] = []
 
     def feed(self, events: list[Event]) -> list[Event]:
-        for event in events:
-            if type(event) is TextDelta:
-                self._text.append(event.text)
-            elif type(event) is ThoughtDelta:
-                self._thought.append(event.text)
-            elif type(event) is CallEnd:
-                self._calls.append(event.call)
-            elif type(event) is Finish and event.generation:
-                reply = Turn("".join(self._thought), "".join(self._text), tuple(self._calls))
-                event.generation = replace(event.generation, reply=reply)
+        self._seen += events
+        if type(last := events[-1]) is Finish and last.generation:
+            last.generation = replace(last.generation, reply=turn_of(self._seen))
         return events
 
-    def finish(self) -> list[Event]:
-        return []
 
-
-class _Verbatim:
+class _Verbatim(Transform):
     """Keeps one owner's spans in the content, as the model wrote them."""
 
     def __init__(self, owner: str) -> None:
@@ -67,9 +54,6 @@ class _Verbatim:
             elif event.raw:
                 out.append(TextDelta(event.raw))
         return out
-
-    def finish(self) -> list[Event]:
-        return []
 
 
 async def without_reasoning(request: Request, call_next: Next) -> Stream:

@@ -124,15 +124,9 @@ def _listener(port: int | None, folder: str) -> socket.socket:
 @asynccontextmanager
 async def _worker(model: str) -> AsyncIterator[str]:
     """Run the embedded worker, and give its URL. Its progress and errors go to standard error."""
+    flags = f"--model={model}", "--port=0", "--exit-with-stdin"
     worker = await asyncio.create_subprocess_exec(
-        *(
-            sys.executable,
-            "-Pm",
-            "proxy.local",
-            f"--model={model}",
-            "--port=0",
-            "--exit-with-stdin",
-        ),
+        *(sys.executable, "-Pm", "proxy.local", *flags),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         start_new_session=True,  # Ctrl-C reaches the demo alone, which stops things in order.

@@ -13,7 +13,7 @@ from proxy.app.gateway import Gateway
 from proxy.config.settings import Settings
 from proxy.config.text import read_text
 from proxy.core.errors import ConfigError, ProxyError
-from proxy.core.events import CallEnd, Event, Finish, TextDelta, ThoughtDelta, Usage
+from proxy.core.events import Event, Finish, TextDelta, Usage, turn_of
 from proxy.core.request import Caller, Json, Request
 from proxy.core.stream import Stream, replay
 from proxy.formats import Formats
@@ -115,16 +115,15 @@ async def _read(stream: Stream, sent: Request) -> None:
     else:
         assert isinstance(events[-1], Finish)
         ending = "finish", events[-1].reason
-    if thought := "".join(event.text for event in events if type(event) is ThoughtDelta):
-        _section("reasoning", thought)
-    if text := "".join(event.text for event in events if type(event) is TextDelta):
-        _section("content", text)
+    turn = turn_of(events)
+    for title, text in ("reasoning", turn.thought), ("content", turn.text):
+        if text:
+            _section(title, text)
     schemas = {tool.name: tool.parameters for tool in sent.tools}
-    for event in events:
-        if type(event) is CallEnd:
-            name, arguments = event.call.name, event.call.arguments
-            fault = violation(schemas[name], arguments) if name in schemas else "undeclared tool"
-            _section(f"call: {name}" + (f" (invalid: {fault})" if fault else ""), arguments)
+    for call in turn.calls:
+        name, arguments = call.name, call.arguments
+        fault = violation(schemas[name], arguments) if name in schemas else "undeclared tool"
+        _section(f"call: {name}" + (f" (invalid: {fault})" if fault else ""), arguments)
     _section(*ending)
 
 

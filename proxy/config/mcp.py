@@ -1,8 +1,10 @@
 """`[mcp]`, the servers, and `[middleware.mcp]`, the loop that uses them."""
 
 import re
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeAlias
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -23,12 +25,10 @@ _TRANSPORT_HEADERS = re.compile(r"host|connection|content-.*|transfer-encoding|m
 
 
 def check_url(url: str) -> str:
-    try:
+    with suppress(ValueError):
         parts = urlsplit(url)
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
             return url
-    except ValueError:
-        pass
     raise ValueError("should be a URL that starts with http:// or https://")
 
 
@@ -132,3 +132,16 @@ class McpSettings(Table):
     @classmethod
     def _keep_enabled(cls, servers: dict[str, McpServerSettings]) -> dict[str, McpServerSettings]:
         return {name: server for name, server in servers.items() if server.enabled}
+
+
+class HostedTool(Table):
+    """`[hosted_tools.NAME]`: MCP tools that stand in for a tool that a vendor would host."""
+
+    server: str
+    """The label of a configured MCP server."""
+    tools: tuple[str, ...] | None = Field(None, min_length=1)
+    """Left out: all of the server's tools."""
+
+
+HostedTools: TypeAlias = Mapping[str, HostedTool]
+"""By the tool's `type`, less any `_preview` or date: `web_search`, `code_interpreter`, ..."""

@@ -7,6 +7,7 @@ since it may be a misspelt `deny`.
 import io
 import json
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,12 +40,10 @@ _LONGEST_SECONDS = 3600
 
 def read_servers(path: Path) -> dict[str, Any]:
     document = _parse(path)
-    # VS Code's settings.json holds the same object one level down.
-    if isinstance(document, dict) and isinstance(document.get("mcp"), dict):
+    document = document if isinstance(document, dict) else {}
+    if isinstance(document.get("mcp"), dict):  # VS Code's settings.json has it one level down.
         document = document["mcp"]
-    keys = [
-        key for key in ("mcpServers", "servers") if isinstance(document, dict) and key in document
-    ]
+    keys = [key for key in ("mcpServers", "servers") if key in document]
     if len(keys) != 1 or not isinstance(entries := document[keys[0]], dict):
         raise ConfigError(f'{path} should hold one object named "mcpServers" or "servers"')
     servers = {}
@@ -90,7 +89,9 @@ def _translate(entry: Any, folder: Path) -> dict[str, Any]:
             continue
         if (name := _RENAMED.get(key) or key) in table:
             raise ConfigError(f"{key} repeats another key, which also means {name}")
-        table[name] = expand(_plain_variables(value, folder))
+        table[name] = expand(
+            value, lambda text: _EDITOR_VARIABLE.sub(partial(_plain, folder), text)
+        )
     if "http" in str(table.get("transport")).lower():  # streamable-http, streamableHttp, ...
         table["transport"] = "http"
     if table.get("transport") == "local":
@@ -107,18 +108,10 @@ def _translate(entry: Any, folder: Path) -> dict[str, Any]:
     return table
 
 
-def _plain_variables(value: Any, folder: Path) -> Any:
-    """Rewrite the variables of VS Code and Cursor as text, or as the `${VAR}` of `expand`."""
-
-    def rewrite(match: re.Match[str]) -> str:
-        if match[1] == "input:":
-            raise ConfigError("only an editor can ask for ${input:...}; use ${VARIABLE}")
-        workspace = folder.parent if folder.name in (".vscode", ".cursor") else folder
-        known = {"workspaceFolder}": str(workspace), "userHome}": str(Path.home())}
-        return known.get(match[1], "${")
-
-    if isinstance(value, list):
-        return [_plain_variables(member, folder) for member in value]
-    if isinstance(value, dict):
-        return {key: _plain_variables(member, folder) for key, member in value.items()}
-    return _EDITOR_VARIABLE.sub(rewrite, value) if isinstance(value, str) else value
+def _plain(folder: Path, variable: re.Match[str]) -> str:
+    """A variable of VS Code or Cursor as text, or as the start of a `${VAR}` for `expand`."""
+    if variable[1] == "input:":
+        raise ConfigError("only an editor can ask for ${input:...}; use ${VARIABLE}")
+    workspace = folder.parent if folder.name in (".vscode", ".cursor") else folder
+    known = {"workspaceFolder}": str(workspace), "userHome}": str(Path.home())}
+    return known.get(variable[1], "${")

@@ -32,10 +32,6 @@ class ServerSettings(Table):
             raise ValueError("TLS needs both cert_file and key_file")
         return self
 
-    @property
-    def keyed(self) -> bool:
-        return bool(self.api_keys or self.api_key_files)
-
 
 class Limits(Table):
     body_mb: PositiveFloat = 32

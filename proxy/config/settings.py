@@ -2,15 +2,14 @@
 
 from collections import Counter
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from pydantic import Field, PrivateAttr, model_validator
-from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from proxy.config.base import BASE_DIR
+from proxy.config.base import BASE_DIR, Table
 from proxy.config.formats import FormatsSettings
-from proxy.config.hosted import HostedTools
-from proxy.config.mcp import McpSettings
+from proxy.config.mcp import HostedTools, McpSettings
 from proxy.config.middleware import MiddlewareSettings, PluginSettings
 from proxy.config.models import ModelSettings
 from proxy.config.server import Limits, ServerSettings
@@ -18,14 +17,8 @@ from proxy.config.store import StoreSettings
 from proxy.config.telemetry import LoggingSettings, TelemetrySettings
 
 
-class Settings(BaseSettings):
-    model_config = SettingsConfigDict(
-        env_prefix="PROXY_",
-        env_nested_delimiter="__",
-        extra="forbid",
-        frozen=True,
-        hide_input_in_errors=True,
-    )
+class Settings(BaseSettings, Table):
+    model_config = SettingsConfigDict(env_prefix="PROXY_", env_nested_delimiter="__")
 
     models: tuple[ModelSettings, ...] = Field(min_length=1)
     server: ServerSettings = ServerSettings()
@@ -46,15 +39,8 @@ class Settings(BaseSettings):
         return self._folder
 
     @classmethod
-    def settings_customise_sources(
-        cls,
-        settings_cls: type[BaseSettings],
-        init_settings: PydanticBaseSettingsSource,
-        env_settings: PydanticBaseSettingsSource,
-        dotenv_settings: PydanticBaseSettingsSource,
-        file_secret_settings: PydanticBaseSettingsSource,
-    ) -> tuple[PydanticBaseSettingsSource, ...]:
-        return env_settings, init_settings
+    def settings_customise_sources(cls, *_: Any, **sources: Any) -> tuple[Any, ...]:
+        return sources["env_settings"], sources["init_settings"]
 
     @model_validator(mode="after")
     def _names_are_unique(self) -> Self:

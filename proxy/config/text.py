@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +21,13 @@ def read_text(path: Path) -> str:
         raise ConfigError(f"{path} is not UTF-8 text; save it as UTF-8") from None
 
 
-def expand(value: Any) -> Any:
+def expand(value: Any, prepare: Callable[[str], str] = str) -> Any:
     """Replace `${VAR}` and `${VAR:-default}` in every string. `$${VAR}` stays as `${VAR}`."""
-    if isinstance(value, str):
-        return _VARIABLE.sub(_substitute, value)
     if isinstance(value, list):
-        return [expand(member) for member in value]
+        return [expand(member, prepare) for member in value]
     if isinstance(value, dict):
-        return {key: expand(member) for key, member in value.items()}
-    return value
+        return {key: expand(member, prepare) for key, member in value.items()}
+    return _VARIABLE.sub(_substitute, prepare(value)) if isinstance(value, str) else value
 
 
 def _substitute(match: re.Match[str]) -> str:

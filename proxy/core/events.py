@@ -12,7 +12,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from proxy.core.items import Call
+from proxy.core.items import Call, Turn
 from proxy.core.request import Generation, Tool
 
 
@@ -184,3 +184,12 @@ Event: TypeAlias = (
     | Choice
     | Finish
 )
+
+
+def turn_of(events: list[Event]) -> Turn:
+    """What the model wrote in these events."""
+    return Turn(
+        "".join(event.text for event in events if type(event) is ThoughtDelta),
+        "".join(event.text for event in events if type(event) is TextDelta),
+        tuple(event.call for event in events if type(event) is CallEnd),
+    )

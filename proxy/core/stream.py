@@ -22,6 +22,7 @@ class Transform(Protocol):
 
     def finish(self) -> list[Event]:
         """Return what is still held, after the last `feed`. It goes before the `Finish`."""
+        return []
 
 
 class Stream:

@@ -5,7 +5,7 @@ import shutil
 import sys
 import threading
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -77,14 +77,12 @@ class Transport:
         ):
             yield streams
 
-    @asynccontextmanager
-    async def sse(self) -> AsyncIterator[Streams]:
-        async with sse_client(
+    def sse(self) -> AbstractAsyncContextManager[Streams]:
+        return sse_client(
             str(self._settings.url),
             httpx_client_factory=lambda headers=None, timeout=None, auth=None: self._client(),
             max_sse_event_size=_MAX_MESSAGE_BYTES,
-        ) as streams:
-            yield streams
+        )
 
     def redact(self, text: str) -> str:
         """Mask the configured values that may be secrets, in a server's own words."""

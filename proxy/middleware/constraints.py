@@ -21,8 +21,7 @@ from proxy import (
     Stream,
     Text,
 )
-from proxy.config.constraints import ConstraintsSettings
-from proxy.config.middleware import MiddlewareSettings
+from proxy.config.middleware import ConstraintsSettings, MiddlewareSettings
 from proxy.config.models import ModelSettings
 from proxy.formats import Formats, ReasoningFormat, Scanner
 from proxy.formats.families import TOOL_FORMATS

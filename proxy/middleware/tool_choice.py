@@ -15,6 +15,7 @@ from proxy import (
     Stream,
     TextDelta,
     ToolChoice,
+    Transform,
 )
 from proxy.telemetry import tracing
 
@@ -27,7 +28,7 @@ async def filter_tool_choice(request: Request, call_next: Next) -> Stream:
     return (await call_next(replace(request, tools=tools))).pipe(_Filter(choice))
 
 
-class _Filter:
+class _Filter(Transform):
     def __init__(self, choice: ToolChoice) -> None:
         self._choice = choice
         self._called = False
@@ -52,6 +53,3 @@ class _Filter:
                     event = replace(event, reason="stop")
             out.append(event)
         return out
-
-    def finish(self) -> list[Event]:
-        return []

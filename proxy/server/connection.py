@@ -48,6 +48,12 @@ class TooSlow(InvalidRequest):
     code = "request_timeout"
 
 
+async def discard(receive: Receive) -> None:
+    """Drop all that the client sends, until it hangs up."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
 class ClientConnection:
     def __init__(
         self, receive: Receive, send: Send, request_id: str, server: ServerSettings, limits: Limits
@@ -102,12 +108,12 @@ class ClientConnection:
 
         It has a task of its own, so that a token does not resume every caller above it.
         """
-        self._work = self._loop.create_task(work)
-        gone = hang_up() if hang_up else self._loop.create_task(self._listen())
+        task = self._loop.create_task(work)
+        self._work = task
+        gone = hang_up() if hang_up else self._loop.create_task(discard(self._receive))
         gone.add_done_callback(self._hung_up)
         try:
-            result: T = await self._work
-            return result
+            return await task
         except asyncio.CancelledError:
             if self._interruption is None:
                 raise
@@ -128,10 +134,6 @@ class ClientConnection:
             self._interruption = error
             self._work.cancel()
 
-    async def _listen(self) -> None:
-        while (await self._receive())["type"] != "http.disconnect":
-            pass
-
     def _hung_up(self, _: object) -> None:
         self.interrupt(ClientGone("The client hung up."))
 
@@ -149,8 +151,6 @@ class ClientConnection:
             self._flush_later()
 
     def warn(self, warnings: Sequence[str]) -> None:
-        if not warnings:
-            return
         for warning in list(dict.fromkeys(warnings))[:_MAX_WARNINGS]:
             text = warning.encode("unicode_escape")[:400].strip()
             if self.committed:
@@ -233,13 +233,13 @@ class ClientConnection:
         before the client reads why, and on HTTP/2 hypercorn would drop the other streams too.
         It also cannot close while its queue of parts is full."""
 
-        async def discard() -> None:
+        async def discard_body() -> None:
             with suppress(ClientGone, TimeoutError):
                 while self._unread:
                     async with asyncio.timeout(_LINGER):
                         await self._next_part()
 
-        task = asyncio.create_task(discard())
+        task = asyncio.create_task(discard_body())
         try:
             await asyncio.wait([task], timeout=max(self._read_by - self._now(), _LINGER))
             async with asyncio.timeout(self._limits.send_timeout):

@@ -33,7 +33,7 @@ class Guard:
         if origin is not None and origin not in self._origins and "*" not in self._origins:
             raise Forbidden("Requests from this Origin are not allowed (server.cors_origins).")
         if not self._any_host:
-            host = _hostname(headers.get("host", ""))
+            host = _hostname(headers.get("host", "").lower())
             if host not in self._hosts and not is_loopback(host):
                 raise Forbidden("Requests for this Host are not allowed (server.allowed_hosts).")
         caller = self._identify(headers)
@@ -71,5 +71,4 @@ def _digest(key: bytes) -> str:
 
 
 def _hostname(host: str) -> str:
-    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
-    return name.lower()
+    return host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]

@@ -19,7 +19,10 @@ log = structlog.get_logger(__name__)
 
 async def serve(settings: Settings, sock: socket.socket, *, supervised: bool = False) -> None:
     """Serve until SIGTERM or SIGINT. A supervised process also stops when its input closes."""
-    _raise_file_limit()
+    # Each stream takes a descriptor or two, and the usual soft limit is 1,024.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard % 2**63, 65_536)), hard))
     # Large prompts render in a thread, and the loop waits this long for it after each socket call.
     sys.setswitchinterval(0.001)
     loop = asyncio.get_running_loop()
@@ -57,10 +60,3 @@ async def serve(settings: Settings, sock: socket.socket, *, supervised: bool = F
             if gateway.failure.done():
                 raise gateway.failure.result()
             log.info("draining")
-
-
-def _raise_file_limit() -> None:
-    """Each stream takes a descriptor or two, and the usual soft limit is 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard % 2**63, 65_536)), hard))

@@ -59,9 +59,7 @@ class Responder:
     ) -> None:
         settings = self._settings
         request_id = secrets.token_hex(16)
-        headers = {
-            key.decode("latin-1"): value.decode("latin-1") for key, value in scope["headers"]
-        }
+        headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in scope["headers"]}
         connection = ClientConnection(receive, send, request_id, settings.server, settings.limits)
         self._open.add(connection)
         with Visit(request_id, operation.method, operation.path, headers) as visit:
@@ -72,7 +70,7 @@ class Responder:
                 caller = self._guard.admit(operation.method, headers)
                 await reply.send(request_id, caller, scope)
             except ClientGone as error:
-                visit.fail(error)
+                visit.error = error
                 _untrace(error)
             except Exception as error:
                 await reply.fail(error)
@@ -142,7 +140,7 @@ class _Handling:
     async def fail(self, cause: Exception) -> None:
         operation, exchange = self.operation, self.exchange
         error = _for_client(cause, {**operation.fields, **(exchange.fields if exchange else {})})
-        self.visit.fail(error)
+        self.visit.error = error
         if exchange is not None and self.connection.committed:
             await self.connection.end(await exchange.encoder.fail(error))
         else:

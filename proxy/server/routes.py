@@ -6,13 +6,15 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Route, Router
+from starlette.routing import Route, Router, compile_path
 from starlette.types import ASGIApp
 
 from proxy.api import chat, completions, messages, models, responses
-from proxy.api.operation import Operation
+from proxy.api.openai import error_body
+from proxy.api.operation import Incoming, Operation
 from proxy.app.gateway import Gateway
-from proxy.server.fallback import fallback
+from proxy.core.errors import InvalidRequest, NotFound
+from proxy.core.request import Json
 from proxy.server.responder import OperationApp, Responder
 from proxy.telemetry import metrics
 
@@ -49,7 +51,7 @@ def application(gateway: Gateway, responder: Responder) -> ASGIApp:
         Route("/health", health),
         Route("/ready", ready),
         Route("/metrics", scrape),
-        Route("/{path:path}", OperationApp(responder, fallback(known))),
+        Route("/{path:path}", OperationApp(responder, _fallback(known))),
     ]
     # The responder handles every error, and Starlette's own handlers would wrap each write.
     app = Router(routes, redirect_slashes=False)
@@ -62,3 +64,22 @@ def application(gateway: Gateway, responder: Responder) -> ASGIApp:
         allow_headers=["*"],
         expose_headers=["x-request-id", "x-proxy-warning", "retry-after"],
     )
+
+
+class MethodNotAllowed(InvalidRequest):
+    status = 405
+    code = "method_not_allowed"
+
+
+def _fallback(known: list[Operation]) -> Operation:
+    """The answer to a route that does not exist. It is an operation, so its body is bounded."""
+    patterns = [(compile_path(operation.path)[0], operation.method) for operation in known]
+    posts = ", ".join(operation.path for operation in known if operation.method == "POST")
+
+    async def refuse(incoming: Incoming) -> Json:
+        path = "/" + incoming.path["path"]
+        if methods := [method for pattern, method in patterns if pattern.match(path)]:
+            raise MethodNotAllowed(f"Use {' or '.join(methods)} on this route.")
+        raise NotFound(f"There is no route {path[:200]!r}. The APIs are at {posts}.")
+
+    return Operation("_OTHER", "/*", refuse, error_body)

@@ -14,6 +14,7 @@ from proxy.app.gateway import Gateway
 from proxy.config.server import ServerSettings
 from proxy.config.settings import Settings
 from proxy.core.errors import ConfigError
+from proxy.server.connection import discard
 from proxy.server.responder import Responder
 from proxy.server.routes import application
 from proxy.server.sockets import BACKLOG, listen
@@ -82,14 +83,10 @@ def _discarding(app: ASGIApp) -> ASGIApp:
     it. Every POST goes to the responder, which reads it."""
 
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
-        async def discard() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-
         async def send_and_discard(message: Message) -> None:
             if message["type"] != "http.response.body" or message.get("more_body"):
                 return await send(message)
-            task = asyncio.create_task(discard())
+            task = asyncio.create_task(discard(receive))
             try:
                 await send(message)
             finally:

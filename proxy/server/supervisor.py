@@ -31,8 +31,7 @@ _SOCKET = "_PROXY_SOCKET"
 
 def inherited_socket() -> socket.socket | None:
     """The socket that a supervisor gave this process, if it has one."""
-    descriptor = os.environ.pop(_SOCKET, None)
-    if descriptor is None:
+    if (descriptor := os.environ.pop(_SOCKET, None)) is None:
         return None
     os.set_inheritable(int(descriptor), False)
     return socket.socket(fileno=int(descriptor))

@@ -81,13 +81,10 @@ def _exporter(settings: TelemetrySettings, signal: str) -> Any:
         raise ConfigError(f"the OTLP protocol must be grpc or http/protobuf, not {protocol!r}")
     if endpoint and protocol != "grpc":
         endpoint = f"{endpoint.rstrip('/').removesuffix('/v1/traces')}/v1/{signal}"
-    module, name = {
-        "traces": ("trace_exporter", "OTLPSpanExporter"),
-        "metrics": ("metric_exporter", "OTLPMetricExporter"),
-    }[signal]
+    module, name = ("trace", "Span") if signal == "traces" else ("metric", "Metric")
     package = f"opentelemetry.exporter.otlp.proto.{protocol.partition('/')[0]}"
     headers = {key: value.get_secret_value() for key, value in settings.headers.items()}
-    exporter = getattr(import_module(f"{package}.{module}"), name)
+    exporter = getattr(import_module(f"{package}.{module}_exporter"), f"OTLP{name}Exporter")
     return exporter(endpoint=endpoint, headers=headers or None)
 
 

@@ -1,79 +1,60 @@
 """The span of one round with a model, in the GenAI conventions. In the chain only when tracing."""
 
 from collections.abc import Iterable
+from functools import partial
 from time import perf_counter
 from typing import Any
 
 import msgspec
 from opentelemetry import trace
 
-from proxy.core.events import CallEnd, Event, Finish, TextDelta, ThoughtDelta
+from proxy.core.events import Event, Finish, turn_of
 from proxy.core.items import Call, Item, Result, Text, Thought, Turn, turns
 from proxy.core.request import Json, Request
-from proxy.core.stream import Next, Stream
+from proxy.core.stream import Middleware, Next, Stream, Transform
 from proxy.telemetry import tracing
 
-_SAMPLING = (
-    "max_tokens",
-    "temperature",
-    "top_p",
-    "top_k",
-    "seed",
-    "frequency_penalty",
-    "presence_penalty",
-)
+_PENALTIES = ("frequency_penalty", "presence_penalty")
 
 
-def trace_rounds(provider: str) -> "RoundTracer | None":
-    return RoundTracer(tracing.setup.tracer, provider) if tracing.setup.tracer else None
+def trace_rounds(provider: str) -> Middleware | None:
+    return partial(_trace, tracing.setup.tracer, provider) if tracing.setup.tracer else None
 
 
-class RoundTracer:
-    def __init__(self, tracer: trace.Tracer, provider: str) -> None:
-        self._tracer = tracer
-        self._provider = provider
-
-    async def __call__(self, request: Request, call_next: Next) -> Stream:
-        operation = "chat" if request.raw is None else "text_completion"
-        attributes: dict[str, Any] = {
-            "gen_ai.operation.name": operation,
-            "gen_ai.provider.name": self._provider,
-            "gen_ai.request.model": request.model,
-            "gen_ai.request.stream": True,
-            "gen_ai.response.model": request.model,
-            "gen_ai.response.id": request.id,
-        }
-        for name in _SAMPLING:
-            if (value := getattr(request.sampling, name)) is not None:
-                attributes[f"gen_ai.request.{name}"] = value
-        name = f"{operation} {request.model}"
-        span = self._tracer.start_span(name, kind=trace.SpanKind.CLIENT, attributes=attributes)
-        recorder = _Recorder(span, request)
-        try:
-            with tracing.current(span):
-                stream = await call_next(request)
-        except BaseException:
-            span.end()
-            raise
-        recorder.answered()
-        return stream.pipe(recorder).on_close(recorder.close)
+async def _trace(tracer: trace.Tracer, provider: str, request: Request, call_next: Next) -> Stream:
+    operation = "chat" if request.raw is None else "text_completion"
+    attributes: dict[str, Any] = {
+        "gen_ai.operation.name": operation,
+        "gen_ai.provider.name": provider,
+        "gen_ai.request.model": request.model,
+        "gen_ai.request.stream": True,
+        "gen_ai.response.model": request.model,
+        "gen_ai.response.id": request.id,
+    }
+    for name in ("max_tokens", "temperature", "top_p", "top_k", "seed", *_PENALTIES):
+        if (value := getattr(request.sampling, name)) is not None:
+            attributes[f"gen_ai.request.{name}"] = value
+    name = f"{operation} {request.model}"
+    span = tracer.start_span(name, kind=trace.SpanKind.CLIENT, attributes=attributes)
+    recorder, began = _Recorder(span, request), perf_counter()
+    try:
+        with tracing.current(span):
+            stream = await call_next(request)
+    except BaseException:
+        span.end()
+        raise
+    span.set_attribute("gen_ai.response.time_to_first_chunk", perf_counter() - began)
+    return stream.pipe(recorder).on_close(recorder.close)
 
 
-class _Recorder:
+class _Recorder(Transform):
     def __init__(self, span: trace.Span, request: Request) -> None:
         self._span = span
-        self._began = perf_counter()
-        self._finished = False
         self._output: list[Event] | None = None
         if tracing.setup.capture_content and span.is_recording():
             self._output = []
             items = request.items or [Text("user", str(request.raw))]
             span.set_attribute("gen_ai.input.messages", _json(_messages(items)))
-
-    def answered(self) -> None:
-        self._span.set_attribute(
-            "gen_ai.response.time_to_first_chunk", perf_counter() - self._began
-        )
 
     def feed(self, events: list[Event]) -> list[Event]:
         if self._output is not None:
@@ -81,9 +62,6 @@ class _Recorder:
         if type(events[-1]) is Finish:
             self._record(events[-1])
         return events
-
-    def finish(self) -> list[Event]:
-        return []
 
     def _record(self, finish: Finish) -> None:
         usage = finish.usage
@@ -96,19 +74,13 @@ class _Recorder:
                 "gen_ai.usage.reasoning.output_tokens": usage.reasoning,
             }
         )
-        if (output := self._output) is not None:
-            turn = Turn(
-                "".join(event.text for event in output if type(event) is ThoughtDelta),
-                "".join(event.text for event in output if type(event) is TextDelta),
-                tuple(event.call for event in output if type(event) is CallEnd),
-            )
-            message = _message(turn) | {"finish_reason": finish.reason}
+        if self._output is not None:
+            message = _message(turn_of(self._output)) | {"finish_reason": finish.reason}
             self._span.set_attribute("gen_ai.output.messages", _json([message]))
-        self._finished = True
         self._span.end()
 
     async def close(self) -> None:
-        if not self._finished:
+        if self._span.is_recording():
             tracing.mark_failed(self._span, "unfinished")
             self._span.end()
 
@@ -125,9 +97,9 @@ def _messages(items: Iterable[Item]) -> list[Json]:
 
 def _message(entry: Text | Result | Turn) -> Json:
     if isinstance(entry, Turn):
-        items = [Thought(entry.thought), Text("assistant", entry.text)]
-        written: list[Item] = [i for i in items if isinstance(i, Thought | Text) and i.text]
-        return {"role": "assistant", "parts": [_part(item) for item in (*written, *entry.calls)]}
+        written: tuple[Thought | Text, ...] = Thought(entry.thought), Text("assistant", entry.text)
+        parts = [_part(item) for item in written if item.text] + [*map(_part, entry.calls)]
+        return {"role": "assistant", "parts": parts}
     return {"role": entry.role if isinstance(entry, Text) else "tool", "parts": [_part(entry)]}
 
 

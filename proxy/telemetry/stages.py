@@ -3,8 +3,6 @@
 from collections.abc import Awaitable
 from time import perf_counter
 
-from opentelemetry.trace import Tracer
-
 from proxy.core.events import Usage
 from proxy.core.request import Request
 from proxy.core.stream import Middleware, Next, Stream
@@ -14,47 +12,32 @@ from proxy.telemetry import metrics, tracing
 def timed(name: str, stage: Middleware, call_next: Next) -> Next:
     """Time `stage` from its start until it first passes the request on, or ends without."""
     observe = metrics.STAGE_DURATION.labels(name).observe
-    if tracer := tracing.setup.tracer:
-        stage = _traced(tracer, name, stage)
+    tracer = tracing.setup.tracer
 
     async def call(request: Request) -> Stream:
         began: float | None = perf_counter()
+        span = tracer.start_span(f"stage {name}") if tracer else None
 
-        def onward(request: Request) -> Awaitable[Stream]:
+        def end() -> None:
             nonlocal began
             if began is not None:
                 observe(perf_counter() - began)
                 began = None
-            return call_next(request)
-
-        try:
-            return await stage(request, onward)
-        finally:
-            if began is not None:
-                observe(perf_counter() - began)
-                began = None
-
-    return call
-
-
-def _traced(tracer: Tracer, name: str, stage: Middleware) -> Middleware:
-    async def call(request: Request, call_next: Next) -> Stream:
-        span = tracer.start_span(f"stage {name}")
+                if span:
+                    span.end()
 
         def onward(request: Request) -> Awaitable[Stream]:
-            if span.is_recording():
-                span.end()
+            end()
             return call_next(request)
 
         try:
             return await stage(request, onward)
         except BaseException as error:
-            if span.is_recording():
+            if span and span.is_recording():
                 tracing.mark_failed(span, tracing.error_type(error))
             raise
         finally:
-            if span.is_recording():
-                span.end()
+            end()
 
     return call
 

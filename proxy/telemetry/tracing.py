@@ -52,38 +52,32 @@ def mark_failed(span: trace.Span, error: str) -> None:
 
 
 @contextmanager
-def current(span: trace.Span) -> Iterator[None]:
+def current(span: trace.Span, *, end: bool = False) -> Iterator[None]:
     """Make `span` the parent of what a block does, and mark it if the block raises."""
-    token = context.attach(trace.set_span_in_context(span))
-    try:
-        yield
-    except BaseException as error:
-        mark_failed(span, error_type(error))
-        raise
-    finally:
-        context.detach(token)
+    with trace.use_span(span, end, record_exception=False, set_status_on_exception=False):
+        try:
+            yield
+        except BaseException as error:
+            mark_failed(span, error_type(error))
+            raise
 
 
 def error_type(error: BaseException) -> str:
     return str(getattr(error, "code", type(error).__name__))
 
 
-@dataclass(frozen=True, slots=True)
-class ToolSpan:
-    _span: trace.Span
-
-    def record(self, result: str, error: str | None) -> None:
-        """Note what the tool returned; `error` is a short, stable word such as `timeout`."""
-        if setup.capture_content:
-            self._span.set_attribute("gen_ai.tool.call.result", result[:MAX_CONTENT])
-        if error:
-            mark_failed(self._span, error)
+def record_result(span: trace.Span, result: str, error: str | None) -> None:
+    """Note what a tool returned; `error` is a short, stable word such as `timeout`."""
+    if setup.capture_content:
+        span.set_attribute("gen_ai.tool.call.result", result[:MAX_CONTENT])
+    if error:
+        mark_failed(span, error)
 
 
 @contextmanager
-def tool_span(server: str, call: Call) -> Iterator[ToolSpan]:
+def tool_span(server: str, call: Call) -> Iterator[trace.Span]:
     if setup.tracer is None:
-        yield ToolSpan(trace.INVALID_SPAN)
+        yield trace.INVALID_SPAN
         return
     attributes = {
         "gen_ai.operation.name": "execute_tool",
@@ -95,8 +89,5 @@ def tool_span(server: str, call: Call) -> Iterator[ToolSpan]:
     if setup.capture_content:
         attributes["gen_ai.tool.call.arguments"] = call.arguments[:MAX_CONTENT]
     span = setup.tracer.start_span(f"execute_tool {call.name}", attributes=attributes)
-    try:
-        with current(span):
-            yield ToolSpan(span)
-    finally:
-        span.end()
+    with current(span, end=True):
+        yield span

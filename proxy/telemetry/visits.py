@@ -24,7 +24,6 @@ class Visit:
         self._id = request_id
         self._route = route
         self._began = time.monotonic()
-        self._error: ProxyError | None = None
         self._context = tracing.caller_context(headers)
         self._span: trace.Span | None = None
         if tracer := tracing.setup.tracer:
@@ -36,11 +35,9 @@ class Visit:
             name = f"{method} {route}"
             self._span = tracer.start_span(name, self._context, trace.SpanKind.SERVER, attributes)
             self._context = trace.set_span_in_context(self._span, self._context)
+        self.error: ProxyError | None = None
         self.model: str | None = None
         self.usages: list[Usage] = []
-
-    def fail(self, error: ProxyError) -> None:
-        self._error = error
 
     def __enter__(self) -> Self:
         ids = {"request_id": self._id}
@@ -51,7 +48,7 @@ class Visit:
         return self
 
     def __exit__(self, *_: object) -> None:
-        error = self._error
+        error = self.error
         status = error.status if error else 200
         _requests(self._route, status).inc()
         if span := self._span:
@@ -73,6 +70,6 @@ class Visit:
             fields["model"] = self.model[:200]
             fields["input_tokens"] = sum(usage.prompt for usage in self.usages)
             fields["output_tokens"] = sum(usage.completion for usage in self.usages)
-        if self._error:
-            fields["error"] = self._error.code
+        if self.error:
+            fields["error"] = self.error.code
         return fields | {"seconds": round(time.monotonic() - self._began, 4)}

@@ -14,6 +14,7 @@ async def running_proxy(settings: dict[str, Any], *, wait: bool = True) -> Async
 
     With `wait`, every model is ready by then. The store is temporary unless `settings` has one.
     """
+    # Late, since a worker's own process need not load the whole proxy.
     from proxy.config.load import validate
     from proxy.server.serving import serving
     from proxy.server.sockets import bind, url

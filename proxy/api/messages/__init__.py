@@ -4,7 +4,7 @@ from proxy.api.body import check, convert, invalid
 from proxy.api.messages.decoder import MessagesBody, decode
 from proxy.api.messages.encoder import MessageEncoder, error_body
 from proxy.api.operation import Exchange, Incoming, Operation, Service
-from proxy.config.hosted import HostedTools
+from proxy.config.mcp import HostedTools
 from proxy.config.server import Limits
 from proxy.core.request import Json
 

@@ -11,7 +11,7 @@ from proxy.api.messages.blocks import message_items, system_items
 from proxy.api.operation import Incoming
 from proxy.api.sampling import SharedBody, Stops
 from proxy.api.toolbox import Toolbox
-from proxy.config.hosted import HostedTools
+from proxy.config.mcp import HostedTools
 from proxy.core.items import Text
 from proxy.core.request import (
     Constraint,

@@ -13,7 +13,7 @@ from proxy.api.operation import Exchange, Incoming, Operation, Service
 from proxy.api.responses.decoder import Decoded, ResponsesBody, decode
 from proxy.api.responses.encoder import ResponseEncoder
 from proxy.api.responses.records import StoredResponses, listed
-from proxy.config.hosted import HostedTools
+from proxy.config.mcp import HostedTools
 from proxy.config.server import Limits
 from proxy.core.errors import InvalidRequest
 from proxy.core.request import Json

@@ -13,7 +13,7 @@ from proxy.api.operation import Incoming
 from proxy.api.responses.items import InputReplay, added_tools
 from proxy.api.responses.tools import Target, Tools, without_secrets
 from proxy.api.sampling import Alternatives, Count, SharedBody
-from proxy.config.hosted import HostedTools
+from proxy.config.mcp import HostedTools
 from proxy.core.items import Text
 from proxy.core.request import Constraint, Json, Mcp, Request
 

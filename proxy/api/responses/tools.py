@@ -13,7 +13,7 @@ from proxy.api.body import convert, invalid
 from proxy.api.openai import mcp_source
 from proxy.api.responses import custom
 from proxy.api.toolbox import Toolbox
-from proxy.config.hosted import HostedTools
+from proxy.config.mcp import HostedTools
 from proxy.core.request import Json, Tool, ToolChoice
 
 _MCP_SECRETS = ("authorization", "headers", "server_url")

@@ -113,7 +113,8 @@ class Dispatcher:
             finally:
                 seconds = time.monotonic() - started
                 MCP_TOOL_DURATION.labels(_labels(offer)[0]).observe(seconds)
-                span.record(self._conclude(ticket, outcome, seconds).text, outcome.error)
+                result = self._conclude(ticket, outcome, seconds)
+                tracing.record_result(span, result.text, outcome.error)
 
     def _conclude(self, ticket: Ticket, outcome: Outcome, seconds: float) -> Clipped:
         # Few templates can show that a result is an error, so its text says so.

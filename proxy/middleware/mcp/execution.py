@@ -7,6 +7,7 @@ that is not read-only starts only once its round has ended well. Every `McpCall`
 
 import asyncio
 from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
 
 import structlog
 
@@ -34,32 +35,25 @@ log = structlog.get_logger(__name__)
 _CUT_SHORT = ("length", "content_filter")
 
 
+@dataclass
 class Execution:
-    def __init__(
-        self,
-        request: Request,
-        toolset: Toolset,
-        dispatcher: Dispatcher,
-        rounds: Rounds,
-        store: Store,
-    ) -> None:
-        self._request = request
-        self._toolset = toolset
-        self._dispatcher = dispatcher
-        self._rounds = rounds
-        self._store = store
-        self._stream: Stream | None = None
-        self._unreported: list[Clipped] = []
-        self._warnings: list[str] = []
+    request: Request
+    toolset: Toolset
+    dispatcher: Dispatcher
+    rounds: Rounds
+    store: Store
+    _stream: Stream | None = None
+    _unreported: list[Clipped] = field(default_factory=list)
+    _warnings: list[str] = field(default_factory=list)
 
     async def open(self) -> Stream:
         """Start the first round before answering, so that its errors get a real HTTP status."""
-        answered = await approvals.redeem(self._store, self._request, self._toolset)
+        answered = await approvals.redeem(self.store, self.request, self.toolset)
         stream = Stream(self._events(answered)).on_close(self._aclose)
         stream.caught_up = lambda: self._stream is not None and self._stream.caught_up()
         stream.warnings = self._warnings
         if not answered:
-            self._stream = await self._rounds.start()
+            self._stream = await self.rounds.start()
             stream.warnings += self._stream.warnings
         return stream
 
@@ -68,10 +62,10 @@ class Execution:
             if self._stream:
                 await self._stream.aclose()
         finally:
-            await self._dispatcher.aclose()
+            await self.dispatcher.aclose()
 
     async def _events(self, answered: list[tuple[Approval, Ticket]]) -> AsyncIterator[list[Event]]:
-        yield [*self._toolset.listings, *self._act_on(answered)]
+        yield [*self.toolset.listings, *self._act_on(answered)]
         tickets = [ticket for _, ticket in answered]
         output: Output | None = None
         reason: FinishReason | None = None
@@ -80,11 +74,11 @@ class Execution:
                 for ticket in tickets:
                     yield await self._collect(ticket)
                 if tickets and not reason:
-                    self._stream = await self._rounds.resume(self._dispatcher.spent)
+                    self._stream = await self.rounds.resume(self.dispatcher.spent)
                 yield self._report()
                 if reason or self._stream is None:
                     break
-                output = Output(self._dispatcher, self._rounds.choice, self._needs_break(output))
+                output = Output(self.dispatcher, self.rounds.choice, self._needs_break(output))
                 async with self._stream as stream:
                     self._warnings += [x for x in stream.warnings if x not in self._warnings]
                     async for events in stream:
@@ -94,39 +88,39 @@ class Execution:
         except ProxyError:
             yield self._report()
             raise
-        if output and output.client_calls and (tickets or self._rounds.resumed):
+        if output and output.client_calls and (tickets or self.rounds.resumed):
             await self._remember(output)
         stop = output.finish.stop if output and output.finish and reason == "stop" else None
-        yield [Finish(reason or "length", self._rounds.usage, stop)]
+        yield [Finish(reason or "length", self.rounds.usage, stop)]
 
     def _act_on(self, answered: list[tuple[Approval, Ticket]]) -> list[Event]:
         for approval, ticket in answered:
             if approval.approved:
-                self._dispatcher.start(ticket)
+                self.dispatcher.start(ticket)
             else:
                 why = f": {approval.reason}" if approval.reason else ""
-                self._dispatcher.refuse(ticket, "declined", f"The user declined this call{why}")
-            self._rounds.transcript.entries.append(ticket.call)
+                self.dispatcher.refuse(ticket, "declined", f"The user declined this call{why}")
+            self.rounds.transcript.entries.append(ticket.call)
         return [McpCall(ticket.server, ticket.call, ticket.approval_id) for _, ticket in answered]
 
     def _needs_break(self, earlier: Output | None) -> bool:
         """Without MCP calls between them, the texts of all rounds make one message."""
-        one_message = not self._request.mcp.visible and self._request.constraint is None
+        one_message = not self.request.mcp.visible and self.request.constraint is None
         return one_message and earlier is not None and earlier.ends_mid_line
 
     def _end_round(self, output: Output) -> FinishReason | None:
         """The reason to end the reply, or None if it goes on."""
         assert output.finish is not None
-        self._rounds.record(output.items(), output.finish)
+        self.rounds.record(output.items(), output.finish)
         reason = output.finish.reason
         if not output.tickets or reason in _CUT_SHORT:
             return reason
         if output.client_calls:
             return "tool_calls"
         asks = any(ticket.needs_approval for ticket in output.tickets)
-        if asks or self._rounds.choice.mode == "none":
+        if asks or self.rounds.choice.mode == "none":
             return "stop"
-        return "length" if self._rounds.tokens_left() == 0 else None
+        return "length" if self.rounds.tokens_left() == 0 else None
 
     async def _dispatch(self, tickets: list[Ticket], cut_short: bool) -> list[Event]:
         """Start the waiting calls. Returns the events of those that need approval."""
@@ -134,15 +128,15 @@ class Execution:
         events = [
             McpCall(ticket.server, ticket.call)
             if cut_short
-            else await approvals.ask(self._store, self._request, ticket)
+            else await approvals.ask(self.store, self.request, ticket)
             for ticket in tickets
             if ticket.needs_approval
         ]
         for ticket in tickets:
             if ticket.waiting and cut_short:
-                self._dispatcher.refuse(ticket, "cut_short", "The reply was cut short")
+                self.dispatcher.refuse(ticket, "cut_short", "The reply was cut short")
             elif ticket.waiting and not ticket.needs_approval:
-                self._dispatcher.start(ticket)
+                self.dispatcher.start(ticket)
         return list(events)
 
     async def _collect(self, ticket: Ticket) -> list[Event]:
@@ -152,7 +146,7 @@ class Execution:
             await asyncio.wait([ticket.task])
             ticket.task.result()
         if ticket.result:
-            self._rounds.transcript.entries.append(ticket.result)
+            self.rounds.transcript.entries.append(ticket.result)
             self._unreported.append(ticket.result)
         return self._report() if all(result.final for result in self._unreported) else []
 
@@ -161,9 +155,9 @@ class Execution:
         return [result.event() for result in results]
 
     async def _remember(self, last: Output) -> None:
-        reply = self._rounds.transcript.reply()
+        reply = self.rounds.transcript.reply()
         try:
-            await hidden.save(self._store, self._request, reply, last.client_calls)
+            await hidden.save(self.store, self.request, reply, last.client_calls)
         except Unavailable as error:
             # The tools have run and the call is sent. Failing now would only invite a repeat.
-            log.error("mcp rounds not stored", request_id=self._request.id, error=error.message)
+            log.error("mcp rounds not stored", request_id=self.request.id, error=error.message)

@@ -55,8 +55,6 @@ async def restore(store: Store, request: Request) -> list[Entry]:
         return list(request.items)
     runs = [list(run) for _, run in groupby(request.items, is_assistants)]
     keys = list(_keys(runs))[-_MAX_LOOKUPS:]
-    if not keys:
-        return list(request.items)
     found = await asyncio.gather(*(store.get(request.caller.id, "rounds", key) for _, key in keys))
     restored: list[Sequence[Entry]] = list(runs)
     for (index, _), stored in zip(keys, found, strict=True):

@@ -80,7 +80,8 @@ class McpLoop:
 
 def _check(settings: Settings) -> None:
     server = settings.server
-    if not (is_loopback(server.host) or server.keyed or server.allow_unauthenticated):
+    keyed = server.api_keys or server.api_key_files
+    if not (is_loopback(server.host) or keyed or server.allow_unauthenticated):
         raise ConfigError(
             f"anyone who can reach {server.host}:{server.port} could run the MCP servers' tools; "
             "set server.api_keys, or server.allow_unauthenticated = true"

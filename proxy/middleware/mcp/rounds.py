@@ -3,7 +3,7 @@
 Each round extends the tokens of the one before, unless a result that they hold had to be cut.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from proxy import ContextOverflow, Finish, Item, Next, Request, Stream, ToolChoice, Usage
 from proxy.config.mcp import McpLoopSettings
@@ -14,22 +14,17 @@ _ANSWER_TOKENS = 2048
 """The room that results must leave in the context, unless they are shorter than that."""
 
 
+@dataclass
 class Rounds:
-    def __init__(
-        self,
-        request: Request,
-        toolset: Toolset,
-        transcript: Transcript,
-        settings: McpLoopSettings,
-        call_next: Next,
-    ) -> None:
-        self._request = request
-        self._toolset = toolset
-        self._settings = settings
-        self._call_next = call_next
-        self._next = replace(request.round, may_continue=True)
-        self.transcript = transcript
-        self.choice = request.tool_choice
+    request: Request
+    toolset: Toolset
+    transcript: Transcript
+    settings: McpLoopSettings
+    call_next: Next
+
+    def __post_init__(self) -> None:
+        self._next = replace(self.request.round, may_continue=True)
+        self.choice = self.request.tool_choice
         """That of the latest round."""
         self.usage = Usage()
         self.resumed = False
@@ -44,25 +39,25 @@ class Rounds:
             return None
 
     def record(self, items: list[Item], finish: Finish) -> None:
-        self.transcript.add_turn(items, prefilled=self._request.prefill and not self.resumed)
+        self.transcript.add_turn(items, prefilled=self.request.prefill and not self.resumed)
         self._next = replace(self._next, index=self._next.index + 1, previous=finish.generation)
         self.usage += finish.usage
 
     def tokens_left(self) -> int | None:
         """The request's `max_tokens` covers all rounds."""
-        limit = self._request.sampling.max_tokens
+        limit = self.request.sampling.max_tokens
         return None if limit is None else max(limit - self.usage.completion, 0)
 
     def _spent(self) -> bool:
-        tokens, limit = self.usage.prompt + self.usage.completion, self._settings.max_tokens
-        return self._next.index >= self._settings.max_rounds or (
+        tokens, limit = self.usage.prompt + self.usage.completion, self.settings.max_tokens
+        return self._next.index >= self.settings.max_rounds or (
             limit is not None and tokens >= limit
         )
 
     def _relaxed(self) -> ToolChoice:
         """A choice that forces one of the client's own tools has not been met yet, so it stays."""
-        choice = self._request.tool_choice
-        if choice.mode != "required" or not any(map(choice.allows, self._toolset.offered)):
+        choice = self.request.tool_choice
+        if choice.mode != "required" or not any(map(choice.allows, self.toolset.offered)):
             return choice
         return choice.after or replace(choice, mode="auto")
 
@@ -71,18 +66,18 @@ class Rounds:
         while True:
             cuttable = self.transcript.cuttable()
             try:
-                return await self._call_next(self._next_request(min(cuttable, _ANSWER_TOKENS)))
+                return await self.call_next(self._next_request(min(cuttable, _ANSWER_TOKENS)))
             except ContextOverflow:
                 if not cuttable:
                     raise
             self.transcript.shorten()
 
     def _next_request(self, reserve: int) -> Request:
-        request, left = self._request, self.tokens_left()
+        request, left = self.request, self.tokens_left()
         sampling = request.sampling
         # The round after a named call may call any tool. It can extend this one's prompt only if
         # that shows them all.
-        widens = self.choice.after and any(map(self.choice.allows, self._toolset.offered))
+        widens = self.choice.after and any(map(self.choice.allows, self.toolset.offered))
         round = replace(
             self._next,
             resumed=self.resumed,
@@ -94,7 +89,7 @@ class Rounds:
         return replace(
             request,
             items=self.transcript.items(),
-            tools=(*request.tools, *(offer.tool for offer in self._toolset.offered.values())),
+            tools=(*request.tools, *(offer.tool for offer in self.toolset.offered.values())),
             tool_choice=self.choice,
             sampling=sampling,
             prefill=request.prefill and not self.resumed,

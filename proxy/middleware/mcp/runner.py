@@ -6,6 +6,7 @@ through: neither the call, nor a result that it should have edited.
 
 import asyncio
 import time
+from dataclasses import dataclass
 
 import msgspec
 
@@ -17,17 +18,16 @@ _GRACE_SECONDS = 5
 """Past the deadline, so that a slow server is reported by its own timeout."""
 
 
+@dataclass
 class Runner:
-    def __init__(self, hub: Hub, context: Context, request: Request) -> None:
-        self._hub = hub
-        self._context = context
-        self._caller = request.caller
+    hub: Hub
+    context: Context
+    request: Request
 
     async def run(self, offer: Offered, arguments: str, approved: bool, deadline: float) -> Outcome:
         """`arguments` fit the tool's schema. Every failure is an outcome."""
-        asked = ToolRun(
-            offer.server.label, offer.name, msgspec.json.decode(arguments), self._caller
-        )
+        values = msgspec.json.decode(arguments)
+        asked = ToolRun(offer.server.label, offer.name, values, self.request.caller)
         checked = _canonical(asked)
         ran: Outcome | None = None
 
@@ -44,18 +44,18 @@ class Runner:
                 if fault(offer, now):
                     raise Forbidden("A plugin changed the arguments, and they break the schema")
             ran = Outcome("The call was cancelled.", "cancelled")
-            ran = await self._hub.call(offer, run.arguments, deadline - time.monotonic())
+            ran = await self.hub.call(offer, run.arguments, deadline - time.monotonic())
             return ToolResult(ran.text, ran.error is not None)
 
         try:
             async with asyncio.timeout(deadline - time.monotonic() + _GRACE_SECONDS):
-                result = await self._context.run_tool(asked, execute)
+                result = await self.context.run_tool(asked, execute)
             if not isinstance(result.text, str):
                 raise TypeError("the text of a ToolResult must be a string")
         except ProxyError as error:
             why, word = error.message, "refused"
         except Exception:
-            self._context.log.exception("tool plugin failed", server=asked.server, tool=asked.name)
+            self.context.log.exception("tool plugin failed", server=asked.server, tool=asked.name)
             why, word = "A plugin of the proxy failed", "plugin_failed"
         else:
             word = (ran and ran.error) or "tool_error"

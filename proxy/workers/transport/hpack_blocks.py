@@ -10,16 +10,12 @@ NO_TABLE = b"\x20"
 """Sets the table's size to 0. A server that lowers its limit demands this (RFC 7541, 4.2)."""
 _KNOWN_BLOCKS = 16
 _KNOWN_SIZE = 256
+_encoder = hpack.Encoder()
 
 
 def literals(headers: Mapping[str, str]) -> bytes:
     """Encode without the table, which leaves a block valid on any connection."""
-    block = b""
-    for name, value in headers.items():
-        block += b"\0"
-        for text in name.encode(), value.encode():
-            block += hpack.hpack.encode_integer(len(text), 7) + text
-    return block
+    return _encoder.encode([(*pair, True) for pair in headers.items()], huffman=False)
 
 
 class BlockDecoder:

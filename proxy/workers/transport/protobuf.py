@@ -43,9 +43,4 @@ def ids_field(ids: Sequence[int], *numbers: int) -> bytes:
 def _varint(number: int) -> bytes:
     if number <= 0x7F:
         return number.to_bytes()
-    out = bytearray()
-    while number > 0x7F:
-        out.append(number & 0x7F | 0x80)
-        number >>= 7
-    out.append(number)
-    return bytes(out)
+    return (number & 0x7F | 0x80).to_bytes() + _varint(number >> 7)
