@@ -61,8 +61,7 @@ class ChunkEncoder:
                 continue
             if type(event) is Finish:
                 self._usages[index] = event.usage
-            writer = self._writers.get(index)
-            if writer is None:
+            if (writer := self._writers.get(index)) is None:
                 writer = self._writers[index] = self._new_writer(index)
             for piece in writer.pieces(event):
                 piece["index"] = index

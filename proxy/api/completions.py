@@ -5,6 +5,7 @@ from proxy.api.chunks import ChunkEncoder
 from proxy.api.openai import error_body, harmless, scored
 from proxy.api.operation import Exchange, Incoming, Operation
 from proxy.api.sampling import Alternatives, SharedBody, TokenId
+from proxy.app.gateway import Gateway
 from proxy.core.events import Event, Finish, Logprob, Logprobs, TextDelta
 from proxy.core.request import Json, Request
 
@@ -20,7 +21,7 @@ class _Body(SharedBody, kw_only=True):
     suffix: str = ""
 
 
-def operations() -> list[Operation]:
+def operations(_: Gateway) -> list[Operation]:
     fields = {"raw": "prompt", "items": "prompt", "constraint": "structured_outputs"}
     return [Operation("POST", "/v1/completions", _create, error_body, fields)]
 

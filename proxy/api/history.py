@@ -4,7 +4,7 @@ import base64
 from collections.abc import Iterable, Iterator
 
 from proxy.api.body import invalid
-from proxy.core.items import Call, Item, Media, Result, Text, Thought
+from proxy.core.items import Call, Item, Media, Result, is_assistants
 from proxy.core.request import Json
 
 _PACKED = "thought.v1."
@@ -38,8 +38,7 @@ def paired(items: Iterable[Item], param: str) -> Iterator[Item]:
             continue
         if isinstance(item, Result) and item.call_id not in earlier:
             raise invalid(param, f"No tool call comes before the result for {item.call_id[:80]!r}.")
-        own = isinstance(item, Call | Thought) or (type(item) is Text and item.role == "assistant")
-        if not (waiting and own):
+        if not (waiting and is_assistants(item)):
             yield from (results.pop(key) for key in sorted(results))
             waiting.clear()
         if isinstance(item, Call):

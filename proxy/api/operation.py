@@ -9,19 +9,6 @@ import msgspec
 from proxy.core.errors import ProxyError
 from proxy.core.events import Event
 from proxy.core.request import Caller, Json, Request
-from proxy.core.stream import Next
-
-
-class Service(Protocol):
-    """The models, as the APIs see them."""
-
-    @property
-    def generate(self) -> Next: ...
-
-    async def count_tokens(self, request: Request) -> int: ...
-
-    def names(self) -> list[str]:
-        """Every name and alias that a request may use."""
 
 
 @dataclass(slots=True)

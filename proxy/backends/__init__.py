@@ -11,16 +11,11 @@ from proxy.core.stream import Middleware, Stream
 
 
 class Backend(Protocol):
-    @property
-    def facts(self) -> ModelFacts: ...
-
-    @property
-    def protocol(self) -> str:
-        """That of its workers, for traces."""
-
-    @property
-    def prompt(self) -> Middleware | None:
-        """The stage that sets `Request.prompt`. None if the workers render their own."""
+    facts: ModelFacts
+    protocol: str
+    """That of its workers, for traces."""
+    prompt: Middleware | None
+    """The stage that sets `Request.prompt`. None if the workers render their own."""
 
     async def __call__(self, request: Request) -> Stream:
         """Run one round. If the purpose is to count, the stream holds only a `Finish`."""

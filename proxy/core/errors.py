@@ -3,8 +3,6 @@
 Messages reach clients, logs and traces, so they never hold a secret.
 """
 
-from typing import ClassVar
-
 
 class ConfigError(Exception):
     """The operator's set-up cannot work. Shown as one message, with no traceback."""
@@ -17,7 +15,7 @@ class ProxyError(Exception):
     `Sampling`, such as `items` or `max_tokens`, which each API translates to its own field.
     """
 
-    status: ClassVar[int] = 500
+    status = 500
     code = "internal_error"
 
     def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
@@ -51,9 +49,12 @@ class ContextOverflow(InvalidRequest):
         self.context_length = context_length
 
 
-class Unauthorized(ProxyError):
-    status = 401
-    code = "invalid_api_key"
+class Refused(ProxyError):
+    """HTTP itself has a status for what is wrong: the key, the method, or the body's size."""
+
+    def __init__(self, status: int, code: str, message: str) -> None:
+        super().__init__(message, code=code)
+        self.status = status
 
 
 class Forbidden(ProxyError):

@@ -7,7 +7,6 @@ tag at a time. A tag that kills the child is refused, and the next one starts a 
 import asyncio
 import sys
 from contextlib import suppress
-from importlib.util import find_spec
 from pathlib import Path
 
 import msgspec
@@ -20,10 +19,6 @@ log = structlog.get_logger(__name__)
 
 _CHILD = Path(__file__).with_name("precompile_child.py")
 _WAIT = 60
-
-
-def installed() -> bool:
-    return find_spec("xgrammar") is not None
 
 
 class Precompiler:

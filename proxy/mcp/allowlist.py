@@ -6,24 +6,17 @@ written `*.example.com` allows every subdomain.
 
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 LEADS_OUTSIDE = "it leads to a URL outside mcp.allowed_urls"
 _PLAIN = re.compile(r"[!-\[\]-~]+")  # Printable ASCII with no space or backslash.
 
 
-class _Place(NamedTuple):
-    scheme: str
-    host: str
-    port: int | None
-    path: str
-
-
-def _place(url: str) -> _Place:
+def _place(url: str) -> tuple[tuple[str, int | None], str, str]:
+    """The scheme with its port, the host, and the path."""
     parts = urlsplit(url)
     port = {"http": 80, "https": 443}.get(parts.scheme) if parts.port is None else parts.port
-    return _Place(parts.scheme, parts.hostname or "", port, parts.path.rstrip("/") + "/")
+    return (parts.scheme, port), parts.hostname or "", parts.path.rstrip("/") + "/"
 
 
 class Allowlist:
@@ -32,20 +25,16 @@ class Allowlist:
 
     def allows(self, url: str) -> bool:
         try:
-            place = _place(url)
+            door, host, path = _place(url)
         except ValueError:
             return False
         # Parsers and servers disagree on what these mean, so they could lead elsewhere.
-        path = unquote(unquote(place.path))
-        if not _PLAIN.fullmatch(url) or "@" in urlsplit(url).netloc or re.search(r"/\.\.|\\", path):
+        climbs = re.search(r"/\.\.|\\", unquote(unquote(path)))
+        if not _PLAIN.fullmatch(url) or "@" in urlsplit(url).netloc or climbs:
             return False
         return any(
-            (place.scheme, place.port) == (entry.scheme, entry.port)
-            and place.path.startswith(entry.path)
-            and (
-                place.host.endswith(entry.host[1:])
-                if entry.host.startswith("*.")
-                else place.host == entry.host
-            )
-            for entry in self._entries
+            door == its_door
+            and path.startswith(folder)
+            and (host.endswith(name[1:]) if name.startswith("*.") else host == name)
+            for its_door, name, folder in self._entries
         )

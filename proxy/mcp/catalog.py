@@ -144,8 +144,4 @@ def _missing(attached: Attached, offers: Sequence[Offered]) -> list[str]:
         return []
     prefix = _prefix(attached.server)
     known = {name for offer in offers for name in (offer.name, offer.tool.name)}
-    return [
-        name
-        for name in attached.source.allowed
-        if name not in known and name.removeprefix(prefix) not in known
-    ]
+    return [x for x in attached.source.allowed if known.isdisjoint((x, x.removeprefix(prefix)))]

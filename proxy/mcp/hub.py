@@ -87,7 +87,7 @@ class Hub:
         if len(asked) > _MAX_SOURCES:
             raise InvalidRequest(f"At most {_MAX_SOURCES} mcp tools are allowed.", param="tools")
         sources = self._always | asked
-        labels = [*(label for label in self._servers if label in sources)]
+        labels = [label for label in self._servers if label in sources]
         labels += [label for label in asked if label not in self._servers]
         servers = [self._resolve(sources[label], request.caller) for label in labels]
         attached = []
@@ -95,7 +95,12 @@ class Hub:
             server = connection.server
             source = sources[server.label]
             if not connection.tried.is_set():
-                await self._wait_for(connection, patient=server.label in asked)
+                # A slow server delays those who did not ask for it only just after the start.
+                patient = server.label in asked or server.caller is not None
+                grace = self._grace_ends - time.monotonic()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(None if patient else grace):
+                        await connection.tried.wait()
             error = connection.error
             if error and server.allowlist and LEADS_OUTSIDE in error:
                 raise _bad_url(f"The server_url of {server.label!r} is refused: {LEADS_OUTSIDE}.")
@@ -117,15 +122,6 @@ class Hub:
             return Outcome(error.message, "unavailable")
         timeout = min(seconds, offer.server.settings.timeout)
         return await connection.call(offer.name, arguments, timeout)
-
-    async def _wait_for(self, connection: Connection, patient: bool) -> None:
-        """A slow server delays the requests that did not ask for it only just after the start."""
-        grace = self._grace_ends - time.monotonic()
-        if patient or connection.server.caller is not None:
-            await connection.tried.wait()
-        elif grace > 0:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(connection.tried.wait(), grace)
 
     def _resolve(self, source: McpSource, caller: Caller) -> Server:
         known = self._servers.get(source.label)

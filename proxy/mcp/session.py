@@ -47,9 +47,8 @@ class Session:
             page = await self._page(cursor)
             for tool in page.tools:
                 read_only = bool(tool.annotations and tool.annotations.read_only_hint)
-                found[tool.name] = Listed(
-                    Tool(tool.name, tool.description, tool.input_schema), read_only
-                )
+                own = Tool(tool.name, tool.description, tool.input_schema)
+                found[tool.name] = Listed(own, read_only)
             if len(found) > _MAX_TOOLS:
                 break
             if not (cursor := page.next_cursor):

@@ -1,6 +1,6 @@
 """Servers, their tools and their results, in our own terms, so that few modules need the SDK."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from proxy.config.mcp import McpServerSettings
 from proxy.core.request import Tool
@@ -12,16 +12,13 @@ class Server:
     """One server, as one caller reaches it."""
 
     label: str
-    settings: McpServerSettings
+    settings: McpServerSettings = field(repr=False)
     caller: str | None = None
     """Set when the connection is this caller's alone."""
-    headers: tuple[tuple[str, str], ...] = ()
+    headers: tuple[tuple[str, str], ...] = field(default=(), repr=False)
     """The caller's own, on top of those in `settings`."""
     allowlist: Allowlist | None = None
     """Set when a request named the URL. Every HTTP request to the server must then match it."""
-
-    def __repr__(self) -> str:
-        return f"Server({self.label!r})"
 
 
 @dataclass(frozen=True, slots=True)

@@ -49,9 +49,7 @@ class Transport:
         if os.name == "posix":  # On Windows, the SDK's job object does the guard's work.
             limits = str(os.getpid()), str(_MAX_MESSAGE_BYTES)
             command = [sys.executable, "-I", "-S", _GUARD, *limits, *command]
-        inherited = {
-            name: value for name, value in os.environ.items() if name.upper() in _INHERITED
-        }
+        inherited = {k: v for k, v in os.environ.items() if k.upper() in _INHERITED}
         parameters = StdioServerParameters(
             command=command[0],
             args=command[1:],

@@ -7,6 +7,7 @@ without its schemas being read.
 import asyncio
 from collections.abc import Awaitable, Iterator
 from dataclasses import replace
+from importlib.util import find_spec
 
 import msgspec
 
@@ -44,7 +45,7 @@ class Constraints:
     def __init__(self, settings: ConstraintsSettings, context: Context) -> None:
         self._models: dict[str, Constrainer] = {}
         self._compiler = None
-        if settings.compile_seconds and precompile.installed():
+        if settings.compile_seconds and find_spec("xgrammar"):
             self._compiler = precompile.Precompiler(settings.compile_seconds)
 
         def learn(model: ModelFacts) -> None:

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias, TypeVar
 from starlette.types import Receive, Send
 
 from proxy.config.server import Limits, ServerSettings
-from proxy.core.errors import InvalidRequest, ProxyError
+from proxy.core.errors import ProxyError, Refused
 
 T = TypeVar("T")
 HangUp: TypeAlias = Callable[[], "asyncio.Future[None]"]
@@ -36,16 +36,6 @@ class ClientGone(ProxyError):
 
     status = 499
     code = "client_gone"
-
-
-class TooLarge(InvalidRequest):
-    status = 413
-    code = "request_too_large"
-
-
-class TooSlow(InvalidRequest):
-    status = 408
-    code = "request_timeout"
 
 
 async def discard(receive: Receive) -> None:
@@ -91,9 +81,11 @@ class ClientConnection:
                         parts.append(await self._next_part())
                         size += len(parts[-1])
             except TimeoutError:
-                raise TooSlow("The body arrived too slowly (limits.receive_timeout).") from None
+                message = "The body arrived too slowly (limits.receive_timeout)."
+                raise Refused(408, "request_timeout", message) from None
         if self._unread or size > limit:
-            raise TooLarge(f"The body is over {self._limits.body_mb:g} MB (limits.body_mb).")
+            message = f"The body is over {self._limits.body_mb:g} MB (limits.body_mb)."
+            raise Refused(413, "request_too_large", message)
         return b"".join(parts)
 
     async def _next_part(self) -> bytes:

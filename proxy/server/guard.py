@@ -11,13 +11,8 @@ from collections.abc import Iterator, Mapping
 
 from proxy.config.server import ServerSettings, is_loopback
 from proxy.config.text import read_text
-from proxy.core.errors import ConfigError, Forbidden, InvalidRequest, Unauthorized
+from proxy.core.errors import ConfigError, Forbidden, Refused
 from proxy.core.request import Caller
-
-
-class UnsupportedMediaType(InvalidRequest):
-    status = 415
-    code = "unsupported_media_type"
 
 
 class Guard:
@@ -33,13 +28,15 @@ class Guard:
         if origin is not None and origin not in self._origins and "*" not in self._origins:
             raise Forbidden("Requests from this Origin are not allowed (server.cors_origins).")
         if not self._any_host:
-            host = _hostname(headers.get("host", "").lower())
+            host = headers.get("host", "").lower()
+            host = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
             if host not in self._hosts and not is_loopback(host):
                 raise Forbidden("Requests for this Host are not allowed (server.allowed_hosts).")
         caller = self._identify(headers)
         media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
         if method == "POST" and media_type != "application/json":
-            raise UnsupportedMediaType("Send the header 'Content-Type: application/json'.")
+            message = "Send the header 'Content-Type: application/json'."
+            raise Refused(415, "unsupported_media_type", message)
         return caller
 
     def _identify(self, headers: Mapping[str, str]) -> Caller:
@@ -51,7 +48,8 @@ class Guard:
             if not self._digests or sum(hmac.compare_digest(digest, d) for d in self._digests):
                 return Caller(digest[:32], headers)
         if self._digests:
-            raise Unauthorized("Send a valid API key, as 'Authorization: Bearer' or 'x-api-key'.")
+            message = "Send a valid API key, as 'Authorization: Bearer' or 'x-api-key'."
+            raise Refused(401, "invalid_api_key", message)
         return Caller(headers=headers)
 
 
@@ -68,7 +66,3 @@ def _keys(settings: ServerSettings) -> Iterator[str]:
 
 def _digest(key: bytes) -> str:
     return hashlib.sha256(b"proxy caller\0" + key).hexdigest()
-
-
-def _hostname(host: str) -> str:
-    return host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]

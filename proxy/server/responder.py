@@ -14,9 +14,9 @@ from starlette.datastructures import QueryParams
 from starlette.types import Receive, Scope, Send
 
 from proxy.api import body
-from proxy.api.operation import Exchange, Incoming, Operation, Service, encode
+from proxy.api.operation import Exchange, Incoming, Operation, encode
 from proxy.app.fan_out import merge
-from proxy.config.settings import Settings
+from proxy.app.gateway import Gateway
 from proxy.core.errors import ProxyError, Unavailable
 from proxy.core.events import Choice, Event, Finish, McpCall, Started
 from proxy.core.patrol import Patrol
@@ -29,9 +29,9 @@ log = structlog.get_logger("proxy.api")
 
 
 class Responder:
-    def __init__(self, service: Service, settings: Settings) -> None:
-        self._service = service
-        self._settings = settings
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._settings = settings = gateway.settings
         self._guard = Guard(settings.server)
         shortest = min(settings.server.keep_alive_interval, settings.limits.send_timeout)
         self._open = Patrol[ClientConnection](shortest / 8)
@@ -63,7 +63,7 @@ class Responder:
         connection = ClientConnection(receive, send, request_id, settings.server, settings.limits)
         self._open.add(connection)
         with Visit(request_id, operation.method, operation.path, headers) as visit:
-            reply = _Handling(operation, self._service, settings, connection, visit)
+            reply = _Handling(operation, self._gateway, connection, visit)
             try:
                 if self._closed:
                     raise _shutting_down()
@@ -83,8 +83,7 @@ class Responder:
 @dataclass(slots=True)
 class _Handling:
     operation: Operation
-    service: Service
-    settings: Settings
+    gateway: Gateway
     connection: ClientConnection
     visit: Visit
     exchange: Exchange | None = None
@@ -92,9 +91,9 @@ class _Handling:
     """The events of an unstreamed reply."""
 
     async def send(self, request_id: str, caller: Caller, scope: Scope) -> None:
-        connection = self.connection
+        connection, limits = self.connection, self.gateway.settings.limits
         data = await connection.read(caller.headers.get("content-length", ""))
-        parsed = body.parse(data, self.settings.limits) if self.operation.method == "POST" else {}
+        parsed = body.parse(data, limits) if self.operation.method == "POST" else {}
         query = QueryParams(scope["query_string"]) if scope["query_string"] else {}
         path = scope.get("path_params", {})
         work = self._handle(Incoming(request_id, caller, parsed, path, query))
@@ -110,15 +109,15 @@ class _Handling:
             return encode(exchange)
         self.exchange = exchange
         connection, encoder = self.connection, exchange.encoder
-        body.check(exchange.requests, self.settings.limits)
+        body.check(exchange.requests, self.gateway.settings.limits)
         self.visit.model = exchange.requests[0].model
         connection.warn(exchange.warnings)
         connection.streamed = exchange.streamed
-        (first, *others), generate = exchange.requests, self.service.generate
+        (first, *others), generate = exchange.requests, self.gateway.generate
         answer = merge(exchange.requests, generate, first.n) if others else generate(first)
         async with await answer as stream:
             connection.warn(told := stream.warnings.copy())
-            interval = self.settings.server.flush_interval
+            interval = self.gateway.settings.server.flush_interval
             unseen = exchange.streamed  # No token has gone out yet, and the first never waits.
             async for events in stream:
                 last = events[-1]

@@ -13,21 +13,15 @@ from proxy.api import chat, completions, messages, models, responses
 from proxy.api.openai import error_body
 from proxy.api.operation import Incoming, Operation
 from proxy.app.gateway import Gateway
-from proxy.core.errors import InvalidRequest, NotFound
+from proxy.core.errors import NotFound, Refused
 from proxy.core.request import Json
 from proxy.server.responder import OperationApp, Responder
 from proxy.telemetry import metrics
 
 
 def operations(gateway: Gateway) -> list[Operation]:
-    settings = gateway.settings
-    return [
-        *chat.operations(settings.middleware.reasoning.field),
-        *completions.operations(),
-        *responses.operations(gateway, gateway.store, settings.hosted_tools, settings.limits),
-        *messages.operations(gateway, settings.hosted_tools, settings.limits),
-        *models.operations(gateway),
-    ]
+    apis = chat, completions, responses, messages, models
+    return [operation for api in apis for operation in api.operations(gateway)]
 
 
 def application(gateway: Gateway, responder: Responder) -> ASGIApp:
@@ -66,11 +60,6 @@ def application(gateway: Gateway, responder: Responder) -> ASGIApp:
     )
 
 
-class MethodNotAllowed(InvalidRequest):
-    status = 405
-    code = "method_not_allowed"
-
-
 def _fallback(known: list[Operation]) -> Operation:
     """The answer to a route that does not exist. It is an operation, so its body is bounded."""
     patterns = [(compile_path(operation.path)[0], operation.method) for operation in known]
@@ -79,7 +68,7 @@ def _fallback(known: list[Operation]) -> Operation:
     async def refuse(incoming: Incoming) -> Json:
         path = "/" + incoming.path["path"]
         if methods := [method for pattern, method in patterns if pattern.match(path)]:
-            raise MethodNotAllowed(f"Use {' or '.join(methods)} on this route.")
+            raise Refused(405, "method_not_allowed", f"Use {' or '.join(methods)} on this route.")
         raise NotFound(f"There is no route {path[:200]!r}. The APIs are at {posts}.")
 
     return Operation("_OTHER", "/*", refuse, error_body)

@@ -39,7 +39,7 @@ async def serving(settings: Settings, sock: socket.socket) -> AsyncIterator[Gate
     """Serve during the block. Leaving it drains the open requests."""
     check_tls(settings.server)
     gateway = Gateway(settings)
-    responder = Responder(gateway, settings)
+    responder = Responder(gateway)
     app = application(gateway, responder)
     stop = asyncio.Event()
     prepare = _uvicorn if settings.server.http == "uvicorn" else _hypercorn

@@ -109,8 +109,8 @@ def _start_traces(settings: TelemetrySettings, exporter: Any) -> Callable[[], ob
     provider = TracerProvider(sampler, _resource(settings), shutdown_on_exit=False)
     provider.add_span_processor(SpanQueue(exporter))
     trace.set_tracer_provider(provider)  # The MCP SDK opens its spans on the global one.
-    tracing.setup.tracer = provider.get_tracer("proxy")
+    tracing.tracer = provider.get_tracer("proxy")
     capture = os.environ.get(_CAPTURE, "").upper() in ("SPAN_ONLY", "SPAN_AND_EVENT", "TRUE")
     chosen = settings.capture_content
-    tracing.setup.capture_content = capture if chosen is None else chosen
+    tracing.capture_content = capture if chosen is None else chosen
     return provider.shutdown

@@ -15,6 +15,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from enum import Enum
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -126,17 +127,15 @@ def _to_json(_logger: object, _method: str, event: EventDict) -> str:
         return msgspec.json.encode({key: ascii(value) for key, value in event.items()}).decode()
 
 
-_sink: _Sink | None = None
+_sink = cache(_Sink)
 
 
 def flush() -> None:
-    if _sink:
-        _sink.flush()
+    _sink().flush()
 
 
 def configure(settings: LoggingSettings) -> None:
-    global _sink
-    sink = _sink = _sink or _Sink()
+    sink = _sink()
     terminal = sys.stderr.isatty()
     processors: list[Processor] = [_annotate, structlog.processors.format_exc_info]
     if settings.format == "console" or (settings.format == "auto" and terminal):

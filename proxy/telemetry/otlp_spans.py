@@ -13,7 +13,7 @@ class SpanQueue(BatchSpanProcessor):
         if scope and scope.name == "mcp-python-sdk":
             if span.parent is None:  # Each periodic listing would be a trace of its own.
                 return
-            if not tracing.setup.capture_content:
+            if not tracing.capture_content:
                 span = _without_words(span)
         super().on_end(span)
 

@@ -18,7 +18,7 @@ _PENALTIES = ("frequency_penalty", "presence_penalty")
 
 
 def trace_rounds(provider: str) -> Middleware | None:
-    return partial(_trace, tracing.setup.tracer, provider) if tracing.setup.tracer else None
+    return partial(_trace, tracing.tracer, provider) if tracing.tracer else None
 
 
 async def _trace(tracer: trace.Tracer, provider: str, request: Request, call_next: Next) -> Stream:
@@ -51,7 +51,7 @@ class _Recorder(Transform):
     def __init__(self, span: trace.Span, request: Request) -> None:
         self._span = span
         self._output: list[Event] | None = None
-        if tracing.setup.capture_content and span.is_recording():
+        if tracing.capture_content and span.is_recording():
             self._output = []
             items = request.items or [Text("user", str(request.raw))]
             span.set_attribute("gen_ai.input.messages", _json(_messages(items)))

@@ -12,7 +12,7 @@ from proxy.telemetry import metrics, tracing
 def timed(name: str, stage: Middleware, call_next: Next) -> Next:
     """Time `stage` from its start until it first passes the request on, or ends without."""
     observe = metrics.STAGE_DURATION.labels(name).observe
-    tracer = tracing.setup.tracer
+    tracer = tracing.tracer
 
     async def call(request: Request) -> Stream:
         began: float | None = perf_counter()

@@ -7,7 +7,6 @@ strings because their convention is unstable.
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from opentelemetry import context, trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
@@ -19,13 +18,9 @@ MAX_CONTENT = 64 * 1024
 _propagator = TraceContextTextMapPropagator()
 
 
-@dataclass
-class _Setup:
-    tracer: trace.Tracer | None = None
-    capture_content: bool = False
-
-
-setup = _Setup()
+tracer: trace.Tracer | None = None
+"""Set, with `capture_content`, once traces are exported."""
+capture_content = False
 
 
 def caller_context(headers: Mapping[str, str]) -> context.Context:
@@ -68,7 +63,7 @@ def error_type(error: BaseException) -> str:
 
 def record_result(span: trace.Span, result: str, error: str | None) -> None:
     """Note what a tool returned; `error` is a short, stable word such as `timeout`."""
-    if setup.capture_content:
+    if capture_content:
         span.set_attribute("gen_ai.tool.call.result", result[:MAX_CONTENT])
     if error:
         mark_failed(span, error)
@@ -76,7 +71,7 @@ def record_result(span: trace.Span, result: str, error: str | None) -> None:
 
 @contextmanager
 def tool_span(server: str, call: Call) -> Iterator[trace.Span]:
-    if setup.tracer is None:
+    if tracer is None:
         yield trace.INVALID_SPAN
         return
     attributes = {
@@ -86,8 +81,8 @@ def tool_span(server: str, call: Call) -> Iterator[trace.Span]:
         "gen_ai.tool.type": "extension",
         "proxy.mcp.server": server,
     }
-    if setup.capture_content:
+    if capture_content:
         attributes["gen_ai.tool.call.arguments"] = call.arguments[:MAX_CONTENT]
-    span = setup.tracer.start_span(f"execute_tool {call.name}", attributes=attributes)
+    span = tracer.start_span(f"execute_tool {call.name}", attributes=attributes)
     with current(span, end=True):
         yield span

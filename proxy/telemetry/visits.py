@@ -26,7 +26,7 @@ class Visit:
         self._began = time.monotonic()
         self._context = tracing.caller_context(headers)
         self._span: trace.Span | None = None
-        if tracer := tracing.setup.tracer:
+        if tracer := tracing.tracer:
             attributes = {
                 "http.request.method": method,
                 "http.route": route,
@@ -60,16 +60,13 @@ class Visit:
             span.end()
         level = logging.WARNING if status >= 500 else logging.INFO
         if log.is_enabled_for(level):
-            log.log(level, "request", **self._fields(status))
+            fields: dict[str, Any] = {"route": self._route, "status": status}
+            if self.model is not None:
+                usage = sum(self.usages, Usage())
+                fields["model"] = self.model[:200]
+                fields |= {"input_tokens": usage.prompt, "output_tokens": usage.completion}
+            if error:
+                fields["error"] = error.code
+            log.log(level, "request", **fields, seconds=round(time.monotonic() - self._began, 4))
         context.detach(self._tokens[0])
         logs.IDS.reset(self._tokens[1])
-
-    def _fields(self, status: int) -> dict[str, Any]:
-        fields: dict[str, Any] = {"route": self._route, "status": status}
-        if self.model is not None:
-            fields["model"] = self.model[:200]
-            fields["input_tokens"] = sum(usage.prompt for usage in self.usages)
-            fields["output_tokens"] = sum(usage.completion for usage in self.usages)
-        if self.error:
-            fields["error"] = self.error.code
-        return fields | {"seconds": round(time.monotonic() - self._began, 4)}

@@ -15,7 +15,10 @@ async def addresses(url: str, settings: PoolSettings) -> set[str | None]:
     """The IP addresses to dial for `url`, or `{None}` to use it as it is. Raises `OSError`."""
     parts = urlsplit(url)
     name = parts.hostname
-    if settings.expand_dns == "never" or not name or "unix" in parts.scheme or _is_address(name):
+    if settings.expand_dns == "never" or not name or "unix" in parts.scheme:
+        return {None}
+    with suppress(ValueError):
+        ip_address(name)
         return {None}
     async with asyncio.timeout(settings.connect_timeout):
         records = await asyncio.get_running_loop().getaddrinfo(name, None, type=socket.SOCK_STREAM)
@@ -25,9 +28,3 @@ async def addresses(url: str, settings: PoolSettings) -> set[str | None]:
     # A public name's addresses are doors to one service, which balances its own load.
     public = settings.expand_dns == "auto" and any(ip_address(one).is_global for one in chosen)
     return {None} if public or found <= _THIS_MACHINE else set(chosen)
-
-
-def _is_address(name: str) -> bool:
-    with suppress(ValueError):
-        return bool(ip_address(name))
-    return False

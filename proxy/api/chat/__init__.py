@@ -6,15 +6,16 @@ from proxy.api.chat.writer import ChatWriter
 from proxy.api.chunks import ChunkEncoder
 from proxy.api.openai import error_body
 from proxy.api.operation import Exchange, Incoming, Operation
+from proxy.app.gateway import Gateway
 
 
-def operations(reasoning_field: str) -> list[Operation]:
+def operations(gateway: Gateway) -> list[Operation]:
     async def create(incoming: Incoming) -> Exchange:
         body = convert(incoming.body, ChatBody)
         request = decode(body, incoming)
         encoder = ChunkEncoder(
             request,
-            lambda _: ChatWriter(reasoning_field),
+            lambda _: ChatWriter(gateway.settings.middleware.reasoning.field),
             prefix="chatcmpl",
             objects=("chat.completion", "chat.completion.chunk"),
             include_usage=body.include_usage,

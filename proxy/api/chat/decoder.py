@@ -36,15 +36,8 @@ class _Message(Struct):
     function_call: None = None
 
 
-class _Function(Struct):
-    name: str
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool | None = None
-
-
 class _FunctionTool(Struct):
-    function: _Function
+    function: Tool
 
 
 class _AllowedTools(Struct):
@@ -54,7 +47,7 @@ class _AllowedTools(Struct):
 
 class _ChoiceObject(Struct):
     type: Literal["function", "allowed_tools"] = "function"
-    function: _Function | None = None
+    function: Tool | None = None
     allowed_tools: _AllowedTools | None = None
 
 
@@ -152,8 +145,7 @@ def _tools(wire: tuple[Json, ...]) -> tuple[tuple[Tool, ...], tuple[McpSource, .
     for index, tool in enumerate(wire):
         match tool.get("type", "function"):
             case "function":
-                spec = convert(tool, _FunctionTool, f"tools[{index}]").function
-                tools.append(Tool(spec.name, spec.description, spec.parameters, spec.strict))
+                tools.append(convert(tool, _FunctionTool, f"tools[{index}]").function)
             case "mcp":
                 sources.append(mcp_source(tool, f"tools[{index}]"))
             case _:

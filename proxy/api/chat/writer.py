@@ -47,10 +47,8 @@ class ChatWriter:
         elif type(event) is McpCall:
             delta["mcp_calls"] = [self._mcp_call(event)]
         elif type(event) is McpResult:
-            index = self._mcp_indexes.pop(event.call_id)
-            delta["mcp_calls"] = [
-                {"index": index, "output": event.text, "is_error": event.is_error}
-            ]
+            result = {"output": event.text, "is_error": event.is_error}
+            delta["mcp_calls"] = [{"index": self._mcp_indexes.pop(event.call_id), **result}]
         elif type(event) is Logprobs:
             tokens = [logprob_body(token) for token in event.tokens]
             piece["logprobs"] = {"content": tokens, "refusal": None}

@@ -3,13 +3,14 @@
 from proxy.api.body import check, convert, invalid
 from proxy.api.messages.decoder import MessagesBody, decode
 from proxy.api.messages.encoder import MessageEncoder, error_body
-from proxy.api.operation import Exchange, Incoming, Operation, Service
-from proxy.config.mcp import HostedTools
-from proxy.config.server import Limits
+from proxy.api.operation import Exchange, Incoming, Operation
+from proxy.app.gateway import Gateway
 from proxy.core.request import Json
 
 
-def operations(service: Service, hosted: HostedTools, limits: Limits) -> list[Operation]:
+def operations(gateway: Gateway) -> list[Operation]:
+    hosted = gateway.settings.hosted_tools
+
     async def create(incoming: Incoming) -> Exchange:
         body = convert(incoming.body, MessagesBody)
         if body.max_tokens is None:
@@ -20,8 +21,8 @@ def operations(service: Service, hosted: HostedTools, limits: Limits) -> list[Op
 
     async def count(incoming: Incoming) -> Json:
         request, _ = decode(convert(incoming.body, MessagesBody), incoming, hosted)
-        check([request], limits)
-        return {"input_tokens": await service.count_tokens(request)}
+        check([request], gateway.settings.limits)
+        return {"input_tokens": await gateway.count_tokens(request)}
 
     return [
         Operation("POST", "/v1/messages", create, error_body),

@@ -9,15 +9,13 @@ from msgspec import Meta, Struct
 
 from proxy.api.body import check, convert, invalid
 from proxy.api.openai import error_body
-from proxy.api.operation import Exchange, Incoming, Operation, Service
+from proxy.api.operation import Exchange, Incoming, Operation
 from proxy.api.responses.decoder import Decoded, ResponsesBody, decode
 from proxy.api.responses.encoder import ResponseEncoder
 from proxy.api.responses.records import StoredResponses, listed
-from proxy.config.mcp import HostedTools
-from proxy.config.server import Limits
+from proxy.app.gateway import Gateway
 from proxy.core.errors import InvalidRequest
 from proxy.core.request import Json
-from proxy.store.base import Store
 
 _FIELDS = {
     "items": "input",
@@ -36,10 +34,9 @@ class _Page(Struct):
     order: Literal["asc", "desc"] = "desc"
 
 
-def operations(
-    service: Service, store: Store, hosted: HostedTools, limits: Limits
-) -> list[Operation]:
-    records = StoredResponses(store, limits)
+def operations(gateway: Gateway) -> list[Operation]:
+    hosted, limits = gateway.settings.hosted_tools, gateway.settings.limits
+    records = StoredResponses(gateway.store, limits)
 
     async def read(incoming: Incoming) -> tuple[ResponsesBody, list[Json], Decoded]:
         body = convert(incoming.body, ResponsesBody)
@@ -55,7 +52,7 @@ def operations(
     async def count(incoming: Incoming) -> Json:
         request = (await read(incoming))[2].request
         check([request], limits)
-        tokens = await service.count_tokens(request)
+        tokens = await gateway.count_tokens(request)
         return {"object": "response.input_tokens", "input_tokens": tokens}
 
     async def retrieve(incoming: Incoming) -> Json:

@@ -12,7 +12,7 @@ from proxy.context import ModelFacts
 from proxy.core.events import Event, Finish
 from proxy.core.items import Call, Text
 from proxy.core.request import Request
-from proxy.core.stream import Stream, replay, usage_of
+from proxy.core.stream import Middleware, Stream, replay, usage_of
 from proxy.formats import Formats
 from proxy.telemetry.tracing import trace_headers
 from proxy.workers.adapter import WorkerInfo
@@ -23,7 +23,7 @@ from proxy.workers.worker import Worker
 
 
 class ChatBackend:
-    prompt = None
+    prompt: Middleware | None = None
 
     def __init__(
         self, pool: Pool, formats: Formats | None, info: WorkerInfo, settings: ModelSettings

@@ -5,24 +5,15 @@ they do not know.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import msgspec
 
 from proxy.core.items import Call, Result, Text, Turn, turns
 from proxy.core.request import Constraint, Json, Request, Sampling, Tool
-
-_PLAIN = (
-    "max_tokens",
-    "min_tokens",
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "frequency_penalty",
-    "presence_penalty",
-    "repetition_penalty",
-    "seed",
-)
+from proxy.model.template.probe import tool_call
+from proxy.model.template.tools import as_sent
+from proxy.workers.engines import fields
 
 
 def chat_body(request: Request, model: str, is_engine: bool) -> Json:
@@ -70,7 +61,7 @@ def _shared(request: Request, model: str) -> Json:
 
 
 def _sampling(sampling: Sampling) -> Iterator[tuple[str, object]]:
-    for name in _PLAIN:
+    for name in ("max_tokens", "min_tokens", *fields.COMMON, "seed"):
         if (value := getattr(sampling, name)) is not None:
             yield name, value
     for name in ("stop", "stop_token_ids", "logit_bias", "ignore_eos"):
@@ -100,13 +91,9 @@ def _tools(request: Request) -> Json:
         return {}
     choice = request.tool_choice
     body: Json = {"tools": [_tool(tool) for tool in request.tools]}
-    if (
-        choice.mode == "required"
-        and choice.names
-        and len(choice.names) == 1
-        and not choice.parallel
-    ):
-        body["tool_choice"] = {"type": "function", "function": {"name": choice.names[0]}}
+    names = choice.names or ()
+    if choice.mode == "required" and len(names) == 1 and not choice.parallel:
+        body["tool_choice"] = {"type": "function", "function": {"name": names[0]}}
         return body
     if not request.round.narrow:  # An upstream has no other way to be held to several names.
         body["tools"] = [_tool(tool) for tool in request.tools if choice.allows(tool.name)]
@@ -118,13 +105,8 @@ def _tools(request: Request) -> Json:
 
 
 def _tool(tool: Tool) -> Json:
-    function = {
-        "name": tool.name,
-        "description": tool.description,
-        "parameters": tool.parameters or {"type": "object", "properties": {}},
-        "strict": tool.strict,
-    }
-    return {"type": "function", "function": {k: v for k, v in function.items() if v is not None}}
+    nothing = {"type": "object", "properties": {}}
+    return as_sent(tool if tool.parameters else replace(tool, parameters=nothing))
 
 
 def _message(entry: Text | Result | Turn) -> Json:
@@ -133,9 +115,8 @@ def _message(entry: Text | Result | Turn) -> Json:
     if isinstance(entry, Text):
         # Every upstream knows the older name.
         role = "system" if entry.role == "developer" else entry.role
-        return {"role": role, "content": _content(entry)} | (
-            {"name": entry.name} if entry.name else {}
-        )
+        name = {"name": entry.name} if entry.name else {}
+        return {"role": role, "content": _content(entry), **name}
     message: Json = {"role": "assistant", "content": entry.text}
     if entry.thought:
         message["reasoning_content"] = entry.thought
@@ -149,11 +130,7 @@ def _call(call: Call) -> Json:
     # Engines parse the history's arguments, and refuse the whole conversation for one bad call.
     if not (arguments.startswith("{") and is_json(arguments)):
         arguments = _encode({"unparsed_arguments": arguments})
-    return {
-        "id": call.id,
-        "type": "function",
-        "function": {"name": call.name, "arguments": arguments},
-    }
+    return tool_call(call.id, call.name, arguments)
 
 
 def _content(item: Text | Result) -> str | list[Json]:

@@ -13,7 +13,7 @@ from proxy.context import ModelFacts
 from proxy.core.errors import InvalidRequest
 from proxy.core.events import Finish, Usage
 from proxy.core.request import Prompt, Request
-from proxy.core.stream import Stream, replay
+from proxy.core.stream import Middleware, Stream, replay
 from proxy.model import Model
 from proxy.prompt import PromptStage
 from proxy.telemetry.tracing import trace_headers
@@ -29,7 +29,7 @@ class TokenBackend:
         context, start = self._context(info), info.grammar_start
         self.facts = ModelFacts(settings, model.formats, False, context, info.grammars, start)
         self.protocol = info.protocol
-        self.prompt = PromptStage(model, settings, context)
+        self.prompt: Middleware | None = PromptStage(model, settings, context)
         self._defaults = defaults(settings, model.sampling, info.sampling)
         self._vocabulary = info.vocab_size or model.tokenizer.vocab_size
         self._eos = frozenset((*model.eos_ids, *info.eos_ids))

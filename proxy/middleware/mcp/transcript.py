@@ -38,9 +38,7 @@ Entry = Item | Clipped
 
 
 def is_assistants(entry: Entry) -> bool:
-    return (
-        entry.role == "assistant" if isinstance(entry, Text) else isinstance(entry, Thought | Call)
-    )
+    return isinstance(entry, Thought | Call) or (type(entry) is Text and entry.role == "assistant")
 
 
 class Transcript:

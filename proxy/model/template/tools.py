@@ -11,13 +11,8 @@ from proxy.model.template.calls import write_calls
 
 
 def as_sent(tool: Tool) -> Json:
-    fields = {
-        "name": tool.name,
-        "description": tool.description,
-        "parameters": tool.parameters,
-        "strict": tool.strict,
-    }
-    return _function({key: value for key, value in fields.items() if value is not None})
+    fields = {key: getattr(tool, key) for key in ("name", "description", "parameters", "strict")}
+    return {"type": "function", "function": {k: v for k, v in fields.items() if v is not None}}
 
 
 def filled(tool: Tool) -> Json:
@@ -43,20 +38,13 @@ def describe(tools: list[Json], formats: Formats) -> str:
     )
 
 
-def _function(fields: Json) -> Json:
-    return {"type": "function", "function": fields}
-
-
 def _with_properties(tool: Tool, change: Callable[[Json], Json]) -> Json:
     schema = {"type": "object", **(tool.parameters or {})}
     properties: Any = schema.get("properties")
     pairs: Sequence[Any] = list(properties.items()) if isinstance(properties, dict) else ()
     # `true` is a schema too.
     changed = {name: change(spec if isinstance(spec, dict) else {}) for name, spec in pairs}
-    parameters = schema | {"properties": changed}
-    return _function(
-        {"name": tool.name, "description": tool.description or "", "parameters": parameters}
-    )
+    return as_sent(Tool(tool.name, tool.description or "", schema | {"properties": changed}))
 
 
 def _described(spec: Json) -> Json:

@@ -1,6 +1,5 @@
 """Values that several engines spell alike, brought into the range that all of them take."""
 
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, get_args
 
@@ -9,6 +8,7 @@ import msgspec
 from proxy.core.errors import WorkerFailed
 from proxy.core.request import Grammar, GrammarKind, Prompt, Sampling
 from proxy.prompt.ids import TokenIds
+from proxy.schema.patterns import escape
 from proxy.workers.adapter import TokenLogprob
 
 ALL_GRAMMARS: frozenset[GrammarKind] = frozenset(get_args(GrammarKind))
@@ -20,7 +20,6 @@ _INT32 = 2**31 - 1
 # Some engines refuse a zero `top_p` or penalty, and others read it as 1. Zero `top_k` is no limit.
 _LEAST = {"top_p": 1e-6, "repetition_penalty": 1e-6, "top_k": 0}
 _NEVER = -9999.0
-_REGEX_SYNTAX = re.compile(r"[\\.^$*+?()\[\]{}|]")
 
 
 def given(sampling: Sampling, *same: str, **renamed: str) -> dict[str, Any]:
@@ -53,8 +52,7 @@ def basic(grammar: Grammar) -> Grammar:
     if grammar.kind == "json_object":
         return Grammar("json_schema", '{"type":"object"}')
     if grammar.kind == "choice":
-        options = (_REGEX_SYNTAX.sub(r"\\\g<0>", option) for option in choices(grammar))
-        return Grammar("regex", f"({'|'.join(options)})")
+        return Grammar("regex", f"({'|'.join(map(escape, choices(grammar)))})")
     return grammar
 
 

@@ -1,7 +1,6 @@
 """What both transports share: where a worker is, how to be let in, and what its refusals mean."""
 
 import ssl
-from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -28,54 +27,25 @@ class NoSuchRoute(WorkerFailed):
     """The worker is up, and does not know this route or method."""
 
 
-@dataclass(frozen=True, slots=True)
 class Endpoint:
-    url: str
-    """As `WorkerUrl` leaves it."""
-    settings: ConnectionSettings
-    address: str | None = None
-    """The IP address to dial. The URL's name still serves for TLS and as the host."""
-    connect_timeout: float = 5
-
-    @property
-    def grpc(self) -> bool:
-        return self.url.startswith("grpc")
-
-    @property
-    def tls(self) -> bool:
-        return self.url.startswith(("grpcs:", "https:"))
-
-    @property
-    def socket(self) -> str | None:
-        scheme, _, path = self.url.partition("://")
-        return path if scheme.endswith("+unix") else None
-
-    @property
-    def host(self) -> str:
-        return "localhost" if self.socket else urlsplit(self.url).hostname or ""
-
-    @property
-    def authority(self) -> str:
-        return "localhost" if self.socket else urlsplit(self.url).netloc
-
-    @property
-    def path(self) -> str:
-        return "" if self.socket else urlsplit(self.url).path
-
-    @property
-    def port(self) -> int:
-        return urlsplit(self.url).port or (443 if self.tls else 80)
-
-    @property
-    def target(self) -> str:
+    def __init__(
+        self, url: str, settings: ConnectionSettings, address: str | None = None, timeout: float = 5
+    ) -> None:
+        """`address` is the IP address to dial. TLS and the host header still use the URL's name."""
+        self.url, self.settings, self.address = url, settings, address
+        self.connect_timeout = timeout
+        scheme, _, rest = url.partition("://")
+        self.grpc = scheme.startswith("grpc")
+        self.tls = scheme in ("grpcs", "https")
+        self.socket = rest if scheme.endswith("+unix") else None
+        parts = urlsplit("//localhost" if self.socket else url)
+        self.host, self.authority, self.path = parts.hostname or "", parts.netloc, parts.path
+        self.port = parts.port or (443 if self.tls else 80)
+        host = address or self.host
+        self.target = f"[{host}]:{self.port}" if ":" in host else f"{host}:{self.port}"
         """The host and port to dial."""
-        host = self.address or self.host
-        return f"[{host}]:{self.port}" if ":" in host else f"{host}:{self.port}"
-
-    @property
-    def headers(self) -> dict[str, str]:
-        key = self.settings.api_key
-        return {"authorization": f"Bearer {key.get_secret_value()}"} if key else {}
+        key = settings.api_key
+        self.headers = {"authorization": f"Bearer {key.get_secret_value()}"} if key else {}
 
     def tls_context(self, alpn: str = "http/1.1") -> ssl.SSLContext:
         """Raises `ConfigError` if the files cannot be used."""

@@ -42,15 +42,14 @@ class HttpTransport:
 
         self.endpoint = endpoint
         self._options: dict[str, Any] = {"allow_redirects": False}
+        self._base = f"{'https' if endpoint.tls else 'http'}://{endpoint.target}{endpoint.path}"
         self._versioned = bool(VERSIONED.search(endpoint.path))
         connector: aiohttp.BaseConnector
         if endpoint.socket:
-            self._base = "http://localhost"
             connector = aiohttp.UnixConnector(
                 endpoint.socket, limit=0, keepalive_timeout=_KEEP_ALIVE
             )
         else:
-            self._base = f"{'https' if endpoint.tls else 'http'}://{endpoint.target}{endpoint.path}"
             connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE)
         if endpoint.tls:
             self._options |= {"ssl": endpoint.tls_context(), "server_hostname": endpoint.host}

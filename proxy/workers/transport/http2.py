@@ -61,22 +61,20 @@ class Channel:
         self, method: str, request: bytes, headers: Mapping[str, str], joinable: bytes
     ) -> LeanStream:
         if (block := self._blocks.get(method)) is None:
-            block = self._blocks[method] = NO_TABLE + literals(self._headers(method))
+            common = {
+                ":method": "POST",
+                ":scheme": "https" if self.endpoint.tls else "http",
+                ":path": method,
+                ":authority": self.endpoint.authority,
+                "content-type": "application/grpc",
+                "te": "trailers",
+            }
+            block = self._blocks[method] = NO_TABLE + literals(common | self.endpoint.headers)
         call = LeanStream(
             block + literals(headers), _PREFIX.pack(0, len(request)) + request, joinable
         )
         self.send(call)
         return call
-
-    def _headers(self, method: str) -> dict[str, str]:
-        return {
-            ":method": "POST",
-            ":scheme": "https" if self.endpoint.tls else "http",
-            ":path": method,
-            ":authority": self.endpoint.authority,
-            "content-type": "application/grpc",
-            "te": "trailers",
-        } | self.endpoint.headers
 
     def resend(self, call: LeanStream) -> None:
         call.connection = None
