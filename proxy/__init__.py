@@ -32,8 +32,7 @@ from proxy.core.events import (
 )
 from proxy.core.items import Call, Item, Result, Text, Thought
 from proxy.core.request import Approval, Grammar, Request, Round, Sampling, Tool, ToolChoice
-from proxy.core.stream import Middleware, Next, Stream, Transform
-from proxy.core.tools import NextTool, ToolResult, ToolRun
+from proxy.core.stream import Middleware, Next, NextTool, Stream, ToolResult, ToolRun, Transform
 
 __all__ = [
     "Approval",

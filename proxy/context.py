@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from proxy.core.request import GrammarKind
-from proxy.core.tools import NextTool, ToolResult, ToolRun
+from proxy.core.stream import NextTool, ToolResult, ToolRun
 
 if TYPE_CHECKING:  # `import proxy` stays quick.
     from structlog.typing import FilteringBoundLogger

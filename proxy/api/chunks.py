@@ -17,6 +17,9 @@ from proxy.core.request import Json, Request
 
 _DONE = b"data: [DONE]\n\n"
 _INDEXED = ("tool_calls", "mcp_calls")
+# The prefix of the id, and the `object` of an unstreamed body and of a chunk.
+_CHAT = "chatcmpl", "chat.completion", "chat.completion.chunk"
+_COMPLETION = "cmpl", "text_completion", "text_completion"
 
 
 class Writer(Protocol):
@@ -28,27 +31,19 @@ class Writer(Protocol):
 
 
 class ChunkEncoder:
-    def __init__(
-        self,
-        request: Request,
-        writer: Callable[[int], Writer],
-        *,
-        prefix: str,
-        objects: tuple[str, str],
-        include_usage: bool,
-    ) -> None:
-        """`objects` names the unstreamed body and the chunk."""
+    def __init__(self, request: Request, writer: Callable[[int], Writer], usage: bool) -> None:
+        """`usage` asks for a last chunk with the usage."""
+        prefix, self._whole, chunk = _CHAT if request.raw is None else _COMPLETION
         self._n = request.n
         self._new_writer = writer
-        self._include_usage = include_usage
-        self._whole, chunk = objects
+        self._include_usage = usage
         self._envelope = {
             "id": f"{prefix}-{request.id}",
             "object": chunk,
             "created": int(time.time()),
             "model": request.model,
         }
-        envelope = self._envelope | {"usage": None} if include_usage else self._envelope
+        envelope = self._envelope | {"usage": None} if usage else self._envelope
         self._head = b"data: %b," % encode(envelope)[:-1]
         self._writers: dict[int, Writer] = {}
         self._usages: dict[int, Usage] = {}

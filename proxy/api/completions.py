@@ -52,13 +52,8 @@ async def _create(incoming: Incoming) -> Exchange:
         )
         for prompt in prompts
     ]
-    encoder = ChunkEncoder(
-        requests[0],
-        lambda index: _Writer(str(prompts[index // body.n]) if body.echo else ""),
-        prefix="cmpl",
-        objects=("text_completion", "text_completion"),
-        include_usage=body.include_usage,
-    )
+    echoes = [str(prompt) if body.echo else "" for prompt in prompts]
+    encoder = ChunkEncoder(requests[0], lambda i: _Writer(echoes[i // body.n]), body.include_usage)
     return Exchange(requests, encoder, body.stream)
 
 

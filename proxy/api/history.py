@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 from proxy.api.body import invalid
 from proxy.core.items import Call, Item, Media, Result, is_assistants
@@ -55,9 +56,7 @@ def pack(thought: str) -> str:
 
 def unpack(opaque: str | None) -> str:
     """The thought that `pack` wrote. Another vendor's gives nothing."""
-    if opaque is None or not opaque.startswith(_PACKED):
-        return ""
-    try:
-        return base64.b64decode(opaque.removeprefix(_PACKED)).decode()
-    except ValueError:
-        return ""
+    if opaque and opaque.startswith(_PACKED):
+        with suppress(ValueError):
+            return base64.b64decode(opaque.removeprefix(_PACKED)).decode()
+    return ""

@@ -1,6 +1,5 @@
 """Wire shapes that OpenAI's APIs have in common."""
 
-from functools import cache
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -13,19 +12,17 @@ from proxy.core.request import Json, McpSource, Thinking
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 # Hints for the vendor's own routing, caching and accounts, which change no answer.
-HINTS = frozenset(
-    {
-        "client_metadata",
-        "metadata",
-        "prompt_cache_key",
-        "prompt_cache_options",
-        "prompt_cache_retention",
-        "safety_identifier",
-        "service_tier",
-        "storage_routing",
-        "user",
-    }
-)
+HINTS = {
+    "client_metadata",
+    "metadata",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+    "safety_identifier",
+    "service_tier",
+    "storage_routing",
+    "user",
+}
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
@@ -47,7 +44,6 @@ def harmless(extra: Json) -> frozenset[str]:
     return frozenset(key for key in extra if key in HINTS or extra[key] == usual.get(key))
 
 
-@cache
 def thinking(effort: Effort | None, separate: bool = True) -> Thinking:
     if effort == "none":
         return Thinking(False, None, separate)

@@ -18,7 +18,9 @@ def bounded(name: str, plugin: Middleware, may_route: bool) -> Middleware:
 
         async def onward(passed: Request) -> Stream:
             nonlocal warnings
-            passed = _from_older_names(request, passed)
+            given = _older_names(request)
+            if changed := {k: v for k, v in _older_names(passed).items() if v is not given[k]}:
+                passed = replace(passed, round=replace(passed.round, **changed))
             if may_route or passed.model == request.model:
                 stream = await call_next(passed)
             else:
@@ -68,9 +70,3 @@ def _with_older_names(request: Request) -> Request:
         tool_choice=replace(request.tool_choice, narrow=round.narrow),
         sampling=replace(request.sampling, reserve=round.reserve),
     )
-
-
-def _from_older_names(given: Request, passed: Request) -> Request:
-    before = _older_names(given)
-    changed = {name: now for name, now in _older_names(passed).items() if now is not before[name]}
-    return replace(passed, round=replace(passed.round, **changed)) if changed else passed

@@ -13,7 +13,7 @@ from proxy.backends import Backend
 from proxy.core.request import Purpose
 from proxy.core.stream import Middleware, Next
 from proxy.middleware.constraints import Constraints
-from proxy.middleware.mcp import McpLoop
+from proxy.middleware.mcp.loop import McpLoop
 from proxy.middleware.reasoning import split_reasoning
 from proxy.middleware.tool_calls import extract_tool_calls
 from proxy.middleware.tool_choice import filter_tool_choice
@@ -63,8 +63,8 @@ STAGES = (
     # The stages below only edit events. A plugin here gets the last request, and no raw spans.
     Stage("workers", True),
     Stage(make=lambda _: plumbing.record_reply, completions=False),
-    Stage("tool_calls", False, extract_tool_calls, plumbing.without_tool_calls, completions=False),
-    Stage("reasoning", False, split_reasoning, plumbing.without_reasoning, completions=False),
+    Stage("tool_calls", False, extract_tool_calls, plumbing.Verbatim("call"), completions=False),
+    Stage("reasoning", False, split_reasoning, plumbing.Verbatim("thought"), completions=False),
 )
 TOOL = Stage("tool", True)
 """Beside the path: the MCP loop sends each call through the plugins here."""

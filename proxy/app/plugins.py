@@ -29,7 +29,7 @@ from proxy.config.middleware import PluginSettings
 from proxy.config.settings import Settings
 from proxy.context import Context, ModelFacts
 from proxy.core.errors import ConfigError
-from proxy.core.tools import NextTool, ToolResult, ToolRun
+from proxy.core.stream import NextTool, ToolResult, ToolRun
 from proxy.store import Store
 
 log = structlog.get_logger(__name__)

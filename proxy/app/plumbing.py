@@ -1,6 +1,6 @@
 """The stages that have no toggle, and those that stand in for a disabled one."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from proxy.core.errors import InvalidRequest
 from proxy.core.events import Event, Finish, Span, TextDelta, turn_of
@@ -40,28 +40,23 @@ class _Recorder(Transform):
         return events
 
 
-class _Verbatim(Transform):
+@dataclass(frozen=True)
+class Verbatim(Transform):
     """Keeps one owner's spans in the content, as the model wrote them."""
 
-    def __init__(self, owner: str) -> None:
-        self._owner = owner
+    owner: str
+
+    async def __call__(self, request: Request, call_next: Next) -> Stream:
+        return (await call_next(request)).pipe(self)
 
     def feed(self, events: list[Event]) -> list[Event]:
         out: list[Event] = []
         for event in events:
-            if type(event) is not Span or event.owner != self._owner:
+            if type(event) is not Span or event.owner != self.owner:
                 out.append(event)
             elif event.raw:
                 out.append(TextDelta(event.raw))
         return out
-
-
-async def without_reasoning(request: Request, call_next: Next) -> Stream:
-    return (await call_next(request)).pipe(_Verbatim("thought"))
-
-
-async def without_tool_calls(request: Request, call_next: Next) -> Stream:
-    return (await call_next(request)).pipe(_Verbatim("call"))
 
 
 async def without_constraints(request: Request, call_next: Next) -> Stream:

@@ -108,5 +108,5 @@ async def _servers(hub: Hub) -> AsyncIterator[_Finding]:
         yield "MCP", str(error), advice
         return
     for server in await hub.status():
-        found = server.error or ", ".join(server.tools) or "no tools"
-        yield f"MCP server {server.name}", found, advice if server.error else None
+        found = server.error or ", ".join(tool.name for tool in server.tools) or "no tools"
+        yield f"MCP server {server.server}", found, advice if server.error else None

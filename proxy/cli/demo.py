@@ -9,7 +9,7 @@ import shlex
 import signal
 import socket
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -113,12 +113,9 @@ def _settings(worker: str, port: int | None, folder: str) -> Settings:
 
 def _listener(port: int | None, folder: str) -> socket.socket:
     settings = _settings("grpc://127.0.0.1:50051", port, folder)
-    try:
+    with suppress(ConfigError):
         return bind(settings)
-    except ConfigError:
-        if port is not None:
-            raise
-        return bind(settings, 0)
+    return bind(settings, port or 0)  # A port that was asked for fails again, and says why.
 
 
 @asynccontextmanager
@@ -150,24 +147,19 @@ async def _worker(model: str) -> AsyncIterator[str]:
 
 async def _log_progress(model: str) -> None:
     """On a terminal the worker draws progress bars; a log gets plain lines."""
+    cache = Path(HF_HUB_CACHE, "models--" + model.replace("/", "--"), "blobs")
     while not sys.stderr.isatty():
         await asyncio.sleep(5)
-        size = await asyncio.to_thread(_downloaded, model)
+        size = 0
+        with suppress(OSError):  # Not a hub model, not begun, or a file was renamed meanwhile.
+            size = await asyncio.to_thread(lambda: sum(x.stat().st_size for x in cache.iterdir()))
         _say(f"  loading; {size / 1e6:.0f} MB downloaded\n" if size else "  loading\n")
-
-
-def _downloaded(model: str) -> int:
-    cache = Path(HF_HUB_CACHE, "models--" + model.replace("/", "--"), "blobs")
-    try:
-        return sum(file.stat().st_size for file in cache.iterdir())
-    except OSError:  # Not a hub model, not begun, or a finished file was renamed meanwhile.
-        return 0
 
 
 async def _ask(endpoint: str, model: str) -> str | None:
     """Show the reply as it streams. Return what went wrong, if anything."""
-    transcript = _Transcript()
-    transcript.show("Question", QUESTION)
+    labels = ["Question"]
+    _say(f"\n{labels[0]:10}{QUESTION}")
     body = request(QUESTION, model) | {"stream": True}
     try:
         async with (
@@ -182,37 +174,26 @@ async def _ask(endpoint: str, model: str) -> str | None:
                 chunk = json.loads(line.removeprefix(b"data: "))
                 if "error" in chunk:
                     return str(chunk["error"]["message"])
-                for choice in chunk["choices"]:
-                    transcript.add(choice["delta"])
+                for label, text in (x for one in chunk["choices"] for x in _parts(one["delta"])):
+                    if text and label != labels[-1]:
+                        labels.append(label)
+                        _say(f"\n{label:10}")
+                    _say((text or "").replace("\n", "\n" + " " * 10))
     except aiohttp.ClientError as error:
         return str(error)
     finally:
         _say("\n")
-    missing = [part.lower() for part in ("Result", "Answer") if part not in transcript.labels]
+    missing = [part.lower() for part in ("Result", "Answer") if part not in labels]
     return f"the reply has no {missing[0]}; try another --model" if missing else None
 
 
-class _Transcript:
-    """Prints each part of the reply under its label."""
-
-    def __init__(self) -> None:
-        self.labels: list[str] = []
-
-    def add(self, delta: Json) -> None:
-        self.show("Thought", delta.get("reasoning_content"))
-        for call in delta.get("mcp_calls", ()):
-            if "name" in call:
-                self.show("Call", f"{call['name']} {call['arguments']}")
-            self.show("Error" if call.get("is_error") else "Result", call.get("output"))
-        self.show("Answer", delta.get("content"))
-
-    def show(self, label: str, text: str | None) -> None:
-        if not text:
-            return
-        if self.labels[-1:] != [label]:
-            self.labels.append(label)
-            _say(f"\n{label:10}")
-        _say(text.replace("\n", "\n" + " " * 10))
+def _parts(delta: Json) -> Iterator[tuple[str, str | None]]:
+    yield "Thought", delta.get("reasoning_content")
+    for call in delta.get("mcp_calls", ()):
+        if "name" in call:
+            yield "Call", f"{call['name']} {call['arguments']}"
+        yield "Error" if call.get("is_error") else "Result", call.get("output")
+    yield "Answer", delta.get("content")
 
 
 def _say(text: str) -> None:

@@ -4,6 +4,7 @@ MCP servers are started, since their tools are part of the prompt, but no tool i
 """
 
 import json
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -86,10 +87,10 @@ async def _explain(gateway: Gateway, request: Request, output: str | None) -> No
         assert sent.prompt
         _section("formats", describe_formats(model.formats))
         _section(f"prompt: {len(sent.prompt.ids)} tokens", sent.prompt.text)
-        if sent.grammar is None:
-            _section("grammar", "none")
-        else:
-            _section(f"grammar: {sent.grammar.kind}", _indented(sent.grammar.value))
+        shown = sent.grammar.value if sent.grammar else "none"
+        with suppress(ValueError):
+            shown = json.dumps(json.loads(shown), indent=2, ensure_ascii=False)
+        _section(f"grammar: {sent.grammar.kind}" if sent.grammar else "grammar", shown)
         if output is not None:
             await _read(stream, sent)
 
@@ -130,13 +131,6 @@ async def _read(stream: Stream, sent: Request) -> None:
 def describe_formats(formats: Formats) -> str:
     tool, reasoning = (part.name if part else "none" for part in (formats.tool, formats.reasoning))
     return f"tool_format {tool}, reasoning_format {reasoning}"
-
-
-def _indented(value: str) -> str:
-    try:
-        return json.dumps(json.loads(value), indent=2, ensure_ascii=False)
-    except ValueError:
-        return value
 
 
 def _section(title: str, text: str) -> None:

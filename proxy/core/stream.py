@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack
+from dataclasses import dataclass
 from typing import Protocol, Self, TypeAlias, cast
 
 from proxy.core.events import Event, Finish, Usage
-from proxy.core.request import Request
+from proxy.core.request import Caller, Json, Request
 
 
 class Transform(Protocol):
@@ -126,3 +127,24 @@ Next: TypeAlias = Callable[[Request], Awaitable[Stream]]
 
 class Middleware(Protocol):
     def __call__(self, request: Request, call_next: Next) -> Awaitable[Stream]: ...
+
+
+@dataclass(frozen=True, slots=True)
+class ToolRun:
+    """An MCP call that has passed the policy and its schema. Only `arguments` may change."""
+
+    server: str
+    name: str
+    """The server's own name for the tool, whatever the model was shown."""
+    arguments: Json
+    caller: Caller
+
+
+@dataclass(frozen=True, slots=True)
+class ToolResult:
+    text: str
+    is_error: bool = False
+
+
+NextTool: TypeAlias = Callable[[ToolRun], Awaitable[ToolResult]]
+"""For a `before = "tool"` plugin: a call goes down, and its result comes up."""

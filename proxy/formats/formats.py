@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from proxy.core.items import Call, Turn
@@ -25,6 +25,7 @@ class Formats:
     reasoning: ReasoningFormat | None = None
     judge: Judge | None = None
     """Chooses among the readings of a call. Without one, the likeliest is taken."""
+    _plans: dict[object, Plan] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     def scanner(
         self,
@@ -50,10 +51,6 @@ class Formats:
         calls = sum(type(item) is Call for item in request.items)
         tool_format = grammar.tool_format if grammar else None
         return self.scanner(prompt.opening, request.tools, calls, tool_format, prompt.start)
-
-    @cached_property
-    def _plans(self) -> dict[tuple[bool, bool], Plan]:
-        return {}
 
     def warm(self) -> None:
         """Compile the patterns that replies need, which would else stall the first of them."""

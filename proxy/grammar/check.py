@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from proxy.core.errors import WorkerFailed
 from proxy.core.events import CallEnd, Event, Finish, Span, TextDelta
+from proxy.core.stream import Transform
 from proxy.formats import Scanner
 from proxy.grammar.wanted import Wanted
 from proxy.schema.validation import TRUNCATED, violation
@@ -30,8 +31,8 @@ def _whole_reply(wanted: Wanted) -> bool:
     return bool(wanted.forced or checked)
 
 
-class Check:
-    """A `Transform` that changes nothing, and raises `Violation`."""
+class Check(Transform):
+    """It changes nothing, and raises `Violation`."""
 
     def __init__(self, wanted: Wanted, model: str, scanners: Iterable[Scanner]) -> None:
         """`scanners` read the markup that a disabled middleware leaves in the content."""
@@ -57,9 +58,6 @@ class Check:
             ):
                 self._reply()
         return events
-
-    def finish(self) -> list[Event]:
-        return []
 
     def _call(self, end: CallEnd) -> None:
         self._called = True

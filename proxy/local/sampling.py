@@ -43,6 +43,7 @@ class Sampler:
         self._params = params
         self._stops = [*params.stop_token_ids, *model.eos_ids]
         self._matcher = _matcher(model.compiler, params)
+        self.grammar_ended = False
         self._mask = xgrammar.allocate_token_bitmask(1, model.vocab_size)
         self._counts = torch.zeros(model.vocab_size)
         self._in_prompt = torch.zeros(model.vocab_size, dtype=torch.bool)
@@ -60,11 +61,8 @@ class Sampler:
         self._counts[token] += 1
         if self._matcher is not None:
             self._matcher.accept_token(token)
+            self.grammar_ended = self._matcher.is_terminated()
         return token
-
-    @property
-    def grammar_ended(self) -> bool:
-        return self._matcher is not None and bool(self._matcher.is_terminated())
 
     def _penalize(self, logits: torch.Tensor) -> torch.Tensor:
         params, written = self._params, self._counts > 0

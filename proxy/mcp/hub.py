@@ -9,10 +9,10 @@ import asyncio
 import time
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 
 from proxy.config.mcp import McpServerSettings, McpSettings, check_header_name, check_header_value
 from proxy.core.errors import ConfigError, InvalidRequest, Overloaded
+from proxy.core.events import McpListed
 from proxy.core.request import Caller, Json, McpSource, Request
 from proxy.mcp.allowlist import LEADS_OUTSIDE, Allowlist
 from proxy.mcp.catalog import Attached, Offered, Toolset, build_toolset, policy
@@ -22,14 +22,6 @@ from proxy.mcp.tools import Outcome, Server
 _MAX_PRIVATE_CONNECTIONS = 256
 _MAX_SOURCES = 32
 _START_GRACE_SECONDS = 10.0
-
-
-@dataclass(frozen=True, slots=True)
-class ServerStatus:
-    name: str
-    tools: tuple[str, ...]
-    """Those that the policy lets through, by the server's own names."""
-    error: str | None
 
 
 class Hub:
@@ -66,14 +58,13 @@ class Hub:
         if self._tasks:
             await asyncio.wait(self._tasks)
 
-    async def status(self) -> list[ServerStatus]:
-        """How each configured server stands, once it has been tried."""
+    async def status(self) -> list[McpListed]:
+        """Each configured server, once it has been tried, with the tools that its policy allows."""
         statuses = []
-        for label, connection in self._shared.items():
-            await connection.tried.wait()
-            names = [] if connection.error else [each.tool.name for each in connection.tools]
-            tools = tuple(name for name in names if policy(connection.server, name) != "deny")
-            statuses.append(ServerStatus(label, tools, connection.error))
+        for label, each in self._shared.items():
+            await each.tried.wait()
+            tools = [x.tool for x in each.tools if policy(each.server, x.tool.name) != "deny"]
+            statuses.append(McpListed(label, () if each.error else tuple(tools), each.error))
         return statuses
 
     def concerns(self, request: Request) -> bool:

@@ -1,13 +1,13 @@
 """The reasoning splitter: thought spans become reasoning, unless the client wants them inline."""
 
-from proxy import Event, Next, Request, Span, Stream, TextDelta
+from proxy import Event, Next, Request, Span, Stream, TextDelta, Transform
 
 
 async def split_reasoning(request: Request, call_next: Next) -> Stream:
     return (await call_next(request)).pipe(_Splitter(request.thinking.separate))
 
 
-class _Splitter:
+class _Splitter(Transform):
     def __init__(self, separate: bool) -> None:
         self._separate = separate
 
@@ -21,6 +21,3 @@ class _Splitter:
             elif event.raw:
                 out.append(TextDelta(event.raw))
         return out
-
-    def finish(self) -> list[Event]:
-        return []

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import structlog
 
-from proxy import Call, CallEnd, Event, Finish, Next, Request, Span, Stream
+from proxy import Call, CallEnd, Event, Finish, Next, Request, Span, Stream, Transform
 from proxy.schema.validation import violation
 from proxy.telemetry import metrics, tracing
 
@@ -19,7 +19,7 @@ async def extract_tool_calls(request: Request, call_next: Next) -> Stream:
     return (await call_next(request)).pipe(_Extractor(request))
 
 
-class _Extractor:
+class _Extractor(Transform):
     def __init__(self, request: Request) -> None:
         self._request = request
         self._called = False
@@ -44,9 +44,6 @@ class _Extractor:
         self._unfinished = end.ending == "cut"
         if not self._unfinished:
             self._validate(end.call)
-
-    def finish(self) -> list[Event]:
-        return []
 
     def _validate(self, call: Call) -> None:
         tool = next((tool for tool in self._request.tools if tool.name == call.name), None)

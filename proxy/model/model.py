@@ -105,6 +105,8 @@ def load_model(settings: ModelSettings, source: str, registry: Registry) -> Mode
         ends += {ending.removesuffix(eos or "").strip()} - formats.markers
         listed = _ids(config.get("eos_token_id"))
     named = [controls[end] for end in ends if end in controls]
+    # transformers writes 10**30 for a length that it does not know.
+    lengths = _numbers(config, _LENGTH_KEYS) | _numbers(files.tokenizer, ["model_max_length"])
     return Model(
         tokenizer,
         ChatTemplate(first, second, eos),
@@ -113,7 +115,7 @@ def load_model(settings: ModelSettings, source: str, registry: Registry) -> Mode
         reasoning.reason,
         eos_ids=tuple(dict.fromkeys(named + listed)),
         sampling=_numbers(files.generation, _SAMPLING),
-        context_length=_context_length(config, files.tokenizer),
+        context_length=next((int(n) for n in lengths.values() if 0 < n < 10**9), None),
         controls=controls,
         escaper=escaper,
         source=source,
@@ -183,12 +185,6 @@ def _ids(value: object) -> list[int]:
 
 def _numbers(table: Json, keys: Sequence[str]) -> dict[str, float]:
     return {key: table[key] for key in keys if type(table.get(key)) in (int, float)}
-
-
-def _context_length(config: Json, tokenizer: Json) -> int | None:
-    # transformers writes 10**30 for a length that it does not know.
-    lengths = _numbers(config, _LENGTH_KEYS) | _numbers(tokenizer, ["model_max_length"])
-    return next((int(length) for length in lengths.values() if 0 < length < 10**9), None)
 
 
 def _release_memory() -> None:

@@ -209,11 +209,7 @@ def _splitter_in_transformers(head: _Head, files: ModelFiles) -> Json | None:
 
 class _Tiktoken:
     def __init__(
-        self,
-        pattern: str,
-        ranks: dict[bytes, int],
-        added: dict[int, Added],
-        first: list[int],
+        self, pattern: str, ranks: dict[bytes, int], added: dict[int, Added], first: list[int]
     ) -> None:
         try:
             import tiktoken

@@ -16,8 +16,8 @@ from proxy.core.items import Call, Item, Result, Text, Thought, Turn, is_assista
 from proxy.core.request import Generation, Prompt, Request
 from proxy.model.escape import new_mark, unescape
 from proxy.model.model import Model
-from proxy.model.template.calls import write_calls
 from proxy.model.template.probe import ATOM
+from proxy.model.template.tools import write_calls
 from proxy.prompt.ids import TokenIds
 
 _MARK = new_mark()
@@ -57,7 +57,8 @@ def _added(request: Request, previous: Generation) -> tuple[list[Call], Sequence
     start = len(earlier) - len([*takewhile(is_assistants, reversed(earlier))])
     run = [*takewhile(is_assistants, items[start:])]
     inputs = items[start + len(run) :]
-    if items[:start] != earlier[:start] or not all(map(_is_input, inputs)):
+    given = (isinstance(x, Result) or (isinstance(x, Text) and x.role == "user") for x in inputs)
+    if items[:start] != earlier[:start] or not all(given):
         return None
     begun, reply = _as_turn(earlier[start:]), previous.reply
     if reply and _as_turn(run) != Turn(
@@ -65,10 +66,6 @@ def _added(request: Request, previous: Generation) -> tuple[list[Call], Sequence
     ):
         return None
     return [*_as_turn(run).calls[len(begun.calls) :]], inputs
-
-
-def _is_input(item: Item) -> bool:
-    return isinstance(item, Result) or (isinstance(item, Text) and item.role == "user")
 
 
 def _as_turn(items: Sequence[Item]) -> Turn:

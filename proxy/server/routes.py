@@ -25,9 +25,6 @@ def operations(gateway: Gateway) -> list[Operation]:
 
 
 def application(gateway: Gateway, responder: Responder) -> ASGIApp:
-    async def health(_: Request) -> Response:
-        return JSONResponse({"status": "ok"})
-
     async def ready(_: Request) -> Response:
         # One model is enough: replicas share workers, so one model's outage would unready them all.
         up = sum(model.ready for model in gateway.models)
@@ -42,7 +39,7 @@ def application(gateway: Gateway, responder: Responder) -> ASGIApp:
     known = operations(gateway)
     routes = [
         *(Route(op.path, OperationApp(responder, op), methods=[op.method]) for op in known),
-        Route("/health", health),
+        Route("/health", JSONResponse({"status": "ok"}), methods=["GET"]),
         Route("/ready", ready),
         Route("/metrics", scrape),
         Route("/{path:path}", OperationApp(responder, _fallback(known))),

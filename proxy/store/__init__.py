@@ -6,22 +6,21 @@ from platformdirs import user_data_path
 
 from proxy.config.store import StoreSettings
 from proxy.core.errors import ConfigError
-from proxy.store.base import Kind, Store
-from proxy.store.records import Records
+from proxy.store.records import Store
 from proxy.store.sqlite import SqliteDatabase
 
-__all__ = ["Kind", "Store", "open_store"]
+__all__ = ["Store", "open_store"]
 
 
 def open_store(settings: StoreSettings) -> Store:
     """Nothing is created or connected until the first use."""
     if settings.url is None:
         path = settings.path or user_data_path("llm-edge-proxy", appauthor=False) / "store.db"
-        return Records(SqliteDatabase(path, settings.timeout), settings)
+        return Store(SqliteDatabase(path, settings.timeout), settings)
     if find_spec("redis") is None:
         raise ConfigError(
             "store.url needs the `redis` extra; in the checkout: pip install '.[redis]'"
         )
     from proxy.store.redis import RedisDatabase
 
-    return Records(RedisDatabase(settings.url.get_secret_value()), settings)
+    return Store(RedisDatabase(settings.url.get_secret_value()), settings)

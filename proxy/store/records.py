@@ -14,7 +14,6 @@ import structlog
 
 from proxy.config.store import StoreSettings
 from proxy.core.errors import Unavailable
-from proxy.store.base import Kind
 
 log = structlog.get_logger(__name__)
 T = TypeVar("T")
@@ -51,14 +50,20 @@ class Database(Protocol):
     async def aclose(self) -> None: ...
 
 
-class Records:
+class Store:
+    """Records that are scoped by caller, and expire. Raises `Unavailable` if it is down or full.
+
+    The proxy's own kinds are `response`, `approval` and `rounds`. A plugin names its own.
+    """
+
     def __init__(self, database: Database, settings: StoreSettings) -> None:
         self._database = database
         self._settings = settings
         self._capacity = int(settings.max_mb * 2**20)
         self._has_evicted = False
 
-    async def put(self, caller: str, kind: Kind, key: str, value: bytes) -> None:
+    async def put(self, caller: str, kind: str, key: str, value: bytes) -> None:
+        """Write a record. Once this returns, the record survives a crash."""
         size = len(value) + OVERHEAD
         if size > self._capacity:
             raise _report(StoreFault(f"is full: a record of {size} bytes is over store.max_mb"))
@@ -68,10 +73,11 @@ class Records:
             self._has_evicted = True
             log.warning("store is evicting its oldest records", max_mb=self._settings.max_mb)
 
-    async def get(self, caller: str, kind: Kind, key: str) -> bytes | None:
+    async def get(self, caller: str, kind: str, key: str) -> bytes | None:
         return await self._run(self._database.read(_name(caller, kind, key), delete=False))
 
-    async def take(self, caller: str, kind: Kind, key: str) -> bytes | None:
+    async def take(self, caller: str, kind: str, key: str) -> bytes | None:
+        """Read and delete at once: of several processes that try, one gets the record."""
         return await self._run(self._database.read(_name(caller, kind, key), delete=True))
 
     async def aclose(self) -> None:
@@ -87,7 +93,7 @@ class Records:
             raise _report(fault) from None
 
 
-def _name(caller: str, kind: Kind, key: str) -> str:
+def _name(caller: str, kind: str, key: str) -> str:
     return f"{kind}:{hashlib.sha256(json.dumps([caller, key]).encode()).hexdigest()}"
 
 

@@ -85,7 +85,7 @@ class RedisDatabase:
                 max_connections=16,
                 protocol=2,
                 retry=Retry(NoBackoff(), 0),
-                # `Records` sets one deadline for the whole operation.
+                # `Store` sets one deadline for the whole operation.
                 timeout=None,
                 socket_timeout=None,
                 socket_connect_timeout=None,

@@ -38,8 +38,7 @@ def start_metrics(exporter: otel.MetricExporter, resource: Resource) -> Callable
 
 
 class _Ours(otel.MetricProducer):
-    def __init__(self) -> None:
-        self._began = time.time_ns()
+    _began = time.time_ns()
 
     def produce(self, timeout_millis: float = 10_000) -> list[otel.ScopeMetrics]:
         metrics = [

@@ -6,6 +6,8 @@ from opentelemetry.trace import Status
 
 from proxy.telemetry import tracing
 
+_WORDLESS = ("context", "parent", "resource", "attributes", "kind", "start_time", "end_time")
+
 
 class SpanQueue(BatchSpanProcessor):
     def on_end(self, span: ReadableSpan) -> None:
@@ -14,21 +16,8 @@ class SpanQueue(BatchSpanProcessor):
             if span.parent is None:  # Each periodic listing would be a trace of its own.
                 return
             if not tracing.capture_content:
-                span = _without_words(span)
+                # The SDK records a server's error message, which may quote the call's arguments.
+                kept = {name: getattr(span, name) for name in _WORDLESS}
+                status = Status(span.status.status_code)
+                span = ReadableSpan(span.name, status=status, instrumentation_scope=scope, **kept)
         super().on_end(span)
-
-
-def _without_words(span: ReadableSpan) -> ReadableSpan:
-    """The SDK records a server's error message, which may quote the call's arguments."""
-    return ReadableSpan(
-        span.name,
-        span.context,
-        span.parent,
-        span.resource,
-        span.attributes,
-        kind=span.kind,
-        status=Status(span.status.status_code),
-        start_time=span.start_time,
-        end_time=span.end_time,
-        instrumentation_scope=span.instrumentation_scope,
-    )

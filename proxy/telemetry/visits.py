@@ -3,7 +3,6 @@
 import logging
 import time
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import Any, Self
 
 import structlog
@@ -14,7 +13,6 @@ from proxy.core.events import Usage
 from proxy.telemetry import logs, metrics, tracing
 
 log = structlog.get_logger("proxy.api")
-_requests = lru_cache(1024)(metrics.REQUESTS.labels)
 
 
 class Visit:
@@ -50,7 +48,7 @@ class Visit:
     def __exit__(self, *_: object) -> None:
         error = self.error
         status = error.status if error else 200
-        _requests(self._route, status).inc()
+        metrics.REQUESTS.labels(self._route, status).inc()
         if span := self._span:
             span.set_attribute("http.response.status_code", status)
             if error and status >= 500:

@@ -96,7 +96,8 @@ async def test_baggage_stays_here(harbour):
 async def test_an_old_server_is_listed_over_all_pages_in_a_stable_order(flag):
     async with running_hub(old=old(flag)) as hub:
         [status] = await hub.status()
-        assert status.tools == ("add", "die", "env", "flood", "grow", "hang", "pid", "spawn")
+        names = [tool.name for tool in status.tools]
+        assert names == ["add", "die", "env", "flood", "grow", "hang", "pid", "spawn"]
         assert await run(hub, "add", numbers=[1, 2]) == Outcome("3")
 
 
@@ -195,7 +196,7 @@ async def test_broken_servers_say_why_and_leave_the_others_alone(harbour, tmp_pa
         "locked": {"url": f"{harbour.url}/locked?key=sk-very-secret"},
     }
     async with running_hub(**servers) as hub:
-        errors = {status.name: status.error for status in await hub.status()}
+        errors = {status.server: status.error for status in await hub.status()}
         toolset = await offer(hub)
     assert errors["good"] is None and "add" in toolset.offered
     assert "no-such-mcp-server was not found" in errors["absent"]
@@ -253,7 +254,7 @@ import asyncio, sys
 from proxy.config.mcp import McpSettings
 from proxy.core.request import Request
 from proxy.mcp import Hub
-from proxy.middleware.mcp import McpLoop
+from proxy.middleware.mcp.loop import McpLoop
 
 async def main():
     await Hub(McpSettings()).start()

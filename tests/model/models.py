@@ -12,7 +12,7 @@ from proxy.config.models import ModelSettings
 from proxy.core.request import Request
 from proxy.formats import Registry
 from proxy.model import load_model
-from proxy.prompt import PromptStage
+from proxy.prompt.stage import PromptStage
 
 SHARED = Path(__file__).parents[2].parent / "shared" / "templates"
 INDEX = json.loads((SHARED / "index.json").read_text()) if SHARED.is_dir() else []

@@ -5,7 +5,7 @@ import random
 import pytest
 from google.protobuf.descriptor_pb2 import SourceCodeInfo
 
-from proxy.prompt import TokenIds
+from proxy.prompt.ids import TokenIds
 from tests.model.conversations import assistant, user
 from tests.model.models import CHATML, Served, write_model
 

@@ -13,13 +13,8 @@ def operations(gateway: Gateway) -> list[Operation]:
     async def create(incoming: Incoming) -> Exchange:
         body = convert(incoming.body, ChatBody)
         request = decode(body, incoming)
-        encoder = ChunkEncoder(
-            request,
-            lambda _: ChatWriter(gateway.settings.middleware.reasoning.field),
-            prefix="chatcmpl",
-            objects=("chat.completion", "chat.completion.chunk"),
-            include_usage=body.include_usage,
-        )
+        field = gateway.settings.middleware.reasoning.field
+        encoder = ChunkEncoder(request, lambda _: ChatWriter(field), body.include_usage)
         fields = {"max_tokens": "max_completion_tokens"} if body.max_completion_tokens else {}
         return Exchange([request], encoder, body.stream, fields=fields)
 

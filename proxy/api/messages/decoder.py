@@ -13,16 +13,7 @@ from proxy.api.sampling import SharedBody, Stops
 from proxy.api.toolbox import Toolbox
 from proxy.config.mcp import HostedTools
 from proxy.core.items import Text
-from proxy.core.request import (
-    Constraint,
-    Json,
-    Mcp,
-    McpSource,
-    Request,
-    Thinking,
-    Tool,
-    ToolChoice,
-)
+from proxy.core.request import Constraint, Json, Mcp, McpSource, Request, Thinking, Tool, ToolChoice
 
 # Hints for the vendor's own routing, caching and accounts, which change no answer.
 _HINTS = frozenset({"cache_control", "inference_geo", "metadata", "service_tier", "speed"})

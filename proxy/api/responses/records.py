@@ -18,7 +18,7 @@ from proxy.api.operation import encode
 from proxy.config.server import Limits
 from proxy.core.errors import InvalidRequest, NotFound, ProxyError, Unavailable
 from proxy.core.request import Caller, Json
-from proxy.store.base import Store
+from proxy.store import Store
 
 _VERSION = 1
 _RESPONSE_ID = re.compile(r"resp_[0-9a-f]{32}")

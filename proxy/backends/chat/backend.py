@@ -61,13 +61,10 @@ class ChatBackend:
         else:
             body = chat_body(request, upstream.model, upstream.is_engine)
             if self._formats is not None:
-                scanner = self._formats.scanner(_prefill(request), request.tools, len(call_ids))
+                last = request.items[-1] if request.prefill and request.items else None
+                prefill = last.text if isinstance(last, Text) else ""
+                scanner = self._formats.scanner(prefill, request.tools, len(call_ids))
                 if upstream.is_engine:
                     body.setdefault("skip_special_tokens", False)
             stream = await upstream.chat(body, trace_headers(), request.sampling.clamp)
         return Attempt(ChatDecoder(upstream.transport, stream, scanner, call_ids), list, bool)
-
-
-def _prefill(request: Request) -> str:
-    last = request.items[-1] if request.prefill and request.items else None
-    return last.text if isinstance(last, Text) else ""

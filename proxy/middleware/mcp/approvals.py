@@ -12,7 +12,7 @@ import msgspec
 from proxy import Approval, ApprovalNeeded, Call, InvalidRequest, Request, Unavailable
 from proxy.mcp import Offered, Toolset
 from proxy.middleware.mcp.dispatcher import Ticket
-from proxy.store.base import Store
+from proxy.store import Store
 
 
 class _Record(msgspec.Struct):

@@ -7,13 +7,14 @@ error that the model can act on.
 import asyncio
 import time
 from dataclasses import dataclass
+from functools import partial
 
+import msgspec
 import structlog
 
-from proxy import Call, Request
-from proxy.config.mcp import McpLoopSettings
-from proxy.mcp import Offered, Outcome, Toolset
-from proxy.middleware.mcp.runner import Runner, fault
+from proxy import Call, Context, Request, ToolRun
+from proxy.mcp import Hub, Offered, Outcome, Toolset
+from proxy.middleware.mcp.runner import fault, run_call
 from proxy.middleware.mcp.transcript import Clipped
 from proxy.schema.validation import TRUNCATED
 from proxy.telemetry import tracing
@@ -45,10 +46,9 @@ class Ticket:
 
 
 class Dispatcher:
-    def __init__(
-        self, runner: Runner, toolset: Toolset, request: Request, settings: McpLoopSettings
-    ) -> None:
-        self._runner = runner
+    def __init__(self, hub: Hub, context: Context, toolset: Toolset, request: Request) -> None:
+        settings = context.config.middleware.mcp
+        self._run_call = partial(run_call, hub, context)
         self._toolset = toolset
         self._request = request
         self._max_chars = settings.max_result_chars
@@ -108,8 +108,10 @@ class Dispatcher:
         outcome = Outcome("The call was cancelled.", "cancelled")
         with tracing.tool_span(_labels(offer)[0], ticket.call) as span:
             try:
+                arguments = msgspec.json.decode(ticket.arguments)
+                run = ToolRun(offer.server.label, offer.name, arguments, self._request.caller)
                 approved = ticket.approval_id is not None
-                outcome = await self._runner.run(offer, ticket.arguments, approved, self._deadline)
+                outcome = await self._run_call(offer, run, approved, self._deadline)
             finally:
                 seconds = time.monotonic() - started
                 MCP_TOOL_DURATION.labels(_labels(offer)[0]).observe(seconds)

@@ -28,7 +28,7 @@ from proxy.middleware.mcp.dispatcher import Dispatcher, Ticket
 from proxy.middleware.mcp.output import Output
 from proxy.middleware.mcp.rounds import Rounds
 from proxy.middleware.mcp.transcript import Clipped
-from proxy.store.base import Store
+from proxy.store import Store
 
 log = structlog.get_logger(__name__)
 
@@ -69,6 +69,8 @@ class Execution:
         tickets = [ticket for _, ticket in answered]
         output: Output | None = None
         reason: FinishReason | None = None
+        # Without MCP calls between them, the texts of all rounds make one message.
+        one_message = not self.request.mcp.visible and self.request.constraint is None
         try:
             while True:
                 for ticket in tickets:
@@ -78,7 +80,8 @@ class Execution:
                 yield self._report()
                 if reason or self._stream is None:
                     break
-                output = Output(self.dispatcher, self.rounds.choice, self._needs_break(output))
+                needs_break = one_message and output is not None and output.ends_mid_line
+                output = Output(self.dispatcher, self.rounds.choice, needs_break)
                 async with self._stream as stream:
                     self._warnings += [x for x in stream.warnings if x not in self._warnings]
                     async for events in stream:
@@ -102,11 +105,6 @@ class Execution:
                 self.dispatcher.refuse(ticket, "declined", f"The user declined this call{why}")
             self.rounds.transcript.entries.append(ticket.call)
         return [McpCall(ticket.server, ticket.call, ticket.approval_id) for _, ticket in answered]
-
-    def _needs_break(self, earlier: Output | None) -> bool:
-        """Without MCP calls between them, the texts of all rounds make one message."""
-        one_message = not self.request.mcp.visible and self.request.constraint is None
-        return one_message and earlier is not None and earlier.ends_mid_line
 
     def _end_round(self, output: Output) -> FinishReason | None:
         """The reason to end the reply, or None if it goes on."""

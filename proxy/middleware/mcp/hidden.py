@@ -15,7 +15,7 @@ import msgspec
 
 from proxy import Call, Item, Request, Result, Text, Thought
 from proxy.middleware.mcp.transcript import Clipped, Entry, is_assistants
-from proxy.store.base import Store
+from proxy.store import Store
 
 _MAX_LOOKUPS = 200
 # Other conversations have these too: ids that are counted, like `functions.search:0`, and short

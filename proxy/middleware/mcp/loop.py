@@ -20,7 +20,6 @@ from proxy.middleware.mcp import hidden
 from proxy.middleware.mcp.dispatcher import Dispatcher
 from proxy.middleware.mcp.execution import Execution
 from proxy.middleware.mcp.rounds import Rounds
-from proxy.middleware.mcp.runner import Runner
 from proxy.middleware.mcp.transcript import Transcript
 
 
@@ -69,8 +68,7 @@ class McpLoop:
             transcript = Transcript(request.items)
         rounds = Rounds(request, toolset, transcript, self._settings, call_next)
         if request.purpose == "generate":
-            runner = Runner(self._hub, self._context, request)
-            dispatcher = Dispatcher(runner, toolset, request, self._settings)
+            dispatcher = Dispatcher(self._hub, self._context, toolset, request)
             stream = await Execution(request, toolset, dispatcher, rounds, self._store).open()
         else:  # No tool runs, and no approval is used up.
             stream = await rounds.start()

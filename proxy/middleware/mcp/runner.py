@@ -6,11 +6,10 @@ through: neither the call, nor a result that it should have edited.
 
 import asyncio
 import time
-from dataclasses import dataclass
 
 import msgspec
 
-from proxy import Context, Forbidden, ProxyError, Request, ToolResult, ToolRun
+from proxy import Context, Forbidden, ProxyError, ToolResult, ToolRun
 from proxy.mcp import Hub, Offered, Outcome
 from proxy.schema.validation import violation
 
@@ -18,50 +17,44 @@ _GRACE_SECONDS = 5
 """Past the deadline, so that a slow server is reported by its own timeout."""
 
 
-@dataclass
-class Runner:
-    hub: Hub
-    context: Context
-    request: Request
+async def run_call(
+    hub: Hub, context: Context, offer: Offered, asked: ToolRun, approved: bool, deadline: float
+) -> Outcome:
+    """The arguments fit the tool's schema. Every failure is an outcome."""
+    checked = _canonical(asked)
+    ran: Outcome | None = None
 
-    async def run(self, offer: Offered, arguments: str, approved: bool, deadline: float) -> Outcome:
-        """`arguments` fit the tool's schema. Every failure is an outcome."""
-        values = msgspec.json.decode(arguments)
-        asked = ToolRun(offer.server.label, offer.name, values, self.request.caller)
-        checked = _canonical(asked)
-        ran: Outcome | None = None
+    async def execute(run: ToolRun) -> ToolResult:
+        nonlocal ran
+        if (run.server, run.name, run.caller) != (asked.server, asked.name, asked.caller):
+            raise Forbidden("A plugin may change only the arguments of a call")
+        if approved and ran:
+            raise Forbidden("An approved call runs only once")
+        if (now := _canonical(run)) != checked:
+            if approved:
+                raise Forbidden("A plugin changed the arguments that the user approved")
+            # The violation is left out: it may quote a secret that the plugin added.
+            if fault(offer, now):
+                raise Forbidden("A plugin changed the arguments, and they break the schema")
+        ran = Outcome("The call was cancelled.", "cancelled")
+        ran = await hub.call(offer, run.arguments, deadline - time.monotonic())
+        return ToolResult(ran.text, ran.error is not None)
 
-        async def execute(run: ToolRun) -> ToolResult:
-            nonlocal ran
-            if (run.server, run.name, run.caller) != (asked.server, asked.name, asked.caller):
-                raise Forbidden("A plugin may change only the arguments of a call")
-            if approved and ran:
-                raise Forbidden("An approved call runs only once")
-            if (now := _canonical(run)) != checked:
-                if approved:
-                    raise Forbidden("A plugin changed the arguments that the user approved")
-                # The violation is left out: it may quote a secret that the plugin added.
-                if fault(offer, now):
-                    raise Forbidden("A plugin changed the arguments, and they break the schema")
-            ran = Outcome("The call was cancelled.", "cancelled")
-            ran = await self.hub.call(offer, run.arguments, deadline - time.monotonic())
-            return ToolResult(ran.text, ran.error is not None)
-
-        try:
-            async with asyncio.timeout(deadline - time.monotonic() + _GRACE_SECONDS):
-                result = await self.context.run_tool(asked, execute)
-            if not isinstance(result.text, str):
-                raise TypeError("the text of a ToolResult must be a string")
-        except ProxyError as error:
-            why, word = error.message, "refused"
-        except Exception:
-            self.context.log.exception("tool plugin failed", server=asked.server, tool=asked.name)
-            why, word = "A plugin of the proxy failed", "plugin_failed"
-        else:
-            word = (ran and ran.error) or "tool_error"
-            return Outcome(result.text, word if result.is_error else None)
-        fate = "was made, but its result is withheld" if ran else "was not run"
-        return Outcome(f"{why.rstrip('.')}. The call {fate}.", word)
+    try:
+        async with asyncio.timeout(deadline - time.monotonic() + _GRACE_SECONDS):
+            result = await context.run_tool(asked, execute)
+        if not isinstance(result.text, str):
+            raise TypeError("the text of a ToolResult must be a string")
+    except ProxyError as error:
+        why, word = error.message, "refused"
+    except Exception:
+        context.log.exception("tool plugin failed", server=asked.server, tool=asked.name)
+        why, word = "A plugin of the proxy failed", "plugin_failed"
+    else:
+        word = (ran and ran.error) or "tool_error"
+        return Outcome(result.text, word if result.is_error else None)
+    fate = "was made, but its result is withheld" if ran else "was not run"
+    return Outcome(f"{why.rstrip('.')}. The call {fate}.", word)
 
 
 def fault(offer: Offered, arguments: str) -> str | None:

@@ -6,7 +6,6 @@ prompt. Everything that a caller wrote is escaped.
 """
 
 import hashlib
-import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -17,10 +16,11 @@ from proxy.core.errors import InvalidRequest
 from proxy.core.items import Call, Item, Result, Text, Turn, turns
 from proxy.core.request import Json
 from proxy.formats import Formats
+from proxy.formats.syntax.base import dump
 from proxy.model.escape import Escaper, new_mark
-from proxy.model.template.calls import write_calls
 from proxy.model.template.probe import say, tool_call
 from proxy.model.template.quirks import THOUGHT_PART, Quirks, with_thought
+from proxy.model.template.tools import write_calls
 
 # What a template cannot take is replaced by a numbered mark, and put back after rendering.
 _RAW, _BEFORE = new_mark(), new_mark()
@@ -47,7 +47,8 @@ class Conversation:
     def messages(self, items: Iterable[Item], preamble: str = "") -> list[Json]:
         """`preamble` is escaped text to add to the system message."""
         grouped = list(_in_order(items))
-        answered = max((n for n, (entry, _) in enumerate(grouped) if _answers(entry)), default=-1)
+        answers = (n for n, (x, _) in enumerate(grouped) if isinstance(x, Turn) and not x.calls)
+        answered = max(answers, default=-1)
         messages: list[Json] = []
         for index, (entry, results) in enumerate(grouped):
             if isinstance(entry, Turn):
@@ -90,14 +91,14 @@ class Conversation:
         calls = [self._call(call) for call in turn.calls]
         if not calls or not quirks.calls:
             if calls:
-                dumped = [replace(call, arguments=_dump(arguments)) for call, arguments in calls]
+                dumped = [replace(call, arguments=dump(arguments)) for call, arguments in calls]
                 text = _join(text, write_calls(dumped, self._formats), separator="\n")
             yield self._assistant(text or quirks.silence, thought)
             yield from (self._result(result) for result in results)
             return
 
         written = [
-            tool_call(call.id, call.name, args if quirks.calls == "object" else _dump(args))
+            tool_call(call.id, call.name, args if quirks.calls == "object" else dump(args))
             for call, args in calls
         ]
         if text and not quirks.text_with_calls and quirks.call_start:
@@ -216,14 +217,6 @@ def _without_media(items: Iterable[Item]) -> Iterator[Item]:
                 code="unsupported_content",
             )
         yield item
-
-
-def _answers(entry: Text | Result | Turn) -> bool:
-    return isinstance(entry, Turn) and not entry.calls
-
-
-def _dump(arguments: Json) -> str:
-    return json.dumps(arguments, ensure_ascii=False)
 
 
 def _join(*texts: str, separator: str = "\n\n") -> str:

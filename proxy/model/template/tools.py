@@ -1,13 +1,11 @@
-"""Tools as templates take them, from the shape that the client sent to ever plainer ones."""
+"""Tools in the shapes that templates take, and the text for a template that has none."""
 
 import json
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from proxy.core.items import Call
 from proxy.core.request import Json, Tool
-from proxy.formats import Formats
-from proxy.model.template.calls import write_calls
+from proxy.formats import Formats, ToolFormat
 
 
 def as_sent(tool: Tool) -> Json:
@@ -38,10 +36,20 @@ def describe(tools: list[Json], formats: Formats) -> str:
     )
 
 
+def write_calls(calls: Sequence[Call], formats: Formats) -> str:
+    """Calls of the history in the model's own format, or as bare JSON if it has none."""
+    if isinstance(formats.tool, ToolFormat):
+        return formats.tool.write(calls)
+    return "\n".join(
+        f'{{"name": {json.dumps(call.name, ensure_ascii=False)}, "arguments": {call.arguments}}}'
+        for call in calls
+    )
+
+
 def _with_properties(tool: Tool, change: Callable[[Json], Json]) -> Json:
     schema = {"type": "object", **(tool.parameters or {})}
-    properties: Any = schema.get("properties")
-    pairs: Sequence[Any] = list(properties.items()) if isinstance(properties, dict) else ()
+    properties = schema.get("properties")
+    pairs = properties.items() if isinstance(properties, dict) else ()
     # `true` is a schema too.
     changed = {name: change(spec if isinstance(spec, dict) else {}) for name, spec in pairs}
     return as_sent(Tool(tool.name, tool.description or "", schema | {"properties": changed}))

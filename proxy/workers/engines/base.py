@@ -6,6 +6,7 @@ unstated, and a health check takes the first of several routes that exists.
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Protocol, TypeAlias, TypeVar
 
 import msgspec
@@ -105,16 +106,14 @@ class GrpcEngine(Engine[GrpcTransport]):
             await self._ask(*others)
 
 
+@dataclass(slots=True)
 class DecodedChunks:
     """One generation, as `Chunks`. Messages that are already waiting become one chunk, so a proxy
     that falls behind pays less for each token and catches up."""
 
-    __slots__ = ("_decode", "_failure", "_messages")
-
-    def __init__(self, messages: Messages, decode: Decode) -> None:
-        self._messages = messages
-        self._decode = decode
-        self._failure: ProxyError | None = None
+    _messages: Messages
+    _decode: Decode
+    _failure: ProxyError | None = None
 
     async def read(self) -> Chunk:
         if self._failure:

@@ -7,6 +7,7 @@ import asyncio
 import re
 import ssl
 from collections.abc import Container, Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -116,15 +117,13 @@ class GrpcTransport:
         await self._channel.close()
 
 
+@dataclass(slots=True)
 class GrpcioStream:
     """The answers to one streaming call."""
 
-    __slots__ = ("_call", "_endpoint")
+    _endpoint: Endpoint
+    _call: Any
     waiting = None  # grpcio does not tell.
-
-    def __init__(self, endpoint: Endpoint, call: Any) -> None:
-        self._endpoint = endpoint
-        self._call = call
 
     async def read(self) -> bytes | None:
         try:
