@@ -1,6 +1,6 @@
 """A real Redis or Valkey server on loopback.
 
-Import the fixture where it is needed: `from tests.redis_server import redis_server  # noqa: F401`.
+Import both fixtures where either is needed.
 """
 
 import shutil
@@ -47,14 +47,24 @@ class RedisServer:
 
 
 @pytest.fixture
-def redis_server(tmp_path_factory):
+def redis_servers(tmp_path_factory):
+    """Starts a server with the given options, as often as it is called."""
     pytest.importorskip("redis", reason="the `redis` extra is not installed")
     program = shutil.which("redis-server") or shutil.which("valkey-server")
     if program is None:
         pytest.skip("neither redis-server nor valkey-server is installed")
-    server = RedisServer(program, tmp_path_factory.mktemp("redis"))
-    try:
-        server.start()
-        yield server
-    finally:
+    servers = []
+
+    def start(*options):
+        servers.append(RedisServer(program, tmp_path_factory.mktemp("redis")))
+        servers[-1].start(*options)
+        return servers[-1]
+
+    yield start
+    for server in servers:
         server.kill()
+
+
+@pytest.fixture
+def redis_server(redis_servers):
+    return redis_servers()

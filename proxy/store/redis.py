@@ -1,15 +1,20 @@
 """Records in Redis or Valkey, which replicas share.
 
-Every operation is one script, so it is atomic, and it is never retried. Redis expires the records
-itself, by its own clock; a sorted set and a hash keep their order and sizes for the size bound.
+Every operation is one script, so it is atomic. It is sent again only if the server refused it
+before it wrote anything. Redis expires the records itself, by its own clock; a sorted set and a
+hash keep their order and sizes for the size bound.
+
+A cluster runs a script only if all its keys are in one slot, so there the keys have another prefix.
 """
 
+import asyncio
 import math
 import re
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from redis import exceptions
-from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio import BlockingConnectionPool, Redis, RedisCluster
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.commands.core import AsyncScript
@@ -18,6 +23,7 @@ from proxy.core.errors import ConfigError
 from proxy.store.records import VERSION, StoreFault, wrong_version
 
 PREFIX = "llm-edge-proxy:"
+CLUSTER_PREFIX = "{llm-edge-proxy}:"
 
 # Each script returns the format version that it found, then its result.
 PRELUDE = f"""
@@ -72,55 +78,99 @@ local value = redis.call('GET', record)
 if value and ARGV[1] == '1' then
     redis.call('DEL', record)
     forget(record)
+elseif not value then
+    -- A former primary may lack the record. It gives itself away by refusing this empty write.
+    local reply = redis.pcall('DEL', record)
+    if type(reply) == 'table' and reply.err:find('^READONLY') then return reply end
 end
 return {version, value}
 """
 
+# `Store` sets one deadline for the whole operation.
+_OPTIONS: dict[str, Any] = {"protocol": 2, "socket_timeout": None, "socket_connect_timeout": None}
+
 
 class RedisDatabase:
     def __init__(self, url: str) -> None:
+        self._url = re.sub("(?i)^valkey", "redis", url)
         try:
             pool = BlockingConnectionPool.from_url(
-                re.sub("(?i)^valkey", "redis", url),
+                self._url,
                 max_connections=16,
-                protocol=2,
-                retry=Retry(NoBackoff(), 0),
-                # `Store` sets one deadline for the whole operation.
+                # After a failover the old primary keeps its connections. A retry connects afresh.
+                retry=Retry(NoBackoff(), 1, (exceptions.ReadOnlyError,)),
                 timeout=None,
-                socket_timeout=None,
-                socket_connect_timeout=None,
+                **_OPTIONS,
             )
             pool.connection_class(**pool.connection_kwargs)  # Checks the options; no I/O.
         except (ValueError, TypeError, exceptions.RedisError):
             raise ConfigError("store.url has an option that redis-py does not accept") from None
         self._password: str | None = pool.connection_kwargs.get("password")
-        self._redis = Redis.from_pool(pool)
-        self._write = self._redis.register_script(PRELUDE + WRITE)
-        self._read = self._redis.register_script(PRELUDE + READ)
+        self._server = Redis.from_pool(pool)
+        self._cluster: RedisCluster | None = None
+        self._turns = asyncio.Semaphore(pool.max_connections)  # A cluster's pools do not wait.
+        self._prefix = PREFIX
+        self._write = self._server.register_script(PRELUDE + WRITE)
+        self._read = self._server.register_script(PRELUDE + READ)
 
     async def write(self, name: str, value: bytes, size: int, ttl: float, capacity: int) -> int:
-        return int(await self._call(self._write, name, value, size, math.ceil(ttl * 1e3), capacity))
+        evicted = await self._script(self._write, name, value, size, math.ceil(ttl * 1e3), capacity)
+        await self._read_inherited(name, delete=True)
+        return int(evicted)
 
     async def read(self, name: str, delete: bool) -> bytes | None:
-        value: bytes | None = await self._call(self._read, name, int(delete))
-        return value
+        value: bytes | None = await self._script(self._read, name, int(delete))
+        return await self._read_inherited(name, delete) if value is None else value
 
     async def aclose(self) -> None:
-        await self._redis.aclose()
+        await self._server.aclose()
+        if self._cluster is not None:
+            await self._cluster.aclose()
 
-    async def _call(self, script: AsyncScript, name: str, *arguments: bytes | int) -> Any:
-        keys = [PREFIX + key for key in ("meta", "expiries", "sizes", name)]
+    async def _read_inherited(self, name: str, delete: bool) -> bytes | None:
+        """A cluster that was made from a single server has its records under the plain prefix."""
+        if self._prefix == PREFIX:
+            return None
+        key = PREFIX + name
+        value: bytes | None = await self._send(lambda to: to.getdel(key) if delete else to.get(key))
+        return value
+
+    async def _script(self, script: AsyncScript, name: str, *arguments: bytes | int) -> Any:
+        keys = "meta", "expiries", "sizes", name
+        version, result = await self._send(
+            lambda to: script([self._prefix + key for key in keys], arguments, to)
+        )
+        if version != b"%d" % VERSION:
+            raise wrong_version(version.decode(errors="replace"))
+        return result
+
+    async def _send(self, command: Callable[[Any], Awaitable[Any]]) -> Any:
         try:
-            version, result = await script(keys, arguments)
-        except (exceptions.RedisError, OSError) as error:
+            async with self._turns:
+                return await self._route(command)
+        except (exceptions.RedisError, exceptions.RedisClusterException, OSError) as error:
             # A server that does not know a command repeats its arguments, even those of AUTH.
             detail = str(error).partition(", with args")[0]
             if self._password:
                 detail = detail.replace(self._password, "***")
             raise StoreFault(_state(error), detail) from None
-        if version != b"%d" % VERSION:
-            raise wrong_version(version.decode(errors="replace"))
-        return result
+
+    async def _route(self, command: Callable[[Any], Awaitable[Any]]) -> Any:
+        """A cluster is known by its refusals. Its nodes' own addresses, which may be out of reach,
+        are used only once the one in the URL has pointed to another."""
+        if self._cluster is None:
+            try:
+                try:
+                    return await command(self._server)
+                except exceptions.ClusterCrossSlotError:
+                    self._prefix = CLUSTER_PREFIX
+                    return await command(self._server)
+            except exceptions.AskError:  # MOVED is one too.
+                if self._cluster is None:
+                    self._cluster = RedisCluster.from_url(
+                        self._url, retry=Retry(NoBackoff(), 0), **_OPTIONS
+                    )
+        return await command(self._cluster)
 
 
 def _state(error: Exception) -> str:
@@ -128,6 +178,8 @@ def _state(error: Exception) -> str:
         return "refused the proxy's credentials"
     if isinstance(error, exceptions.OutOfMemoryError):
         return "is full: its server has reached maxmemory"
+    if isinstance(error, exceptions.ReadOnlyError):
+        return "is read-only: its address leads to a replica"
     if isinstance(error, exceptions.ResponseError):
         return "refused the operation"
     return "cannot be reached"

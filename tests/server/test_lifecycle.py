@@ -13,7 +13,7 @@ from proxy.core.errors import ConfigError
 from proxy.server.sockets import bind, listen
 from proxy.testing import Reply, ScriptedWorker, running_proxy
 from tests.harness import ASK, clients, eventually, model_table, server, stack
-from tests.redis_server import redis_server  # noqa: F401
+from tests.redis_server import redis_server, redis_servers  # noqa: F401
 
 
 async def status(proxy, path):

@@ -2,7 +2,7 @@ import pytest
 
 from proxy.config.store import StoreSettings
 from proxy.store import open_store
-from tests.redis_server import redis_server  # noqa: F401
+from tests.redis_server import redis_server, redis_servers  # noqa: F401
 
 
 @pytest.fixture
