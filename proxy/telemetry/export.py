@@ -13,6 +13,7 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
+import structlog
 from opentelemetry import trace
 
 from proxy.config.telemetry import TelemetrySettings
@@ -21,6 +22,8 @@ from proxy.telemetry import tracing
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.resources import Resource
+
+log = structlog.get_logger("proxy.app")
 
 _FLUSH_SECONDS = 3
 _CAPTURE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
@@ -63,22 +66,36 @@ def _variable(signal: str, name: str) -> str | None:
     return specific or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}")
 
 
+def _wanted(settings: TelemetrySettings, signal: str) -> bool:
+    """The variable is often set for a whole fleet, so another exporter in it stops nothing."""
+    variable = f"OTEL_{signal.upper()}_EXPORTER"
+    chosen = set(os.environ.get(variable, "").lower().replace(",", " ").split())
+    if os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true" or "none" in chosen:
+        return False
+    served = {"otlp", "prometheus"} if signal == "metrics" else {"otlp"}
+    if others := sorted(chosen - served):
+        log.warning("exporters not supported, and ignored", variable=variable, exporters=others)
+    return "otlp" in chosen if chosen else bool(settings.endpoint or _variable(signal, "ENDPOINT"))
+
+
+def _protocol(settings: TelemetrySettings, signal: str) -> str:
+    # 4317 is OTLP's port for gRPC, and those who name it seldom name the protocol too.
+    endpoint = settings.endpoint or _variable(signal, "ENDPOINT") or ""
+    usual = "grpc" if endpoint.rstrip("/").endswith(":4317") else "http/protobuf"
+    asked = (settings.protocol or _variable(signal, "PROTOCOL") or "").strip().lower() or usual
+    if asked in ("grpc", "http/protobuf"):
+        return asked
+    # Collectors take JSON and protobuf at the same address.
+    used = "http/protobuf" if asked.startswith("http") else usual
+    log.warning("otlp protocol not supported", signal=signal, asked=asked, used=used)
+    return used
+
+
 def _exporter(settings: TelemetrySettings, signal: str) -> Any:
     """The exporter for `traces` or `metrics`, or None if that signal is not exported."""
-    chosen = os.environ.get(f"OTEL_{signal.upper()}_EXPORTER", "").lower()
-    if os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true" or chosen == "none":
+    if not _wanted(settings, signal):
         return None
-    if chosen not in ("", "otlp", "prometheus"):
-        raise ConfigError(f"OTEL_{signal.upper()}_EXPORTER must be otlp or none, not {chosen!r}")
-    if chosen == "prometheus" or not (settings.endpoint or _variable(signal, "ENDPOINT") or chosen):
-        return None
-    endpoint = settings.endpoint
-    # 4317 is OTLP's port for gRPC, and those who name it seldom name the protocol too.
-    usual_grpc = (endpoint or _variable(signal, "ENDPOINT") or "").rstrip("/").endswith(":4317")
-    protocol = settings.protocol or _variable(signal, "PROTOCOL")
-    protocol = protocol or ("grpc" if usual_grpc else "http/protobuf")
-    if protocol not in ("grpc", "http/protobuf"):
-        raise ConfigError(f"the OTLP protocol must be grpc or http/protobuf, not {protocol!r}")
+    endpoint, protocol = settings.endpoint, _protocol(settings, signal)
     if endpoint and protocol != "grpc":
         endpoint = f"{endpoint.rstrip('/').removesuffix('/v1/traces')}/v1/{signal}"
     module, name = ("trace", "Span") if signal == "traces" else ("metric", "Metric")

@@ -114,3 +114,21 @@ async def test_a_collector_that_never_answers_holds_up_nothing(model, tmp_path):
                     for _ in range(20):
                         assert (await proxy.chat()).choices[0].message.content == "Noon."
                 await served.stop()
+
+
+async def test_values_meant_for_other_programs_are_warned_of_and_stop_nothing(model, tmp_path):
+    async with receiving("http") as receiver, ScriptedWorker(model, "Noon.") as worker:
+        env = {
+            "OTEL_EXPORTER_OTLP_ENDPOINT": receiver.url,
+            "OTEL_EXPORTER_OTLP_PROTOCOL": "http/json",
+            "OTEL_TRACES_EXPORTER": "zipkin, OTLP",
+            "OTEL_METRICS_EXPORTER": "prometheus,console",
+        }
+        async with server(tmp_path, config=model_table(worker, model), env=env) as served:
+            async with clients(served.url, worker) as proxy:
+                await proxy.chat()
+            log = await served.stop()
+    assert "chat m" in [span.name for span in receiver.spans()]
+    assert not receiver.metrics.exports
+    warned = [line.get("exporters") or line["used"] for line in log if line["level"] == "warning"]
+    assert warned == [["zipkin"], "http/protobuf", ["console"]]
