@@ -5,7 +5,7 @@ requests get equal prompts. A request can narrow the operator's policy and never
 """
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -16,6 +16,7 @@ from proxy.core.request import McpSource, Tool
 from proxy.mcp.tools import Listed, Server
 
 _UNSAFE = re.compile(r"[^\w.-]")
+_UNASKABLE = "they need approval, which this API cannot ask for"
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +38,7 @@ class Offered:
     """The server's own name for it."""
     read_only: bool
     ask: bool
+    fault: str | None = None
 
 
 @dataclass(slots=True)
@@ -59,7 +61,8 @@ def build_toolset(attached: Sequence[Attached], clients: Set[str], can_ask: bool
     taken = set(clients)
     for each, offers in zip(attached, permitted, strict=True):
         label = each.server.label
-        tools, unaskable, shadowed = [], [], []
+        tools = []
+        left_out: dict[str, list[str]] = defaultdict(list)
         for offer in offers:
             name = offer.tool.name
             if owners[name] > 1:
@@ -68,30 +71,28 @@ def build_toolset(attached: Sequence[Attached], clients: Set[str], can_ask: bool
             if not _wanted(offer, each.source) or each.error:
                 toolset.withheld[name] = label
             elif name in taken:
-                shadowed.append(name)
-            elif offer.ask and not can_ask:
+                left_out["other tools have their names"].append(name)
+            elif offer.fault or (offer.ask and not can_ask):
                 toolset.withheld[name] = label
-                unaskable.append(name)
+                left_out[offer.fault or _UNASKABLE].append(name)
             else:
                 taken.add(name)
                 toolset.offered[name] = offer
                 tools.append(offer.tool)
         toolset.listings.append(McpListed(label, tuple(tools), each.error))
-        toolset.warnings += _warnings(each, unaskable, shadowed, _missing(each, offers))
+        left_out["it has no such tools, or they are denied"] = _missing(each, offers)
+        toolset.warnings += _warnings(each, left_out)
     return toolset
 
 
-def _warnings(
-    attached: Attached, unaskable: list[str], shadowed: list[str], missing: list[str]
-) -> Iterator[str]:
+def _warnings(attached: Attached, left_out: dict[str, list[str]]) -> Iterator[str]:
+    """`left_out` has the names of the tools that are not offered, by the reason."""
     server = attached.server
     if attached.error:
         yield f"MCP server {server.label} is unavailable: {attached.error}"
     unsent = {name.lower() for name in attached.source.headers} - dict(server.headers).keys()
     for names, text in (
-        (unaskable, "does not offer {}: they need approval, which this API cannot ask for"),
-        (shadowed, "does not offer {}: other tools have their names"),
-        (missing, "does not offer {}: it has no such tools, or they are denied"),
+        *((names, f"does not offer {{}}: {why}") for why, names in left_out.items()),
         (sorted(unsent), "is not sent the headers {}: they are not in its forward_headers"),
     ):
         if names:
@@ -124,7 +125,7 @@ def _permitted(attached: Attached, toolset: Toolset) -> Iterator[Offered]:
         wishes = [source.ask_overrides[each] for each in spellings if each in source.ask_overrides]
         ask = rule == "ask" or (any(wishes) if wishes else source.ask)
         tool = listed.tool if name == own else replace(listed.tool, name=name)
-        yield Offered(tool, server, own, listed.read_only, ask)
+        yield Offered(tool, server, own, listed.read_only, ask, listed.fault)
 
 
 def _prefix(server: Server) -> str:

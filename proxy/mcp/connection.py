@@ -157,6 +157,8 @@ class Connection:
         tools = await session.list_tools()
         if tools != self.tools:  # Lower stages cache what they derive from the same objects.
             self.tools = tools
+            if faults := {each.tool.name[:100]: each.fault for each in tools if each.fault}:
+                log.warning("mcp tools withheld", server=self.server.label, tools=faults)
         self._settle(session, None)
 
     def _settle(self, session: Session | None, error: str | None) -> None:

@@ -63,7 +63,8 @@ class Hub:
         statuses = []
         for label, each in self._shared.items():
             await each.tried.wait()
-            tools = [x.tool for x in each.tools if policy(each.server, x.tool.name) != "deny"]
+            sound = (listed.tool for listed in each.tools if not listed.fault)
+            tools = [tool for tool in sound if policy(each.server, tool.name) != "deny"]
             statuses.append(McpListed(label, () if each.error else tuple(tools), each.error))
         return statuses
 

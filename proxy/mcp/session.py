@@ -1,25 +1,27 @@
 """One session with a server, through the official SDK. Importing this takes seconds.
 
-Neither the SDK's types nor its exceptions leave this module. A session is opened and closed by
-one task, as the SDK demands; any task may call through it.
+Neither the SDK's types nor its exceptions reach the callers of this module. A session is opened and
+closed by one task, as the SDK demands; any task may call through it.
 """
 
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from importlib.metadata import version
 from typing import Any
 
 import anyio
 import httpx2
 import mcp_types as types
-import msgspec
 from mcp import Client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from opentelemetry import baggage, context
 
-from proxy.core.request import Json, Tool
+from proxy.core.request import Json
+from proxy.mcp import listing
+from proxy.mcp.results import render
 from proxy.mcp.tools import LinkFailed, Listed, Outcome, Server, SessionExpired
 from proxy.mcp.transports import Streams, Transport
 
@@ -27,6 +29,7 @@ _MAX_PAGES = 100
 _MAX_TOOLS = 2000
 _RELISTEN_SECONDS = 5
 _RETRY_SECONDS = 1
+_CLIENT = types.Implementation(name="llm-edge-proxy", version=version("llm-edge-proxy"))
 
 # These log whole messages and URLs, which hold arguments and secrets. We report failures ourselves.
 for _name in ("mcp.client", "mcp.shared", "client", "httpx2", "httpcore2"):
@@ -42,17 +45,18 @@ class Session:
     async def list_tools(self) -> tuple[Listed, ...]:
         """Every page, sorted by name: servers may list in any order, and prompts must not vary."""
         found: dict[str, Listed] = {}
-        cursor = None
+        cursor: str | None = None
+        followed = {cursor}
         for _ in range(_MAX_PAGES):
             page = await self._page(cursor)
-            for tool in page.tools:
-                read_only = bool(tool.annotations and tool.annotations.read_only_hint)
-                own = Tool(tool.name, tool.description, tool.input_schema)
-                found[tool.name] = Listed(own, read_only)
+            found |= {tool.name: listing.listed(tool) for tool in page.tools}
             if len(found) > _MAX_TOOLS:
                 break
-            if not (cursor := page.next_cursor):
+            # An empty cursor is a cursor, but some older servers end with one. They answer it
+            # with a page that came before, or with an error.
+            if (cursor := page.next_cursor) in followed:
                 return tuple(found[name] for name in sorted(found))
+            followed.add(cursor)
         raise LinkFailed(f"it lists more than {_MAX_TOOLS} tools or {_MAX_PAGES} pages of them")
 
     async def _page(self, cursor: str | None) -> types.ListToolsResult:
@@ -62,6 +66,9 @@ class Session:
             raise
         except MCPError as error:
             if error.code == types.METHOD_NOT_FOUND and not self._client.server_capabilities.tools:
+                return types.ListToolsResult(tools=[])
+            older = self._client.protocol_version not in MODERN_PROTOCOL_VERSIONS
+            if cursor == "" and (older or error.code == types.INVALID_PARAMS):
                 return types.ListToolsResult(tools=[])
         # A failure ends the session and its calls, which one refusal such as a 429 should not.
         await asyncio.sleep(_RETRY_SECONDS)
@@ -82,7 +89,7 @@ class Session:
             return Outcome(f"The tool's server failed: {why}", "protocol_error")
         finally:
             context.detach(token)
-        return Outcome(_render(result), "tool_error" if result.is_error else None)
+        return Outcome(render(result), "tool_error" if result.is_error else None)
 
     async def listen(self, on_doubt: Callable[[], None]) -> None:
         """From 2026 on, a server announces changes only to a client that has subscribed."""
@@ -120,6 +127,8 @@ async def open_session(
                 _watched(streams, on_doubt),
                 mode="legacy" if legacy else "auto",
                 message_handler=on_message,
+                client_info=_CLIENT,
+                middleware=[listing.sift],
                 cache=None,
                 # The check comes after the tool has run, and would only hide what it did.
                 validate_tool_results=False,
@@ -171,30 +180,3 @@ def _explain(error: BaseException) -> str:
     if isinstance(error, TimeoutError):
         return "it did not answer in time"
     return type(error).__name__
-
-
-def _render(result: types.CallToolResult) -> str:
-    """Structured content usually repeats the text, so it stands in only where there is none."""
-    parts = [_describe(block) for block in result.content]
-    has_text = any(isinstance(block, types.TextContent) and block.text for block in result.content)
-    if result.structured_content is not None and not has_text:
-        parts.append(msgspec.json.encode(result.structured_content).decode())
-    return "\n".join(filter(None, parts))
-
-
-def _describe(block: types.ContentBlock) -> str:
-    if isinstance(block, types.TextContent):
-        return block.text
-    if isinstance(block, types.ResourceLink):
-        return f"[link to {block.name}: {block.uri}]"
-    if not isinstance(block, types.EmbeddedResource):
-        return _binary(block.type, block.mime_type, block.data)
-    resource = block.resource
-    if isinstance(resource, types.TextResourceContents):
-        return f"[resource {resource.uri}]\n{resource.text}"
-    return _binary(f"resource {resource.uri}", resource.mime_type, resource.blob)
-
-
-def _binary(what: str, media_type: str | None, base64: str) -> str:
-    size = len(base64) * 3 // 4 - base64[-2:].count("=")
-    return f"[{what}: {media_type or 'binary data'}, {size} bytes, not shown]"

@@ -27,6 +27,8 @@ class Listed:
 
     tool: Tool
     read_only: bool
+    fault: str | None = None
+    """Why it cannot be called, and so is not offered."""
 
 
 @dataclass(frozen=True, slots=True)

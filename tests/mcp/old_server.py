@@ -13,6 +13,30 @@ import time
 
 flags = set(sys.argv[1:])
 tools = ["add", "die", "env", "flood", "grow", "hang", "pid", "spawn"]
+ODD = [
+    {"name": "schemaless"},
+    {"name": "blank", "inputSchema": {}},
+    {"name": "wordy", "inputSchema": {"type": "object"}, "description": ["a", "b"]},
+    {"name": "batch", "inputSchema": {"type": "object"}, "execution": {"taskSupport": "required"}},
+    {"name": "rows", "inputSchema": {"type": "object"}, "outputSchema": {"type": "array"}},
+    {"inputSchema": {"type": "object"}},
+]
+
+
+def listing(cursor):
+    """`blank-second` gives the second page an empty cursor. `blank-last` ends with one, which it
+    then takes for none, or if `picky` refuses."""
+    if cursor == "" and "picky" in flags:
+        return None
+    if not (start := 2 if cursor == "" and "blank-second" in flags else int(cursor or 0)):
+        random.shuffle(tools)
+    page = [{"name": name, "inputSchema": {"type": "object"}} for name in tools[start:][:2]]
+    page += ODD if "odd" in flags and not start else []
+    if "blank-second" in flags and not start:
+        return {"tools": page, "nextCursor": ""}
+    if start + 2 < len(tools) or "endless" in flags:
+        return {"tools": page, "nextCursor": str(start + 2)}
+    return {"tools": page} | ({"nextCursor": ""} if "blank-last" in flags else {})
 
 
 def send(**message):
@@ -46,11 +70,7 @@ def answer(method, params):
         info = {"name": "old", "version": "1"}
         return {"protocolVersion": "2024-11-05", "capabilities": {"tools": {}}, "serverInfo": info}
     if method == "tools/list":
-        if not (start := int(params.get("cursor", 0))):
-            random.shuffle(tools)
-        page = [{"name": name, "inputSchema": {"type": "object"}} for name in tools[start:][:2]]
-        more = start + 2 < len(tools) or "endless" in flags
-        return {"tools": page} | ({"nextCursor": str(start + 2)} if more else {})
+        return listing(params.get("cursor"))
     if method == "tools/call":
         text = str(run(params["name"], params["arguments"]))
         return {"content": [{"type": "text", "text": text}]}

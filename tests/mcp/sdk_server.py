@@ -15,6 +15,7 @@ import mcp_types as types
 import uvicorn
 from mcp.server.mcpserver import Context, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
+from pydantic import BaseModel
 from starlette.responses import RedirectResponse, Response, StreamingResponse
 from starlette.routing import Route
 
@@ -107,6 +108,23 @@ async def grow(name: str, ctx: Context) -> str:
     server.add_tool(lambda: "new", name)
     await ctx.notify_tools_changed()
     return "grown"
+
+
+@writer
+async def report(texts: list[str], data: dict) -> types.CallToolResult:
+    content = [types.TextContent(text=text) for text in texts]
+    return types.CallToolResult(content=content, structured_content=data)
+
+
+class Boat(BaseModel):
+    name: str
+    length: int = 10
+    owner: str | None = "the club"
+
+
+@server.tool()
+async def fleet(boats: list[Boat], limit: int = 5) -> list[Boat]:
+    return boats[:limit]
 
 
 async def flood(_):

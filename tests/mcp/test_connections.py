@@ -92,9 +92,17 @@ async def test_baggage_stays_here(harbour):
     assert "version" in seen.text and "blackbeard" not in seen.text
 
 
-@pytest.mark.parametrize("flag", ["plain", "noisy", "fragile"])
-async def test_an_old_server_is_listed_over_all_pages_in_a_stable_order(flag):
-    async with running_hub(old=old(flag)) as hub:
+async def test_a_server_is_told_who_calls(harbour):
+    async with running_hub(harbour=harbour.table()) as hub:
+        meta = json.loads((await run(hub, "whoami")).text)["meta"]
+    assert meta["io.modelcontextprotocol/clientInfo"]["name"] == "llm-edge-proxy"
+
+
+@pytest.mark.parametrize(
+    "flags", ["plain", "noisy", "fragile", "blank-second", "blank-last", "blank-last picky"]
+)
+async def test_an_old_server_is_listed_over_all_pages_in_a_stable_order(flags):
+    async with running_hub(old=old(*flags.split())) as hub:
         [status] = await hub.status()
         names = [tool.name for tool in status.tools]
         assert names == ["add", "die", "env", "flood", "grow", "hang", "pid", "spawn"]

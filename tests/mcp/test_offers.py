@@ -141,3 +141,19 @@ async def test_a_redirect_must_stay_on_the_allowlist(harbour):
 def test_the_allowlist_matches_whole_hosts_and_whole_path_segments(url, allowed):
     allowlist = Allowlist(["https://tools.example/mcp", "https://*.team.example"])
     assert allowlist.allows(url) is allowed
+
+
+async def test_a_tool_that_cannot_be_called_is_withheld_alone_and_named():
+    async with running_hub(old=old("odd")) as hub:
+        toolset = await offer(hub)
+        [status] = await hub.status()
+        assert (await run(hub, "add", numbers=[1, 2])).text == "3"
+        assert not (await offer(hub, McpSource("old", allowed=("add",)))).warnings
+    assert len(toolset.offered) == 9 and "rows" in toolset.offered
+    assert list(toolset.offered) == [tool.name for tool in status.tools]
+    assert [text.removeprefix("MCP server old does not offer ") for text in toolset.warnings] == [
+        "batch: the server takes only task-based calls, which the proxy does not make",
+        "blank, schemaless: the server lists no valid inputSchema",
+        "unnamed: the server lists no valid name",
+        "wordy: the server lists no valid description",
+    ]

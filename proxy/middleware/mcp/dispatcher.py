@@ -14,6 +14,7 @@ import structlog
 
 from proxy import Call, Context, Request, ToolRun
 from proxy.mcp import Hub, Offered, Outcome, Toolset
+from proxy.middleware.mcp.nulls import without_nulls
 from proxy.middleware.mcp.runner import fault, run_call
 from proxy.middleware.mcp.transcript import Clipped
 from proxy.schema.validation import TRUNCATED
@@ -34,7 +35,9 @@ class Ticket:
 
     @property
     def arguments(self) -> str:
-        return self.call.arguments.strip() or "{}"
+        """As they are checked and sent. The call itself stays as the model wrote it."""
+        schema = self.offer.tool.parameters if self.offer else None
+        return without_nulls(schema, self.call.arguments.strip() or "{}")
 
     @property
     def waiting(self) -> bool:
