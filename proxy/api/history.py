@@ -1,11 +1,11 @@
-"""What Responses and Messages share in reading a conversation that a client sends back."""
+"""What the APIs share in reading a conversation that a client sends back."""
 
 import base64
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from proxy.api.body import invalid
-from proxy.core.items import Call, Item, Media, Result, is_assistants
+from proxy.core.items import Call, Item, Media, Result, Text, Thought, is_assistants
 from proxy.core.request import Json
 
 _PACKED = "thought.v1."
@@ -47,6 +47,17 @@ def paired(items: Iterable[Item], param: str) -> Iterator[Item]:
             earlier.add(item.id)
         yield item
     yield from (results[key] for key in sorted(results))
+
+
+def answerable(items: tuple[Item, ...], param: str, warnings: list[str]) -> tuple[Item, ...]:
+    """Without a last thought that led to nothing, which a template would close as an empty turn."""
+    end = len(items)
+    while end and (type(items[end - 1]) is Thought or items[end - 1] == Text("assistant", "")):
+        end -= 1
+    if not any(type(item) is Thought for item in items[end:]):
+        return items
+    warnings.append(f"{param}: the thought at the end led to no answer, and was left out")
+    return items[:end]
 
 
 def pack(thought: str) -> str:

@@ -1,6 +1,6 @@
-"""`/v1/models`."""
+"""`/v1/models`. OpenAI and Anthropic share the route, so an answer has the fields of both."""
 
-import time
+from datetime import UTC, datetime
 
 from proxy.api.openai import error_body
 from proxy.api.operation import Incoming, Operation
@@ -10,13 +10,29 @@ from proxy.core.request import Json
 
 
 def operations(gateway: Gateway) -> list[Operation]:
-    created = int(time.time())
+    created = datetime.now(UTC).replace(microsecond=0)
 
     def card(name: str) -> Json:
-        return {"id": name, "object": "model", "created": created, "owned_by": "proxy"}
+        return {
+            "id": name,
+            "object": "model",
+            "created": int(created.timestamp()),
+            "owned_by": "proxy",
+            "type": "model",
+            "display_name": name,
+            "created_at": created,
+            "lifecycle": "active",
+        }
 
     async def listing(_: Incoming) -> Json:
-        return {"object": "list", "data": [card(name) for name in gateway.names()]}
+        names = gateway.names()
+        return {
+            "object": "list",
+            "data": [card(name) for name in names],
+            "has_more": False,
+            "first_id": names[0] if names else None,
+            "last_id": names[-1] if names else None,
+        }
 
     async def retrieve(incoming: Incoming) -> Json:
         name = incoming.path["model"]

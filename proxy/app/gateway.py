@@ -77,6 +77,9 @@ class Gateway:
     def names(self) -> list[str]:
         return [name for model in self.models for name in model.names]
 
+    def only_model(self) -> str | None:
+        return self.models[0].names[0] if len(self.models) == 1 else None
+
     def find(self, name: str) -> ServedModel:
         for model in self.models:
             if model.answers_to(name):

@@ -2,6 +2,7 @@
 
 from proxy.api.body import convert
 from proxy.api.chat.decoder import ChatBody, decode
+from proxy.api.chat.tools import Tools
 from proxy.api.chat.writer import ChatWriter
 from proxy.api.chunks import ChunkEncoder
 from proxy.api.openai import error_body
@@ -12,11 +13,15 @@ from proxy.app.gateway import Gateway
 def operations(gateway: Gateway) -> list[Operation]:
     async def create(incoming: Incoming) -> Exchange:
         body = convert(incoming.body, ChatBody)
-        request = decode(body, incoming)
-        field = gateway.settings.middleware.reasoning.field
-        encoder = ChunkEncoder(request, lambda _: ChatWriter(field), body.include_usage)
+        warnings: list[str] = []
+        tools = Tools(body.tools, warnings)
+        request = decode(body, incoming, tools, warnings)
+        field = gateway.settings.middleware.reasoning.field if body.include_reasoning else None
+        encoder = ChunkEncoder(
+            request, lambda _: ChatWriter(field, tools.custom), body.include_usage
+        )
         fields = {"max_tokens": "max_completion_tokens"} if body.max_completion_tokens else {}
-        return Exchange([request], encoder, body.stream, fields=fields)
+        return Exchange([request], encoder, body.stream, warnings, fields)
 
     names = {
         "items": "messages",

@@ -4,9 +4,13 @@ Calls that the proxy ran itself go in `mcp_calls`, never in `tool_calls`. Its me
 `index` like those of `tool_calls`, so the SDKs' stream helpers add them up the same way.
 """
 
+from collections.abc import Set
+
+from proxy.api.custom import InputReader
 from proxy.api.openai import logprob_body
 from proxy.core.events import (
     CallDelta,
+    CallEnd,
     CallStart,
     Event,
     Finish,
@@ -21,8 +25,11 @@ from proxy.core.request import Json
 
 
 class ChatWriter:
-    def __init__(self, reasoning_field: str) -> None:
+    def __init__(self, reasoning_field: str | None, custom: Set[str]) -> None:
+        """Without a `reasoning_field` thoughts are left out. `custom` names the custom tools."""
         self._reasoning_field = reasoning_field
+        self._custom = custom
+        self._reader: InputReader | None = None
         self._opened = False
         self._call = -1
         self._mcp_calls = 0
@@ -33,15 +40,22 @@ class ChatWriter:
         delta = piece["delta"]
         if type(event) is TextDelta:
             delta["content"] = event.text
-        elif type(event) is ThoughtDelta:
+        elif type(event) is ThoughtDelta and self._reasoning_field:
             delta[self._reasoning_field] = event.text
+        elif self._reader and isinstance(event, CallDelta | CallEnd):
+            reader = self._reader
+            text = (
+                reader.finish(event.complete)
+                if isinstance(event, CallEnd)
+                else reader.feed(event.text)
+            )
+            if not text:
+                return []
+            delta["tool_calls"] = [{"index": self._call, "custom": {"input": text}}]
         elif type(event) is CallDelta:
             delta["tool_calls"] = [{"index": self._call, "function": {"arguments": event.text}}]
         elif type(event) is CallStart:
-            self._call += 1
-            function = {"name": event.name, "arguments": ""}
-            call = {"index": self._call, "id": event.id, "type": "function", "function": function}
-            delta["tool_calls"] = [call]
+            delta["tool_calls"] = [self._start_call(event)]
         elif type(event) is RoundBreak:
             delta["content"] = "\n\n"
         elif type(event) is McpCall:
@@ -61,6 +75,13 @@ class ChatWriter:
         # The role has a chunk of its own: SDKs mishandle calls and logprobs in the first.
         self._opened = True
         return [{"delta": {"role": "assistant"}, "logprobs": None, "finish_reason": None}, piece]
+
+    def _start_call(self, event: CallStart) -> Json:
+        self._call += 1
+        self._reader = InputReader() if event.name in self._custom else None
+        kind, key = ("custom", "input") if self._reader else ("function", "arguments")
+        called = {"name": event.name, key: ""}
+        return {"index": self._call, "id": event.id, "type": kind, kind: called}
 
     def _mcp_call(self, event: McpCall) -> Json:
         index = self._mcp_indexes[event.call.id] = self._mcp_calls

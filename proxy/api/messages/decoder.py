@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, field
 
 from proxy.api.body import convert, invalid, unused
-from proxy.api.history import paired
+from proxy.api.history import answerable, paired
 from proxy.api.messages.blocks import message_items, system_items
 from proxy.api.operation import Incoming
 from proxy.api.sampling import SharedBody, Stops
@@ -96,7 +96,8 @@ def decode(
         items += message_items(message.role, message.content, path, warnings)
     if items and items[-1] == Text("assistant", ""):
         items.pop()
-    if not items:
+    history = answerable(tuple(paired(items, "messages")), "messages", warnings)
+    if not history:
         raise invalid("messages", "There is nothing to answer.")
     toolbox = Toolbox(hosted, warnings)
     tools, kinds = _tools(body, toolbox)
@@ -108,7 +109,7 @@ def decode(
     request = Request(
         incoming.id,
         body.model,
-        tuple(paired(items, "messages")),
+        history,
         tools=tools,
         tool_choice=choice,
         constraint=body.constraint(own),
@@ -118,7 +119,7 @@ def decode(
             None if body.thinking is None else body.thinking.type != "disabled",
             body.output_config.effort,
         ),
-        prefill=type(items[-1]) is Text and items[-1].role == "assistant",
+        prefill=type(history[-1]) is Text and history[-1].role == "assistant",
         template_args=body.chat_template_kwargs,
         # Only a client that asks for MCP can be expected to know its blocks.
         mcp=Mcp(toolbox.sources(), visible=bool(toolbox.named), choice=served),

@@ -39,7 +39,7 @@ def operations(gateway: Gateway) -> list[Operation]:
     records = StoredResponses(gateway.store, limits)
 
     async def read(incoming: Incoming) -> tuple[ResponsesBody, list[Json], Decoded]:
-        body = convert(incoming.body, ResponsesBody)
+        body = convert(_with_model(incoming.body, gateway), ResponsesBody)
         earlier, new = await records.gather(incoming.caller, body.previous_response_id, body.items)
         return body, earlier + new, decode(body, earlier, new, incoming, hosted)
 
@@ -82,6 +82,14 @@ def operations(gateway: Gateway) -> list[Operation]:
             ("GET", "/{id}/input_items", input_items),
         )
     ]
+
+
+def _with_model(body: Json, gateway: Gateway) -> Json:
+    if "model" in body:
+        return body
+    if (name := gateway.only_model()) is None:
+        raise invalid("model", f"Name one of the models: {', '.join(gateway.names())}.")
+    return body | {"model": name}
 
 
 def _page(items: list[Json], page: _Page) -> Json:

@@ -7,11 +7,11 @@ import msgspec
 from msgspec import Meta, Struct
 
 from proxy.api.body import invalid, unused
-from proxy.api.history import paired
+from proxy.api.history import answerable, paired
 from proxy.api.openai import HINTS, Effort, thinking
 from proxy.api.operation import Incoming
 from proxy.api.responses.items import InputReplay, added_tools
-from proxy.api.responses.tools import Target, Tools, without_secrets
+from proxy.api.responses.tools import Target, Tools, flattened, without_secrets
 from proxy.api.sampling import Alternatives, Count, SharedBody
 from proxy.config.mcp import HostedTools
 from proxy.core.items import Text
@@ -59,6 +59,11 @@ class ResponsesBody(SharedBody, kw_only=True):
     truncation: Literal["auto", "disabled"] = "disabled"
     metadata: dict[str, str] = {}
     chat_template_kwargs: Json = {}
+    include_reasoning: bool = True
+
+    def __post_init__(self) -> None:
+        if isinstance(self.tool_choice, dict):
+            self.tool_choice = flattened(self.tool_choice)
 
     @property
     def items(self) -> list[Json]:
@@ -73,6 +78,7 @@ class Decoded:
     echo: Json
     """The fields of the response that repeat the request."""
     targets: dict[str, Target]
+    show_thoughts: bool
     pack_thoughts: bool
     warnings: list[str]
 
@@ -92,6 +98,8 @@ def decode(
     conversation = InputReplay(history, tools, warnings)
     system = [Text("system", body.instructions)] if body.instructions else []
     items = (*system, *paired(conversation.items, "input"))
+    if not conversation.approvals:  # Otherwise the answered calls follow the thought.
+        items = answerable(items, "input", warnings)
     if not items:
         raise invalid("input", "There is nothing to answer.")
     choice, served = tools.choice(body.tool_choice, body.parallel_tool_calls)
@@ -122,7 +130,8 @@ def decode(
         caller=incoming.caller,
     )
     pack_thoughts = "reasoning.encrypted_content" in body.include
-    return Decoded(request, _echo(body, tools), tools.targets, pack_thoughts, warnings)
+    echo = _echo(body, tools)
+    return Decoded(request, echo, tools.targets, body.include_reasoning, pack_thoughts, warnings)
 
 
 def _unhonoured(body: ResponsesBody, incoming: Incoming) -> list[str]:

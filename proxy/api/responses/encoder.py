@@ -8,10 +8,10 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from proxy.api.custom import InputReader
 from proxy.api.history import pack
 from proxy.api.openai import error_body, logprob_body
 from proxy.api.operation import encode, sse
-from proxy.api.responses.custom import InputReader
 from proxy.api.responses.decoder import Decoded
 from proxy.api.responses.tools import Target
 from proxy.core.errors import ProxyError
@@ -66,6 +66,7 @@ class ResponseEncoder:
     ) -> None:
         self._hex = decoded.request.id
         self._targets = decoded.targets
+        self._show_thoughts = decoded.show_thoughts
         self._pack_thoughts = decoded.pack_thoughts
         self._clock = clock
         self._save = save
@@ -86,6 +87,7 @@ class ResponseEncoder:
         self._open: _Open | None = None
         self._running: dict[str, Json] = {}
         self._unplaced: list[Logprob] = []
+        self._thought = False
         self._emit("created", {"response": self._response})
         self._emit("in_progress", {"response": self._response})
 
@@ -94,7 +96,9 @@ class ResponseEncoder:
             if type(event) is TextDelta:
                 self._delta(self._current("message"), event.text)
             elif type(event) is ThoughtDelta:
-                self._delta(self._current("reasoning"), event.text)
+                self._thought = True
+                if self._show_thoughts:
+                    self._delta(self._current("reasoning"), event.text)
             elif type(event) is CallDelta and (call := self._open):
                 self._delta(call, call.reader.feed(event.text) if call.reader else event.text)
             else:
@@ -193,7 +197,9 @@ class ResponseEncoder:
         """Logprobs follow their text, except at the start, where the text may be held back."""
         current = self._open
         if current is not None and current.kind == "message":
-            early = self._unplaced if current.place["output_index"] == 0 else []
+            early = (
+                self._unplaced if current.place["output_index"] == 0 and not self._thought else []
+            )
             logprobs = [logprob_body(token) for token in early + tokens]
             current.logprobs += logprobs
             self._unplaced.clear()

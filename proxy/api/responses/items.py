@@ -5,14 +5,24 @@ from typing import Literal
 
 from msgspec import Struct
 
+from proxy.api import custom
 from proxy.api.body import convert, invalid
 from proxy.api.history import joined, unpack
 from proxy.api.operation import encode
-from proxy.api.responses import custom
 from proxy.api.responses.records import kind_of
 from proxy.api.responses.tools import Tools
 from proxy.core.items import Call, Item, Media, Result, Text, Thought
 from proxy.core.request import Approval, Json
+
+# Like the calls of hosted tools, these belong to features that only the vendor has.
+_HOSTED = {
+    "compaction_trigger",
+    "configuration_update",
+    "current_time_reminder",
+    "program",
+    "program_output",
+    "reasoning_deadline",
+}
 
 
 class _Part(Struct):
@@ -126,7 +136,10 @@ class InputReplay:
                     raise invalid(path, "This request is both approved and denied.")
             case "mcp_list_tools" | "additional_tools" | "tool_search_output" | "item_reference":
                 pass
-            case str() if kind.endswith(("_call", "_call_output")):
+            case "compaction":
+                why = "A compaction stands for history that only its maker can read."
+                raise invalid(f"{path}.type", f"{why} Send the items that it replaced.")
+            case str() if kind in _HOSTED or kind.endswith(("_call", "_call_output")):
                 self._warnings.append(f"input: {kind[:80]} items were left out")
             case _:
                 raise invalid(f"{path}.type", f"Items of type {kind!r:.80} are not supported.")

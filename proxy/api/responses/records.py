@@ -115,6 +115,8 @@ def kind_of(item: Json) -> object:
 
 
 def _kept(item: Json) -> Json:
+    if item.get("type") == "configuration_update":  # Its tools are unused, and may hold secrets.
+        return {key: value for key, value in item.items() if key != "tools"}
     if isinstance(tools := item.get("tools"), list) and item.get("type") != "mcp_list_tools":
         own = ("function", "custom", "namespace")
         return item | {"tools": [t for t in tools if isinstance(t, dict) and t.get("type") in own]}

@@ -9,9 +9,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from proxy.api import custom
 from proxy.api.body import convert, invalid
 from proxy.api.openai import mcp_source
-from proxy.api.responses import custom
 from proxy.api.toolbox import Toolbox
 from proxy.config.mcp import HostedTools
 from proxy.core.request import Json, Tool, ToolChoice
@@ -19,10 +19,8 @@ from proxy.core.request import Json, Tool, ToolChoice
 _MCP_SECRETS = ("authorization", "headers", "server_url")
 
 
-class _Format(Struct):
+class _Format(custom.Grammar, kw_only=True):
     type: Literal["text", "grammar"]
-    syntax: Literal["lark", "regex"] = "lark"
-    definition: str = ""
 
 
 class _Function(Struct):
@@ -149,17 +147,21 @@ class Tools(Toolbox):
             raise invalid(path, f"Two tools are named {wire.name[:80]!r}.")
         lines = [note.strip(), wire.description]
         if wire.format and wire.format.type == "grammar":
-            lines += (
-                f"The input must match this {wire.format.syntax} grammar:",
-                wire.format.definition,
-            )
-            self.warnings.append(
-                f"tools: the grammar of {wire.name[:80]} is shown but not enforced"
-            )
+            lines.append(custom.shown(wire.name, wire.format, self.warnings))
         is_custom = wire.type == "custom"
         parameters = custom.PARAMETERS if is_custom else wire.parameters
         tool = Tool(wire.name, "\n".join(filter(None, lines)) or None, parameters, wire.strict)
         self._own[key] = Target(wire.name, namespace, is_custom), tool
+
+
+def flattened(wire: Json) -> Json:
+    """A `tool_choice` in this API's spelling. Chat's nests the fields under the type."""
+    kind = wire.get("type")
+    if kind in ("function", "custom", "allowed_tools") and isinstance(wire.get(kind), dict):
+        wire = wire[kind] | {key: value for key, value in wire.items() if key != kind}
+    if kind == "allowed_tools" and isinstance(tools := wire.get("tools"), list):
+        return wire | {"tools": [flattened(x) if isinstance(x, dict) else x for x in tools]}
+    return wire
 
 
 def without_secrets(tool: Json) -> Json:

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from proxy.api.responses.custom import InputReader
+from proxy.api.custom import InputReader
 
 
 def read(arguments, size, complete=True):

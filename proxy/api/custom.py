@@ -3,6 +3,7 @@ string argument, and its value goes back to the client as it is written.
 """
 
 import re
+from typing import Literal
 
 import msgspec
 
@@ -22,6 +23,17 @@ _PIECE = re.compile(
     r'[^"\\]+|(\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|\\u[0-9a-f]{4}|\\.)', re.DOTALL | re.I
 )
 _UNFINISHED = re.compile(r"\\(u([0-9a-f]{0,3}|d[89ab][0-9a-f]{2}(\\(u[0-9a-f]{0,3})?)?))?", re.I)
+
+
+class Grammar(msgspec.Struct):
+    syntax: Literal["lark", "regex"] = "lark"
+    definition: str = ""
+
+
+def shown(name: str, grammar: Grammar, warnings: list[str]) -> str:
+    """What a tool's description gains from its grammar."""
+    warnings.append(f"tools: the grammar of {name[:80]} is shown but not enforced")
+    return f"The input must match this {grammar.syntax} grammar:\n{grammar.definition}"
 
 
 def arguments(text: str) -> str:

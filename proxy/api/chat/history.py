@@ -1,0 +1,110 @@
+"""Chat Completions messages as a conversation."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from msgspec import Struct
+
+from proxy.api import custom
+from proxy.api.body import convert, invalid
+from proxy.api.history import joined, unpack
+from proxy.api.operation import encode
+from proxy.core.items import Call, Item, Media, Result, Text, Thought
+from proxy.core.request import Json
+
+_THOUGHTS = ("thinking", "reasoning", "redacted_thinking")
+
+
+class _CalledFunction(Struct):
+    name: str
+    arguments: str | Json | None = None
+
+
+class _CalledCustom(Struct):
+    name: str
+    input: str
+
+
+class _ToolCall(Struct):
+    id: str
+    function: _CalledFunction | None = None
+    custom: _CalledCustom | None = None
+
+
+class Message(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[Json] | None = None
+    name: str | None = None
+    refusal: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[_ToolCall] | None = None
+    tool_call_id: str | None = None
+    function_call: None = None
+
+
+class _Passage(Struct):
+    text: str
+
+
+def message_items(message: Message, path: str, warnings: list[str]) -> Iterator[Item]:
+    thoughts: list[str] = []
+    media: tuple[Media, ...]
+    if not isinstance(message.content, list):
+        text, media = message.content or "", ()
+    else:
+        parts = []
+        for index, part in enumerate(message.content):
+            place = f"{path}.content[{index}]"
+            if message.role == "assistant" and part.get("type") in _THOUGHTS:
+                thoughts.append(_thought(part, place, warnings))
+            else:
+                parts.append(_part(part, place))
+        text, media = joined(parts)
+    if message.role == "tool":
+        if message.tool_call_id is None:
+            raise invalid(f"{path}.tool_call_id", "This field is required.")
+        yield Result(message.tool_call_id, text, media=media)
+    elif message.role != "assistant":
+        if message.content is None:
+            raise invalid(f"{path}.content", "This field is required.")
+        if message.tool_calls:
+            raise invalid(f"{path}.tool_calls", "Only the assistant makes calls.")
+        yield Text(message.role, text, media, message.name)
+    elif media:
+        raise invalid(f"{path}.content", "An assistant's message holds only text and thinking.")
+    else:
+        # A client that sends both the field and the parts repeats one thought.
+        thought = message.reasoning_content or message.reasoning
+        if thought := thought or "\n".join(filter(None, thoughts)):
+            yield Thought(thought)
+        if text or not (message.tool_calls or thought):
+            yield Text("assistant", text or message.refusal or "", name=message.name)
+        for index, call in enumerate(message.tool_calls or ()):
+            yield _call(call, f"{path}.tool_calls[{index}]")
+
+
+def _part(part: Json, path: str) -> str | Json:
+    kind = convert(part.get("type"), str, f"{path}.type")
+    return convert(part.get(kind), str, f"{path}.{kind}") if kind in ("text", "refusal") else part
+
+
+def _thought(part: Json, path: str, warnings: list[str]) -> str:
+    """The thought is under the part's type or `text`, as a string or as a list of text parts."""
+    if (kind := part["type"]) == "redacted_thinking":
+        warnings.append(f"messages: {kind} parts were left out")
+        return ""
+    key = "text" if "text" in part and kind not in part else kind
+    if isinstance(value := part.get(key), list):
+        return "".join(each.text for each in convert(value, list[_Passage], f"{path}.{key}"))
+    return convert(value, str, f"{path}.{key}") or unpack(str(part.get("signature")))
+
+
+def _call(call: _ToolCall, path: str) -> Call:
+    if call.custom:
+        return Call(call.id, call.custom.name, custom.arguments(call.custom.input))
+    if call.function is None:
+        raise invalid(f"{path}.function", "This field is required.")
+    arguments = call.function.arguments or "{}"
+    written = arguments if isinstance(arguments, str) else encode(arguments).decode()
+    return Call(call.id, call.function.name, written)
