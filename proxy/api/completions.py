@@ -4,17 +4,17 @@ from proxy.api.body import convert, invalid, unused
 from proxy.api.chunks import ChunkEncoder
 from proxy.api.openai import error_body, harmless, scored
 from proxy.api.operation import Exchange, Incoming, Operation
-from proxy.api.sampling import Alternatives, SharedBody, TokenId
+from proxy.api.sampling import Alternatives, Length, SharedBody, TokenId
 from proxy.app.gateway import Gateway
 from proxy.core.events import Event, Finish, Logprob, Logprobs, TextDelta
 from proxy.core.request import Json, Request
 
 _Prompt = str | tuple[int, ...]
-_DEFAULT_LENGTH = 16  # As OpenAI documents it for this route.
 
 
 class _Body(SharedBody, kw_only=True):
     prompt: str | list[str | TokenId | tuple[TokenId, ...]]
+    max_tokens: Length = 16  # As OpenAI documents it for this route.
     logprobs: Alternatives | None = None
     echo: bool = False
     best_of: int | None = None
@@ -35,7 +35,7 @@ async def _create(incoming: Incoming) -> Exchange:
         raise invalid("best_of", "It is not supported; use n.")
     if body.echo and (body.logprobs is not None or not isinstance(prompts[0], str)):
         raise invalid("echo", "It works with a text prompt and without logprobs.")
-    sampling = body.sampling(body.max_tokens or _DEFAULT_LENGTH, body.logprobs)
+    sampling = body.sampling(body.max_tokens, body.logprobs)
     constraint, extra = body.constraint(), unused(incoming.body, _Body)
     hints = harmless(extra)
     requests = [

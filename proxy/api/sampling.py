@@ -10,7 +10,8 @@ from proxy.core.events import Usage
 from proxy.core.request import Constraint, Json, Sampling
 
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
-TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
+Length = Annotated[int, Meta(ge=0, lt=2**31)]
+TokenId = Length
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
 _Fraction = Annotated[float, Meta(ge=0, le=1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -51,7 +52,7 @@ class SharedBody(Struct, kw_only=True):
     stream_options: _StreamOptions | None = None
     n: Count = 1
     max_tokens: Count | None = None
-    min_tokens: TokenId | None = None
+    min_tokens: Length | None = None
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
     top_p: _Fraction | None = None
     top_k: Annotated[int, Meta(ge=-1, lt=2**31)] | None = None

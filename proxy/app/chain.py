@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar, get_args
 
-from proxy.app import plumbing
+from proxy.app import length, plumbing
 from proxy.app.fan_out import fan_out
 from proxy.backends import Backend
 from proxy.core.request import Purpose
@@ -41,6 +41,10 @@ class Stage:
     purposes: tuple[Purpose, ...] = get_args(Purpose)
 
 
+def _ceiling(backend: Backend) -> length.Ceiling:
+    return length.Ceiling(backend.facts.context_length)
+
+
 ROUTING = Stage("routing", True)
 """The gateway finds the model here, so all that follows is built once for each model."""
 STAGES = (
@@ -60,8 +64,10 @@ STAGES = (
         plumbing.without_constraints,
         purposes=("generate", "explain"),
     ),
-    # The stages below only edit events. A plugin here gets the last request, and no raw spans.
+    # Below, only `max_tokens` and events are edited. A plugin here gets no raw spans.
     Stage("workers", True),
+    Stage(make=lambda _: length.prompt_only, purposes=("generate",)),
+    Stage(make=_ceiling, completions=False, purposes=("generate",)),
     Stage(make=lambda _: plumbing.record_reply, completions=False),
     Stage("tool_calls", False, extract_tool_calls, plumbing.Verbatim("call"), completions=False),
     Stage("reasoning", False, split_reasoning, plumbing.Verbatim("thought"), completions=False),

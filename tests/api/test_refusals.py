@@ -25,8 +25,6 @@ BAD_FIELDS = [
     ({"temperature": "hot"}, "temperature"),
     ({"max_tokens": 0}, "max_tokens"),
     ({"max_tokens": 10**30}, "max_tokens"),
-    ({"max_tokens": 40_000}, "max_tokens"),
-    ({"max_completion_tokens": 40_000}, "max_completion_tokens"),
     ({"n": 0}, "n"),
     ({"stop": [1]}, "stop[0]"),
     ({"logit_bias": {"word": 1}}, "logit_bias"),

@@ -32,7 +32,10 @@ SEEDS = {
             {"role": "assistant", "reasoning": "Hm", "tool_calls": [{"id": "c", "function": CALL}]},
             {"role": "tool", "tool_call_id": "c", "content": "Noon"},
         ],
-        "tools": [{"type": "function", "function": FUNCTION}],
+        "tools": [
+            {"type": "function", "function": FUNCTION},
+            {"type": "custom", "custom": {"name": "patch", "format": {"type": "text"}}},
+        ],
         "tool_choice": {
             "type": "allowed_tools",
             "allowed_tools": {"mode": "auto", "tools": [NAMED]},
@@ -106,12 +109,14 @@ SPARE = {
     "tools": [MCP, {"type": "mcp_toolset", "mcp_server_name": "s", "configs": {"t": {}}}],
     "mcp_servers": [{"name": "s", "tool_configuration": {"allowed_tools": ["t"]}}],
     "tool_choice": NAMED,
+    "tool_calls": [{"id": "d", "type": "custom", "custom": {"name": "patch", "input": "+"}}],
     "input": [
         {"type": "item_reference", "id": f"msg_{'0' * 32}_0"},
         {"type": "mcp_approval_request", "id": "a"},
         {"type": "mcp_approval_response", "approval_request_id": "a", "approve": True},
     ],
     "content": [
+        {"type": "thinking", "thinking": [TEXT]},
         {"type": "input_image", "image_url": "data:,"},
         {"type": "image", "source": {"type": "base64", "data": ""}},
         {"type": "search_result", "title": "", "source": "", "content": [TEXT]},

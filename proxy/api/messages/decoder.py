@@ -9,7 +9,7 @@ from proxy.api.body import convert, invalid, unused
 from proxy.api.history import answerable, paired
 from proxy.api.messages.blocks import message_items, system_items
 from proxy.api.operation import Incoming
-from proxy.api.sampling import SharedBody, Stops
+from proxy.api.sampling import Length, SharedBody, Stops
 from proxy.api.toolbox import Toolbox
 from proxy.config.mcp import HostedTools
 from proxy.core.items import Text
@@ -75,6 +75,7 @@ class _Toolset(Struct):
 
 class MessagesBody(SharedBody, kw_only=True):
     messages: Annotated[list[_Message], Meta(min_length=1)]
+    max_tokens: Length | None = None
     system: str | list[Json] = ""
     tools: tuple[Json, ...] = ()
     tool_choice: _ToolRule = field(default_factory=_ToolRule)

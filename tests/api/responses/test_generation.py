@@ -251,7 +251,7 @@ async def test_what_is_not_honoured_is_named_and_hints_pass(rig):
         ),
         ({"input": [{"type": "function_call_output", "call_id": "c", "output": ""}]}, "input"),
         ({"max_output_tokens": 0}, "max_output_tokens"),
-        ({"max_output_tokens": 9000}, "max_output_tokens"),
+        ({"input": "x" * 8100, "max_output_tokens": 9000}, "max_output_tokens"),
         ({"text": {"format": {"type": "json_schema", "name": "x"}}}, "text.format.schema"),
         ({"tools": [CLOCK, CLOCK]}, "tools[1]"),
         ({"tools": [{"type": "function", "function": CLOCK}]}, "tools[0].name"),
