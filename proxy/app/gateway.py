@@ -7,9 +7,10 @@ from dataclasses import replace
 
 import structlog
 
+from proxy.app.catalog import Catalog
 from proxy.app.plugins import Plugins
 from proxy.app.served import ServedModel
-from proxy.config.models import UNNAMED
+from proxy.config.models import UNNAMED, ModelSettings
 from proxy.config.settings import Settings
 from proxy.core.errors import ConfigError, UnknownModel
 from proxy.core.request import Request
@@ -27,13 +28,12 @@ class Gateway:
         self.store = open_store(settings.store)
         self.plugins = Plugins(settings, self.store)
         self.generate = self.plugins.loaded.routing(self._route)
-        registry = Registry(settings.formats)
+        self._registry = Registry(settings.formats)
         # The unnamed model goes last, so that the name it learns cannot hide another.
         ordered = sorted(settings.models, key=lambda model: model.name == UNNAMED)
-        self.models = [
-            ServedModel(model, settings.server.flush_interval, self.plugins, registry)
-            for model in ordered
-        ]
+        self.models = [self._served(model) for model in ordered]
+        self.catalog = Catalog(self.models[-1], self._open)
+        self._tasks: list[asyncio.Task[None]] = []
         self.failure: asyncio.Future[ConfigError] = asyncio.get_running_loop().create_future()
         """Set when workers have come up and no model could be served."""
 
@@ -45,24 +45,38 @@ class Gateway:
                 await model.prepare()
             for model in self.models:
                 model.pool.start()
-            tasks = [asyncio.create_task(self._connect(model)) for model in self.models]
+            self._tasks += [asyncio.create_task(self._connect(model)) for model in self.models]
             try:
                 await self.plugins.start(stack)
                 yield
             finally:
-                for task in tasks:
+                for task in self._tasks:
                     task.cancel()
-                await asyncio.wait(tasks)
+                await asyncio.wait(self._tasks)
 
     def closing(self) -> AsyncExitStack:
         stack = AsyncExitStack()
         stack.push_async_callback(self.store.aclose)
         for model in self.models:
             stack.push_async_callback(model.pool.aclose)
+        stack.push_async_callback(self.catalog.aclose)
         return stack
 
-    async def _connect(self, model: ServedModel) -> None:
+    def _served(self, settings: ModelSettings) -> ServedModel:
+        flush_interval = self.settings.server.flush_interval
+        return ServedModel(settings, flush_interval, self.plugins, self._registry)
+
+    def _open(self, settings: ModelSettings) -> ServedModel:
+        model = self._served(settings)
+        model.patience = 30  # Its server is up, but may have to load it.
+        model.pool.start()
+        self._tasks.append(asyncio.create_task(self._connect(model, prepared=False)))
+        return model
+
+    async def _connect(self, model: ServedModel, prepared: bool = True) -> None:
         try:
+            if not prepared:
+                await model.prepare()
             await model.connect()
         except Exception as error:
             if not isinstance(error, ConfigError):
@@ -75,7 +89,8 @@ class Gateway:
                 log.error("model cannot be served", model=model.settings.name, cause=model.error)
 
     def names(self) -> list[str]:
-        return [name for model in self.models for name in model.names]
+        own = [name for model in self.models if not model.undecided for name in model.names]
+        return list(dict.fromkeys([*own, *self.catalog.offered.values()]))
 
     def only_model(self) -> str | None:
         return self.models[0].names[0] if len(self.models) == 1 else None
@@ -84,10 +99,20 @@ class Gateway:
         for model in self.models:
             if model.answers_to(name):
                 return model
-        raise UnknownModel(name, self.names())
+        if (listed := self.catalog.offered.get(name)) is None:
+            raise UnknownModel(name, self.names())
+        known = (model for model in self.models if listed in model.names)
+        return next(known, None) or self.catalog.open(listed)
 
     async def count_tokens(self, request: Request) -> int:
         return (await usage_of(await self.generate(replace(request, purpose="count")))).prompt
 
     def _route(self, request: Request) -> Awaitable[Stream]:
-        return self.find(request.model).generate(request)
+        model = self.find(request.model)
+        guessed = request.model not in model.names and model.answers_to(request.model)
+        return self._route_later(model, request) if guessed else model.generate(request)
+
+    async def _route_later(self, unnamed: ServedModel, request: Request) -> Stream:
+        """Which names the workers have is not known until one is up."""
+        await unnamed.settle()
+        return await self.find(request.model).generate(request)

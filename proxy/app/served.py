@@ -19,7 +19,7 @@ from proxy.backends.chat.backend import ChatBackend
 from proxy.backends.tokens.backend import TokenBackend
 from proxy.config.models import UNNAMED, ModelSettings
 from proxy.context import ModelFacts
-from proxy.core.errors import ConfigError, ProxyError, Unavailable
+from proxy.core.errors import ConfigError, ProxyError, Unavailable, UnknownModel
 from proxy.core.request import GrammarKind, Request
 from proxy.core.stream import Next, Stream
 from proxy.formats import Formats, Registry
@@ -42,6 +42,10 @@ class ServedModel:
         self.pool = Pool(settings, flush_interval)
         self.model: Model | None = None
         self.error: str | None = None
+        self.undecided = False
+        """Its workers offer several models, and it stands for none of them."""
+        self.patience = 1
+        """The seconds for which a request waits for the first worker."""
         self._plugins = plugins
         self._registry = registry
         self._named = _named_formats(settings, registry)
@@ -54,7 +58,7 @@ class ServedModel:
 
     @property
     def ready(self) -> bool:
-        return self._chain is not None and self.pool.ready
+        return (self._chain is not None or self.undecided) and self.pool.ready
 
     @property
     def formats(self) -> Formats | None:
@@ -70,6 +74,11 @@ class ServedModel:
     async def connect(self) -> None:
         """Wait for a worker and build the chains. Raises `ConfigError` if they cannot be built."""
         try:
+            info = await self.pool.info()
+            self.undecided = info.model is None and bool(self.pool.offered)
+            # A chat upstream needs no model's files, and may have a default model of its own.
+            if self.undecided and not info.chat:
+                return
             backend = await self._backend()
             self._plugins.announce(backend.facts, self.names)
             self._chain = self._plugins.loaded.chain(backend, backend)
@@ -128,13 +137,18 @@ class ServedModel:
             request = replace(request, model=self.settings.name)
         return await chain(request)
 
-    async def _wait(self) -> Next:
+    async def settle(self) -> None:
         """A request that arrives during the start waits a moment, and longer for a tokenizer."""
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._settled.wait(), 30 if self.pool.ready else 1)
-        if self._chain is None:
+            await asyncio.wait_for(self._settled.wait(), 30 if self.pool.ready else self.patience)
+        if self._chain is None and not self.undecided:
             why = "is misconfigured; see the proxy's log" if self.error else "has no worker up yet"
             raise Unavailable(f"The model {self.settings.name!r} {why}.", code="model_not_ready")
+
+    async def _wait(self) -> Next:
+        await self.settle()
+        if self._chain is None:
+            raise UnknownModel(self.settings.name, sorted({*self.pool.offered.values()}))
         return self._chain
 
 

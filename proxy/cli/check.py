@@ -49,7 +49,8 @@ async def _model(served: ServedModel) -> AsyncIterator[_Finding]:
         subject = f"worker {worker.name}"
         if info := worker.info:
             context = f", context {info.context_length}" if info.context_length else ""
-            yield subject, f"{info.protocol}, serving {info.model}{context}", None
+            serving = info.model or ", ".join(dict.fromkeys(served.pool.offered.values()))
+            yield subject, f"{info.protocol}, serving {serving}{context}", None
         elif worker.mismatched:
             yield subject, str(worker.error), "List it under its own model, or mend tokenizer."
         else:

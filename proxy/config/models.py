@@ -46,6 +46,11 @@ class ModelSettings(Table):
     connection: ConnectionSettings = ConnectionSettings()
     pool: PoolSettings = PoolSettings()
 
+    @property
+    def open_ended(self) -> bool:
+        """It names no model of its workers, so every model that they offer is served."""
+        return self.name == UNNAMED and self.served_name is None
+
     @field_validator("tokenizer")
     @classmethod
     def _folder_or_hub_id(cls, value: str | None) -> str | None:

@@ -90,6 +90,11 @@ class Chunks(Backlog, Protocol):
 
 
 class Adapter(Protocol):
+    offered: Mapping[str, str] = {}
+    """Set by a server that picks a model by name, if the settings are `open_ended`: each name that
+    it takes, with the one that it lists. `check` keeps it current. With several models to choose
+    from, `describe` names none."""
+
     @property
     def dropped(self) -> bool | None:
         """Whether the connection that last answered is gone. None if that cannot be known."""

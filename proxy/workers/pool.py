@@ -80,6 +80,11 @@ class Pool:
     def ready(self) -> bool:
         return bool(self._fit)
 
+    @property
+    def offered(self) -> dict[str, str]:
+        """The models that the workers in rotation offer by name."""
+        return dict(pair for worker in self._fit for pair in worker.adapter.offered.items())
+
     async def info(self) -> WorkerInfo:
         """What the first listed worker that is up says of itself. Waits until there is one."""
         await self._until(self._has_first)

@@ -42,6 +42,12 @@ class Upstream:
         self.models = [{"id": "theirs", "owned_by": "library"}]
         self.replies, self.bodies, self.headers = [], [], []
         self.active = 0
+        self.version = None
+
+    async def tell_version(self, _):
+        if self.version is None:
+            raise web.HTTPNotFound
+        return web.json_response({"version": self.version})
 
     async def list_models(self, _):
         if self.models is None:
@@ -72,6 +78,7 @@ class Upstream:
 async def upstream():
     made, app = Upstream(), web.Application()
     app.router.add_get("/v1/models", made.list_models)
+    app.router.add_get("/api/version", made.tell_version)
     app.router.add_post("/v1/{_:(chat/)?completions}", made.answer)
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.1)
     await runner.setup()

@@ -34,6 +34,7 @@ class ChatBackend:
         context = settings.context_length or info.context_length
         self.facts = ModelFacts(settings, formats or Formats(), True, context)
         self.protocol = info.protocol
+        self._model = info.model or settings.name
 
     async def __call__(self, request: Request) -> Stream:
         if request.purpose == "count":
@@ -54,12 +55,14 @@ class ChatBackend:
         # A pool admits workers of one kind only.
         upstream = cast(ChatAdapter, worker.adapter)
         call_ids = [item.id for item in request.items if type(item) is Call]
+        # Where models come and go, this one must not turn into another.
+        model = self._model if upstream.offered else upstream.model
         scanner = None
         if request.raw is not None:
-            body = completion_body(request, upstream.model)
+            body = completion_body(request, model)
             stream = await upstream.complete(body, trace_headers())
         else:
-            body = chat_body(request, upstream.model, upstream.is_engine)
+            body = chat_body(request, model, upstream.is_engine)
             if self._formats is not None:
                 last = request.items[-1] if request.prefill and request.items else None
                 prefill = last.text if isinstance(last, Text) else ""

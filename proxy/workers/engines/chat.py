@@ -1,9 +1,16 @@
 """The connection to a chat upstream, and the few ways in which upstreams differ."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 
 from proxy.config.models import ModelSettings
-from proxy.core.errors import ContextOverflow, InvalidRequest
+from proxy.core.errors import (
+    ContextOverflow,
+    InvalidRequest,
+    Unavailable,
+    UnknownModel,
+    WorkerFailed,
+)
 from proxy.core.request import Json
 from proxy.workers.adapter import Chunks, Job, WorkerInfo
 from proxy.workers.engines.base import Engine
@@ -23,9 +30,14 @@ class ChatAdapter(Engine[HttpTransport]):
         self.is_engine = False
         """It takes the engines' own fields, for which a hosted API would refuse the request."""
         self._renamed_length = False
+        self._ollama = False
 
     async def describe(self) -> WorkerInfo:
         models = await self._models()
+        self._ollama = await self._is_ollama(models)
+        self._offer(models)
+        if self._ollama and self._settings.open_ended and not models:
+            raise Unavailable("Ollama has no model yet; get one with `ollama pull`.")
         name = self._settings.served_name or self._settings.name
         if len(models) == 1 and self._settings.served_name is None:
             name = models[0]["id"]
@@ -34,14 +46,14 @@ class ChatAdapter(Engine[HttpTransport]):
         context = entry.get("max_model_len") or entry.get("context_length")
         return WorkerInfo(
             "chat",
-            model=name,
+            model=None if self.offered and name not in self.offered else name,
             context_length=context if isinstance(context, int) else None,
             grammars=ALL_GRAMMARS,
             chat=True,
         )
 
     async def check(self) -> None:
-        await self._models()
+        self._offer(await self._models())
 
     async def generate(self, job: Job) -> Chunks:
         raise TypeError("a chat upstream takes messages, not token ids")
@@ -52,6 +64,10 @@ class ChatAdapter(Engine[HttpTransport]):
             body = _without_length(body) | {"max_completion_tokens": body["max_tokens"]}
         try:
             return await self.transport.stream("/v1/chat/completions", body, headers)
+        except NoSuchRoute:
+            if self.offered and body["model"] not in self.offered:
+                raise UnknownModel(body["model"], sorted({*self.offered.values()})) from None
+            raise
         except InvalidRequest as error:
             # Ollama knows only the older name, and OpenAI's reasoning models only the newer.
             if "max_tokens" in body and "Use 'max_completion_tokens'" in error.message:
@@ -71,6 +87,23 @@ class ChatAdapter(Engine[HttpTransport]):
                 "This model's upstream does not serve /v1/completions; use /v1/chat/completions.",
                 param="raw",
             ) from None
+
+    def _offer(self, models: list[Json]) -> None:
+        names = [model["id"] for model in models]
+        chosen = self._settings.name in names or not self._settings.open_ended
+        if not chosen and (self._ollama or self.offered or len(names) > 1):
+            short = {name.removesuffix(":latest"): name for name in names if self._ollama}
+            self.offered = short | {name: name for name in names}
+
+    async def _is_ollama(self, models: list[Json]) -> bool:
+        """It signs each model with its namespace. Others have its `/api/version` too."""
+        if all(
+            model.get("owned_by") in ("library", *model["id"].split("/")[:-1]) for model in models
+        ):
+            with suppress(WorkerFailed, InvalidRequest):
+                found = await self.transport.get("/api/version")
+                return isinstance(found, dict) and "version" in found
+        return False
 
     async def _models(self) -> list[Json]:
         try:
