@@ -25,7 +25,8 @@ class ModelFacts:
     settings: ModelSettings
     formats: Formats
     chat: bool
-    """Its workers are chat upstreams, so a request has no `prompt` and takes no `grammar`."""
+    """Its workers are chat upstreams, so a request has no `prompt`. It takes a `grammar` only as a
+    JSON schema for calls, where `grammars` has that kind."""
     context_length: int | None = None
     grammars: frozenset[GrammarKind] = frozenset()
     """The kinds of grammar that its workers take."""

@@ -29,6 +29,8 @@ class ModelSettings(Table):
     aliases: tuple[str, ...] = ()
     workers: tuple[WorkerUrl, ...] = Field(min_length=1)
     protocol: str = "auto"
+    dialect: Literal["auto", "openai", "ollama", "lmstudio", "llamacpp", "vllm", "sglang"] = "auto"
+    """Which kind of server a chat upstream is. `auto` asks it."""
     served_name: str | None = None
     """The model's name at the workers. Left out: ask them."""
     tokenizer: str | None = None

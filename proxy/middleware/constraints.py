@@ -83,7 +83,8 @@ class Constrainer:
         self._tool_calls = toggles.tool_calls.enabled
         start = facts.grammar_start if model.grammar_start == "auto" else model.grammar_start
         self._gated = start == "after_reasoning"
-        kinds = () if facts.chat else facts.grammars
+        kinds = facts.grammars & {"json_schema"} if facts.chat else facts.grammars
+        self._json_calls = facts.chat and bool(kinds)
         self._builder = Builder(self._formats, model.grammar_backend, kinds, settings.max_calls)
         self._built: Cache[tuple[Grammar | None]] = Cache("grammars")
         self._compiler = compiler if self._builder.tagged else None
@@ -145,7 +146,16 @@ class Constrainer:
         answer = None if forced else request.constraint
         barred = tuple(tool.name for tool in request.tools if not choice.allows(tool.name))
         wanted = Wanted(allowed, barred, forced, choice.parallel, answer, start, bool(prefill))
-        return self._continuable(wanted, prefill) if wanted.prefilled and not self._chat else wanted
+        if wanted.prefilled and not self._left_to_upstream(wanted):
+            return self._continuable(wanted, prefill)
+        return wanted
+
+    def _left_to_upstream(self, wanted: Wanted) -> bool:
+        """A chat upstream gets a grammar only for calls, and only if it cannot force them."""
+        in_json = wanted.answer is not None and wanted.answer.kind.startswith("json_")
+        return self._chat and not (
+            self._json_calls and wanted.callees and (wanted.forced or in_json)
+        )
 
     def _continuable(self, wanted: Wanted, prefill: str) -> Wanted | None:
         """A grammar begins at the first new token, so it cannot finish what a prefill began."""
@@ -169,7 +179,7 @@ class Constrainer:
         return grammar
 
     async def _build(self, wanted: Wanted) -> Grammar | None:
-        if self._chat:
+        if self._left_to_upstream(wanted):
             await asyncio.to_thread(screen, wanted)
             return None
         grammar = await asyncio.to_thread(self._builder.build, wanted)

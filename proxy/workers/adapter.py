@@ -32,6 +32,8 @@ class WorkerInfo:
     """The fields of `Sampling` that the protocol cannot carry."""
     chat: bool = False
     """The worker takes messages, and renders and parses them itself."""
+    dialect: str = "openai"
+    """Which kind of chat upstream it is."""
 
 
 @dataclass(slots=True)

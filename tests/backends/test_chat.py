@@ -35,12 +35,19 @@ def ending(reason="stop"):
     return [delta(reason), DONE]
 
 
+def line(content="", done=None, **message):
+    """One line of a reply from Ollama's own API."""
+    counts = {"done_reason": done, "prompt_eval_count": 24, "eval_count": 3} if done else {}
+    return {"message": {"content": content, **message}, "done": bool(done), **counts}
+
+
 class Upstream:
-    """Each reply is a list of events to stream, or a status and a message to refuse with."""
+    """Each reply is a list of events to stream, a document, or a status and a message to refuse
+    with. With a `version`, it is Ollama."""
 
     def __init__(self):
         self.models = [{"id": "theirs", "owned_by": "library"}]
-        self.replies, self.bodies, self.headers = [], [], []
+        self.replies, self.bodies, self.headers, self.paths = [], [], [], []
         self.active = 0
         self.version = None
 
@@ -57,9 +64,15 @@ class Upstream:
     async def answer(self, request):
         self.bodies.append(await request.json())
         self.headers.append(request.headers)
-        reply = self.replies.pop(0) if self.replies else [delta(content="{}"), *ending()]
+        self.paths.append(request.path)
+        native = request.path.startswith("/api/")
+        usual = [line("{}"), line(done="stop")] if native else [delta(content="{}"), *ending()]
+        reply = self.replies.pop(0) if self.replies else usual
         if isinstance(reply, tuple):
-            return web.json_response({"error": {"message": reply[1]}}, status=reply[0])
+            error = reply[1] if native else {"message": reply[1]}
+            return web.json_response({"error": error}, status=reply[0])
+        if isinstance(reply, dict):
+            return web.json_response(reply)
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
         await response.prepare(request)
         self.active += 1
@@ -68,7 +81,7 @@ class Upstream:
                 if event is HOLD:
                     await asyncio.Event().wait()
                 text = event if isinstance(event, str) else json.dumps(event)
-                await response.write(f"data: {text}\n\n".encode())
+                await response.write((f"{text}\n" if native else f"data: {text}\n\n").encode())
         finally:
             self.active -= 1
         return response
@@ -80,6 +93,7 @@ async def upstream():
     app.router.add_get("/v1/models", made.list_models)
     app.router.add_get("/api/version", made.tell_version)
     app.router.add_post("/v1/{_:(chat/)?completions}", made.answer)
+    app.router.add_post("/api/{_:chat|generate}", made.answer)
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.1)
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", 0).start()

@@ -9,16 +9,18 @@ from dataclasses import replace
 
 import msgspec
 
+from proxy.backends.chat.dialects import SWITCHES, Dialect
 from proxy.core.items import Call, Result, Text, Turn, turns
 from proxy.core.request import Constraint, Json, Request, Sampling, Tool
+from proxy.grammar.build import refusal
 from proxy.model.template.probe import tool_call
 from proxy.model.template.tools import as_sent
 from proxy.workers.engines import fields
 
 
-def chat_body(request: Request, model: str, is_engine: bool) -> Json:
-    body = _shared(request, model) | {"messages": list(map(_message, turns(request.items)))}
-    body |= _tools(request)
+def chat_body(request: Request, model: str, dialect: Dialect) -> Json:
+    messages = [_message(entry, dialect) for entry in turns(request.items)]
+    body = _shared(request, model, dialect) | {"messages": messages} | _tools(request, dialect)
     if (alternatives := request.sampling.logprobs) is not None:
         body |= {"logprobs": True, "top_logprobs": alternatives}
     if request.prefill:
@@ -26,16 +28,16 @@ def chat_body(request: Request, model: str, is_engine: bool) -> Json:
     thinking, arguments = request.thinking, request.template_args
     if effort := "none" if thinking.enabled is False else thinking.effort:
         body["reasoning_effort"] = effort
-    if is_engine and thinking.enabled is not None:
-        # Templates differ in what they call the switch.
-        arguments = dict.fromkeys(("enable_thinking", "thinking"), thinking.enabled) | arguments
+    if dialect.engine_fields and thinking.enabled is not None:
+        arguments = dict.fromkeys(SWITCHES, thinking.enabled) | arguments
     if arguments:
         body["chat_template_kwargs"] = arguments
     return body
 
 
-def completion_body(request: Request, model: str) -> Json:
-    body = _shared(request, model) | {"prompt": request.raw}
+def completion_body(request: Request, model: str, dialect: Dialect) -> Json:
+    body = _shared(request, model, dialect) | {"prompt": request.raw}
+    body.pop("messages", None)  # A client's stray field must not make it a chat.
     if request.sampling.logprobs is not None:
         body["logprobs"] = request.sampling.logprobs
     return body
@@ -49,14 +51,14 @@ def is_json(text: str) -> bool:
     return True
 
 
-def _shared(request: Request, model: str) -> Json:
+def _shared(request: Request, model: str, dialect: Dialect) -> Json:
     return {
         **request.extra,
         "model": model,
         "stream": True,
         "stream_options": {"include_usage": True},
         **dict(_sampling(request.sampling)),
-        **_constraint(request.constraint),
+        **_constraint(request, dialect),
     }
 
 
@@ -69,34 +71,44 @@ def _sampling(sampling: Sampling) -> Iterator[tuple[str, object]]:
             yield name, value
 
 
-def _constraint(constraint: Constraint | None) -> Json:
+def _constraint(request: Request, dialect: Dialect) -> Json:
+    constraint = request.constraint
+    if request.grammar:  # It holds the calls, and the answer too if one is allowed.
+        schema = msgspec.Raw(request.grammar.value)
+        constraint = Constraint("json_schema", schema, "tools", strict=False)
     if constraint is None:
         return {}
     kind, value = constraint.kind, constraint.value
+    if kind in dialect.constraints:
+        return dialect.constraints[kind](value)
     if kind == "json_object":
         return {"response_format": {"type": kind}}
-    if kind == "json_schema":
-        schema = {"name": constraint.name or "response", "schema": value}
-        schema["strict"] = constraint.strict
-        if constraint.description:
-            schema["description"] = constraint.description
-        return {"response_format": {"type": kind, "json_schema": schema}}
-    if kind == "structural_tag" and not isinstance(value, str):
-        value = _encode(value)
-    return {"structured_outputs": {kind: value}}
+    if kind != "json_schema":
+        known = ", ".join(dict.fromkeys(["json_schema", "json_object", *dialect.constraints]))
+        message = f"{dialect.name} cannot enforce a {kind} constraint; it takes {known}"
+        raise refusal(message, constraint.param)
+    shape = {"name": constraint.name or "response", "schema": value, "strict": constraint.strict}
+    if constraint.description:
+        shape["description"] = constraint.description
+    return {"response_format": {"type": kind, "json_schema": shape}}
 
 
-def _tools(request: Request) -> Json:
-    if not request.tools:
+def _tools(request: Request, dialect: Dialect) -> Json:
+    choice, tools = request.tool_choice, request.tools
+    only = choice.names[0] if choice.names and len(choice.names) == 1 else None
+    named = only if choice.mode == "required" and not choice.parallel else None
+    by_name = bool(named) and dialect.named_choice
+    # An upstream has no other way to be held to some of the tools.
+    if not (by_name or request.grammar or (request.round.narrow and not named)):
+        tools = tuple(tool for tool in tools if choice.allows(tool.name))
+    if not tools:
         return {}
-    choice = request.tool_choice
-    body: Json = {"tools": [_tool(tool) for tool in request.tools]}
-    names = choice.names or ()
-    if choice.mode == "required" and len(names) == 1 and not choice.parallel:
-        body["tool_choice"] = {"type": "function", "function": {"name": names[0]}}
+    body: Json = {"tools": [_tool(tool, dialect) for tool in tools]}
+    if request.grammar:
         return body
-    if not request.round.narrow:  # An upstream has no other way to be held to several names.
-        body["tools"] = [_tool(tool) for tool in request.tools if choice.allows(tool.name)]
+    if named and by_name:
+        function = {"name": dialect.tool_name(named)}
+        return body | {"tool_choice": {"type": "function", "function": function}}
     if choice.mode != "auto":
         body["tool_choice"] = choice.mode
     if not choice.parallel:
@@ -104,12 +116,12 @@ def _tools(request: Request) -> Json:
     return body
 
 
-def _tool(tool: Tool) -> Json:
-    nothing = {"type": "object", "properties": {}}
-    return as_sent(tool if tool.parameters else replace(tool, parameters=nothing))
+def _tool(tool: Tool, dialect: Dialect) -> Json:
+    parameters = tool.parameters or {"type": "object", "properties": {}}
+    return as_sent(replace(tool, name=dialect.tool_name(tool.name), parameters=parameters))
 
 
-def _message(entry: Text | Result | Turn) -> Json:
+def _message(entry: Text | Result | Turn, dialect: Dialect) -> Json:
     if isinstance(entry, Result):
         return {"role": "tool", "tool_call_id": entry.call_id, "content": _content(entry)}
     if isinstance(entry, Text):
@@ -121,16 +133,16 @@ def _message(entry: Text | Result | Turn) -> Json:
     if entry.thought:
         message["reasoning_content"] = entry.thought
     if entry.calls:
-        message["tool_calls"] = [_call(call) for call in entry.calls]
+        message["tool_calls"] = [_call(call, dialect) for call in entry.calls]
     return message
 
 
-def _call(call: Call) -> Json:
+def _call(call: Call, dialect: Dialect) -> Json:
     arguments = call.arguments.strip() or "{}"
     # Engines parse the history's arguments, and refuse the whole conversation for one bad call.
     if not (arguments.startswith("{") and is_json(arguments)):
         arguments = _encode({"unparsed_arguments": arguments})
-    return tool_call(call.id, call.name, arguments)
+    return tool_call(call.id, dialect.tool_name(call.name), arguments)
 
 
 def _content(item: Text | Result) -> str | list[Json]:

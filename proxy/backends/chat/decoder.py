@@ -5,7 +5,7 @@ them and the toggles keep their meaning. A stream that ends with no finish reaso
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from proxy.backends.chat import wire
 from proxy.backends.chat.calls import CallAssembler
@@ -37,10 +37,12 @@ class ChatDecoder:
         self,
         transport: HttpTransport,
         stream: Events,
+        decode: Callable[[bytes], wire.Update],
         scanner: Scanner | None,
         used_ids: Iterable[str],
     ) -> None:
         self._transport, self._stream, self._scanner = transport, stream, scanner
+        self._decode = decode
         self._calls = CallAssembler(used_ids)
         self._held: list[Event] = []
         """Text and thought that came in the middle of a call."""
@@ -56,7 +58,7 @@ class ChatDecoder:
             await self._stream.drain()
             return events
         try:
-            update = wire.decode(data)
+            update = self._decode(data)
             if update.error or update.object == "error":
                 raise self._transport.failure(wire.document(data))
             if update.usage is not None:

@@ -52,8 +52,13 @@ def basic(grammar: Grammar) -> Grammar:
     if grammar.kind == "json_object":
         return Grammar("json_schema", '{"type":"object"}')
     if grammar.kind == "choice":
-        return Grammar("regex", f"({'|'.join(map(escape, choices(grammar)))})")
+        return Grammar("regex", any_of(choices(grammar)))
     return grammar
+
+
+def any_of(options: Iterable[str]) -> str:
+    """A regex for a choice."""
+    return f"({'|'.join(map(escape, options))})"
 
 
 def logprob(

@@ -4,7 +4,6 @@ Its stream skips the ids of tokens that end inside a character, so chunks carry 
 """
 
 import math
-import re
 from typing import Any
 
 import msgspec
@@ -12,12 +11,9 @@ import msgspec
 from proxy.core.errors import InvalidRequest
 from proxy.core.request import Grammar
 from proxy.workers.adapter import Chunk, Chunks, Job, TokenLogprob, WorkerInfo
-from proxy.workers.engines import fields
+from proxy.workers.engines import fields, gbnf
 from proxy.workers.engines.base import DecodedChunks, HttpEngine, cards, stated
 from proxy.workers.transport.http import HttpTransport
-
-_GBNF_SYNTAX = re.compile(r'["\\\x00-\x1f]')
-_ROOT = re.compile(r"(?<![\w-])root(?![\w-])")
 
 
 class _Odds(msgspec.Struct):
@@ -98,17 +94,13 @@ class LlamaCpp(HttpEngine):
         return DecodedChunks(events, _Reader(self._transport, job).decode)
 
     async def _try_grammar(self, body: dict[str, Any], job: Job) -> None:
-        """Some builds only log a grammar that they cannot parse, and generate freely. So its rules
-        first go under a root that allows one unlikely character. The prompt stays in the cache."""
-        rules = _ROOT.sub("root-as-sent", body["grammar"])
-        grammar = f'root ::= "~"\nroot-is-defined ::= root-as-sent\n{rules}'
+        grammar = gbnf.trial(body["grammar"])
         chunks = await self._send(body | {"grammar": grammar, "n_predict": 1}, job)
         try:
             chunk = await chunks.read()
         finally:
             chunks.cancel()
-        if chunk.text != "~":
-            raise InvalidRequest("llama.cpp cannot parse the grammar as GBNF.", param="constraint")
+        gbnf.judge(chunk.text)
 
 
 class _Reader:
@@ -148,11 +140,7 @@ class _Reader:
 
 def _constraint(grammar: Grammar) -> dict[str, Any]:
     if grammar.kind == "choice":
-        options = (
-            _GBNF_SYNTAX.sub(lambda match: f"\\x{ord(match[0]):02x}", option)
-            for option in fields.choices(grammar)
-        )
-        return {"grammar": "root ::= " + " | ".join(f'"{option}"' for option in options)}
+        return {"grammar": gbnf.choice(fields.choices(grammar))}
     grammar = fields.basic(grammar)
     if grammar.kind == "json_schema":
         return {"json_schema": msgspec.Raw(grammar.value)}

@@ -78,10 +78,16 @@ class HttpTransport:
         async with await self._send("POST", path, msgspec.json.encode(body), {}) as response:
             return _parse(await _body(response))
 
-    async def stream(self, path: str, body: object, headers: Mapping[str, str]) -> Events:
+    async def stream(
+        self,
+        path: str,
+        body: object,
+        headers: Mapping[str, str],
+        framing: type[Events] | None = None,
+    ) -> Events:
         """Post `body` as JSON, and return once the worker has accepted it."""
         response = await self._send("POST", path, msgspec.json.encode(body), headers)
-        return Events(self, response)
+        return (framing or Events)(self, response)
 
     def failure(self, document: Any, status: int | None = None) -> ProxyError:
         """The error that a body or an event reports, in any engine's shape."""
@@ -218,6 +224,19 @@ class Events:
             event = next((line for line in lines if line.startswith(b"error:")), b"\n".join(data))
         if event:
             self._ready.append(event)
+
+
+class Lines(Events):
+    """Each line of a response in newline-delimited JSON."""
+
+    __slots__ = ()
+
+    def _split(self, data: bytes) -> None:
+        super()._split(data.replace(b"\n", b"\n\n"))
+
+    def _add(self, block: bytes) -> None:
+        if block.strip():
+            self._ready.append(block)
 
 
 async def _body(response: aiohttp.ClientResponse) -> bytes:
