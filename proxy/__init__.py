@@ -32,6 +32,7 @@ from proxy.core.events import (
 )
 from proxy.core.items import Call, Item, Result, Text, Thought
 from proxy.core.request import Approval, Grammar, Request, Round, Sampling, Tool, ToolChoice
+from proxy.core.steering import Steering
 from proxy.core.stream import Middleware, Next, NextTool, Stream, ToolResult, ToolRun, Transform
 
 __all__ = [
@@ -66,6 +67,7 @@ __all__ = [
     "RoundBreak",
     "Sampling",
     "Span",
+    "Steering",
     "Stream",
     "Text",
     "TextDelta",

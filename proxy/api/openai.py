@@ -10,6 +10,7 @@ from proxy.core.events import Logprob
 from proxy.core.request import Json, McpSource, Thinking
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Budget = Annotated[int, Meta(ge=-1, lt=2**31)]
 
 # Hints for the vendor's own routing, caching and accounts, which change no answer.
 HINTS = {
@@ -44,10 +45,11 @@ def harmless(extra: Json) -> frozenset[str]:
     return frozenset(key for key in extra if key in HINTS or extra[key] == usual.get(key))
 
 
-def thinking(effort: Effort | None, separate: bool = True) -> Thinking:
+def thinking(effort: Effort | None, budget: int | None, separate: bool = True) -> Thinking:
+    """A budget of -1 is vLLM's way to ask for none."""
     if effort == "none":
         return Thinking(False, None, separate)
-    return Thinking(True if effort else None, effort, separate)
+    return Thinking(True if effort else None, effort, separate, None if budget == -1 else budget)
 
 
 def logprob_body(token: Logprob) -> Json:

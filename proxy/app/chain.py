@@ -14,8 +14,8 @@ from proxy.core.request import Purpose
 from proxy.core.stream import Middleware, Next
 from proxy.middleware.constraints import Constraints
 from proxy.middleware.mcp.loop import McpLoop
-from proxy.middleware.reasoning import split_reasoning
-from proxy.middleware.tool_calls import extract_tool_calls
+from proxy.middleware.reasoning import Reasoning
+from proxy.middleware.tool_calls import ToolCalls
 from proxy.middleware.tool_choice import filter_tool_choice
 from proxy.telemetry.rounds import trace_rounds
 from proxy.telemetry.stages import Meter, timed
@@ -69,8 +69,8 @@ STAGES = (
     Stage(make=lambda _: length.prompt_only, purposes=("generate",)),
     Stage(make=_ceiling, completions=False, purposes=("generate",)),
     Stage(make=lambda _: plumbing.record_reply, completions=False),
-    Stage("tool_calls", False, extract_tool_calls, plumbing.Verbatim("call"), completions=False),
-    Stage("reasoning", False, split_reasoning, plumbing.Verbatim("thought"), completions=False),
+    Stage("tool_calls", False, ToolCalls, plumbing.Verbatim("call"), completions=False),
+    Stage("reasoning", False, Reasoning, plumbing.without_reasoning, completions=False),
 )
 TOOL = Stage("tool", True)
 """Beside the path: the MCP loop sends each call through the plugins here."""

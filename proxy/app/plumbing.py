@@ -59,6 +59,13 @@ class Verbatim(Transform):
         return out
 
 
+async def without_reasoning(request: Request, call_next: Next) -> Stream:
+    stream = await Verbatim("thought")(request, call_next)
+    if request.thinking.budget is not None:
+        stream.warnings.append("the thinking budget is not enforced: reasoning is turned off")
+    return stream
+
+
 async def without_constraints(request: Request, call_next: Next) -> Stream:
     asked = [request.constraint.param] if request.constraint else []
     if request.tool_choice.mode == "required":

@@ -24,11 +24,17 @@ class ReasoningSettings(Toggle):
     field: Literal["reasoning_content", "reasoning"] = "reasoning_content"
 
 
+class ToolCallsSettings(Toggle):
+    repair: bool = False
+    repair_attempts: int = Field(2, ge=1, le=10)
+    """In one round."""
+
+
 class MiddlewareSettings(Table):
     tool_choice: Toggle = Toggle()
     constraints: ConstraintsSettings = ConstraintsSettings()
     reasoning: ReasoningSettings = ReasoningSettings()
-    tool_calls: Toggle = Toggle()
+    tool_calls: ToolCallsSettings = ToolCallsSettings()
     mcp: McpLoopSettings = McpLoopSettings()
 
 

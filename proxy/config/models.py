@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
 from proxy.config.base import LocalFile, Table, resolve
 from proxy.config.connection import ConnectionSettings, WorkerUrl
@@ -22,6 +22,17 @@ class SamplingDefaults(Table):
     min_p: float | None = Field(None, ge=0, le=1)
     repetition_penalty: float | None = Field(None, gt=0)
     max_tokens: PositiveInt | None = None
+
+
+class ThinkingSettings(Table):
+    """Limits on a thought, in tokens. A request's own budget comes first, then its effort's."""
+
+    budget: NonNegativeInt | None = None
+    efforts: dict[Literal["minimal", "low", "medium", "high", "xhigh", "max"], NonNegativeInt] = {}
+    answer_tokens: PositiveInt | None = None
+    """A thought is closed while so many tokens are still left for the answer, up to half of all."""
+    closing: str = "\n\nThat is enough thinking. I will answer now.\n"
+    """Ends a thought that is over its budget."""
 
 
 class ModelSettings(Table):
@@ -45,6 +56,7 @@ class ModelSettings(Table):
     context_length: PositiveInt | None = None
     token_cache_mb: int = Field(64, ge=0)
     sampling: SamplingDefaults = SamplingDefaults()
+    thinking: ThinkingSettings = ThinkingSettings()
     connection: ConnectionSettings = ConnectionSettings()
     pool: PoolSettings = PoolSettings()
 

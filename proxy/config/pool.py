@@ -18,6 +18,10 @@ class PoolSettings(Table):
     silence_timeout: PositiveFloat = 300
     retries: NonNegativeInt = 2
     """How many other workers a round may try before its first output."""
+    resumes: NonNegativeInt = 2
+    """How many workers a round may lose, its retries included, and still go on at another."""
+    resume_timeout: PositiveFloat = 30
+    """How long such a round waits for a worker."""
     max_active: PositiveInt = 4096
     max_queued: NonNegativeInt = 1024
     queue_timeout: PositiveFloat = 60

@@ -6,7 +6,7 @@ inside it are shared, and never changed.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -70,6 +70,9 @@ class Grammar:
     """A pattern or EBNF text as it is; the other kinds as JSON text; empty for `json_object`."""
     tool_format: str | None = None
     """The format that calls come in under this grammar, when it is not the model's own."""
+    rest: Callable[[str], Awaitable[Grammar | None]] | None = field(default=None, compare=False)
+    """Gives the grammar for what follows this output, since an engine starts one afresh. None from
+    it means that the rest is checked instead. Without it, a round cannot go on in mid-grammar."""
 
 
 @dataclass(frozen=True)
@@ -104,6 +107,8 @@ class Thinking:
     effort: str | None = None
     separate: bool = True
     """False keeps the thought in the content, with its tags."""
+    budget: int | None = None
+    """The most tokens that the model may think for in one round."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -228,4 +233,4 @@ class Request:
     purpose: Purpose = "generate"
     """To `count` the prompt's tokens or to `explain` a request, no tool is run."""
     harmless: frozenset[str] = frozenset()
-    """The keys of `extra` that change no answer, and so get no warning."""
+    """The keys of `extra` that get no warning, such as hints that change no answer."""

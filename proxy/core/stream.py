@@ -13,6 +13,7 @@ from typing import Protocol, Self, TypeAlias, cast
 
 from proxy.core.events import Event, Finish, Usage
 from proxy.core.request import Caller, Json, Request
+from proxy.core.steering import Steering
 
 
 class Transform(Protocol):
@@ -29,7 +30,15 @@ class Transform(Protocol):
 class Stream:
     """Batches of events, in order. A batch is never empty, and `Finish` ends its batch."""
 
-    __slots__ = ("_cleanup", "_observers", "_source", "_transforms", "caught_up", "warnings")
+    __slots__ = (
+        "_cleanup",
+        "_observers",
+        "_source",
+        "_transforms",
+        "caught_up",
+        "steering",
+        "warnings",
+    )
 
     def __init__(self, source: AsyncIterator[list[Event]]) -> None:
         self._source = source
@@ -40,6 +49,8 @@ class Stream:
         """What the request asked for and does not get. Sent as `x-proxy-warning` headers."""
         self.caught_up: Callable[[], bool] = lambda: False
         """True only if it is known that no output waits, so that what has come may be sent."""
+        self.steering: Steering | None = None
+        """Set on the stream of one round, if its workers take token ids."""
 
     def pipe(self, transform: Transform) -> Self:
         """Pass every batch through `transform`, after those added earlier."""
@@ -51,6 +62,7 @@ class Stream:
         one's warnings, and closing it closes this one."""
         stream = Stream(batches).on_close(self.aclose)
         stream.warnings, stream.caught_up = self.warnings, self.caught_up
+        stream.steering = self.steering
         return stream
 
     def on_finish(self, observer: Callable[[Finish], object]) -> Self:

@@ -7,6 +7,7 @@ never moves, and only a tag can bound whitespace and leave room for a thought.
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -17,6 +18,7 @@ from proxy.formats import Formats, ToolFormat
 from proxy.grammar import tags
 from proxy.grammar.arguments import arguments, expressible
 from proxy.grammar.reply import ReplyShape, call_starts
+from proxy.grammar.rest import spells_the_thought
 from proxy.grammar.tags import Piece
 from proxy.grammar.wanted import Callee, Wanted
 from proxy.schema import patterns
@@ -73,17 +75,19 @@ class Builder:
 
     def _tag(self, wanted: Wanted, budget: Budget) -> Grammar | None:
         answer, native = wanted.answer, self.native
-        closers = self._formats.reasoning.closers if self._formats.reasoning else ()
-        # A client that spells out the end of the thought has described the whole output.
-        own = answer and answer.kind not in _JSON_KINDS and _encode(answer.value)
-        whole = wanted.start == "raw" or any(own and closer in own for closer in closers)
+        whole = wanted.start == "raw" or spells_the_thought(wanted, self._formats)
         reply = ReplyShape(Formats() if whole else self._formats, wanted.start, wanted.prefilled)
         options: list[Piece] = []
         names = [*(tool.name for tool in wanted.callees), *wanted.barred]
         as_json = False
         if wanted.forced or answer:
             if wanted.callees and native:
-                options.append(reply.only(self._calls(reply, native, wanted, budget)))
+                calls = self._calls(reply, native, wanted, budget)
+                options.append(calls if wanted.in_run else reply.only(calls))
+                if wanted.then_free:
+                    more = self._calls(reply, native, replace(wanted, in_run=False), budget)
+                    free = reply.after_calls(call_starts(native, names), more, wanted.parallel)
+                    options[0] = tags.sequence(options[0], free)
             elif as_json := bool(wanted.callees):
                 options.append(tags.json_value(self._json_calls(wanted, budget)))
             if answer:
@@ -102,7 +106,7 @@ class Builder:
             with _blaming(callee):
                 pieces[callee.name] = arguments(tool, self._parameters(callee, budget))
         most = self._max_calls if wanted.forced or wanted.answer else None
-        return reply.calls(tool, pieces, most if wanted.parallel else 1)
+        return reply.calls(tool, pieces, most if wanted.parallel else 1, wanted.in_run)
 
     def _answer(self, answer: Constraint, budget: Budget) -> Piece:
         match answer.kind:

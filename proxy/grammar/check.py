@@ -5,12 +5,15 @@ A reply that was cut off, by its length or by the client's stop string, breaks n
 
 from collections.abc import Iterable
 
+import msgspec
+
 from proxy.core.errors import WorkerFailed
 from proxy.core.events import CallEnd, Event, Finish, Span, TextDelta
+from proxy.core.request import Constraint, Json
 from proxy.core.stream import Transform
 from proxy.formats import Scanner
 from proxy.grammar.wanted import Wanted
-from proxy.schema.validation import TRUNCATED, violation
+from proxy.schema.validation import TRUNCATED, unusable, violation
 from proxy.telemetry import tracing
 from proxy.telemetry.metrics import VALIDATION_FAILURES
 
@@ -31,6 +34,13 @@ def _whole_reply(wanted: Wanted) -> bool:
     return bool(wanted.forced or checked)
 
 
+def _schema(answer: Constraint) -> Json:
+    """A pattern is matched by the validator too, which bounds its backtracking."""
+    if answer.kind == "regex":
+        return {"type": "string", "pattern": f"^\\s*(?:{answer.value})$"}
+    return answer.value if answer.kind == "json_schema" else {}
+
+
 class Check(Transform):
     """It changes nothing, and raises `Violation`."""
 
@@ -39,11 +49,19 @@ class Check(Transform):
         self._wanted = wanted
         self._model = model
         self._scanners = scanners
-        self._strict = {callee.name: callee.schema for callee in wanted.callees if callee.strict}
-        self._room = _MAX_CHARS if _whole_reply(wanted) else -1
+        self._room = _MAX_CHARS if wanted.forced or wanted.answer else -1
+        self._unbound = False
         self._text: list[str] = []
         self._called = False
         self._unfinished = ""
+
+    def unbind(self) -> None:
+        """No grammar binds the rest of the output, so all that one stood for must be checked.
+        Raises `Violation` where that cannot be done."""
+        self._wanted, self._unbound = self._wanted.stricter(), True
+        answer = self._wanted.answer
+        if answer and (answer.kind in ("grammar", "structural_tag") or unusable(_schema(answer))):
+            raise Violation(f"{answer.param} can be enforced only by a grammar.")
 
     def feed(self, events: list[Event]) -> list[Event]:
         for event in events:
@@ -62,18 +80,21 @@ class Check(Transform):
     def _call(self, end: CallEnd) -> None:
         self._called = True
         name = end.call.name
-        if name not in self._strict:
+        callee = next((callee for callee in self._wanted.callees if callee.name == name), None)
+        if callee is None and self._unbound and self._wanted.forced:
+            self._fail("forced_call", "The model made no call", "the tool is not on offer")
+        if callee is None or not (callee.strict or (self._unbound and self._wanted.forced)):
             return
         if end.ending == "cut":
             self._unfinished = name  # Only the finish tells whether it was cut off.
-        elif why := violation(self._strict[name], end.call.arguments, formats=True):
+        elif why := violation(callee.schema, end.call.arguments, formats=True):
             self._fail("strict_call", f"The model's call to {name!r} breaks its schema", why)
 
     def _reply(self) -> None:
         if self._unfinished:
             what = f"The model's call to {self._unfinished!r} breaks its schema"
             self._fail("strict_call", what, TRUNCATED)
-        if self._called or self._room < 0:
+        if self._called or self._room < 0 or not (self._unbound or _whole_reply(self._wanted)):
             return
         text = "".join(self._text)
         if not (self._wanted.forced or self._fault(text)):
@@ -91,6 +112,9 @@ class Check(Transform):
     def _fault(self, text: str) -> str | None:
         answer = self._wanted.answer
         assert answer
+        if answer.kind == "regex":
+            fits = not violation(_schema(answer), msgspec.json.encode(text).decode())
+            return None if fits else "it does not match the pattern"
         if answer.kind != "choice":
             return violation(answer.value, text, formats=True)
         chosen = text.strip() in map(str.strip, answer.value)

@@ -43,8 +43,14 @@ class ReplyShape:
     def answer(self, content: Piece) -> Piece:
         return tags.sequence(tags.optional(self._opening()), content, self._closing())
 
-    def calls(self, tool: ToolFormat, arguments: Mapping[str, Piece], most: int | None) -> Piece:
-        """One run of calls. `arguments` has each tool's, by its name."""
+    def calls(
+        self,
+        tool: ToolFormat,
+        arguments: Mapping[str, Piece],
+        most: int | None,
+        opened: bool = False,
+    ) -> Piece:
+        """One run of calls, or the rest of an `opened` one. `arguments` has each tool's by name."""
         # Where each call is a message, its closer is a stop token, which a grammar cannot spell.
         closer = tool.tail + tool.block[1] if self._wrapper.between else ""
         one = []
@@ -58,7 +64,9 @@ class ReplyShape:
             line = tags.optional(_INDENT)
         run = tags.separated(tags.either(one), separator, 1, most)
         return tags.either(
-            tags.sequence(form.opening, line, run, line, tags.optional(closer), form.closing)
+            tags.sequence(
+                "" if opened else form.opening, line, run, line, tags.optional(closer), form.closing
+            )
             for form in _spellings(tool)
         )
 
@@ -70,6 +78,10 @@ class ReplyShape:
             return tags.sequence(ended, calls)
         lead = tags.optional(wrapper.open), tags.optional(wrapper.close), _LINES
         return tags.sequence(*lead, calls, self._closing())
+
+    def after_calls(self, excludes: list[str], calls: Piece, parallel: bool) -> Piece:
+        """What the model is free to add to its calls. Where a call is a message, it ends there."""
+        return "" if self._wrapper.between else self.free(excludes, calls if parallel else "", True)
 
     def free(self, excludes: list[str], calls: Piece = "", parallel: bool = False) -> Piece:
         """Any text without `excludes`, and perhaps calls."""

@@ -6,8 +6,8 @@ from typing import Literal, Self, TypeAlias
 from proxy.core.request import Constraint, Json, Request, Tool
 
 Start: TypeAlias = Literal["open", "undecided", "gated", "closed", "raw"]
-"""Where the grammar begins: in a thought, before a possible one, after one that the worker waits
-out, in the reply proper, or in a completion, which has no markup."""
+"""Where the grammar begins: in a thought, before a possible one, right at the end of one (as when
+the worker waits it out), in the reply proper, or in a completion, which has no markup."""
 Level: TypeAlias = Literal["auto", "function", "parameter"]
 
 _ANY_OBJECT = {"type": "object"}
@@ -37,11 +37,23 @@ class Wanted:
     start: Start
     prefilled: bool
     """The prompt already holds the start of the answer."""
+    in_run: bool = False
+    """The prompt ends inside a run of calls, where the next one begins."""
+    then_free: bool = False
+    """After the calls that are `forced`, anything may follow that could without."""
 
     @property
     def param(self) -> str:
         """The field to blame when the whole is refused."""
         return self.answer.param if self.answer else "tools"
+
+    def stricter(self) -> Self:
+        """The same with every shape a promise, for output that no grammar has bound."""
+        answer = self.answer and replace(self.answer, strict=True)
+        bound = tuple(
+            x if x.schema is _ANY_OBJECT else replace(x, strict=True) for x in self.callees
+        )
+        return replace(self, answer=answer, callees=bound)
 
     def looser(self) -> Self | None:
         """The same with any arguments for the tools that are not strict, if that changes it.

@@ -7,6 +7,7 @@ without its schemas being read.
 import asyncio
 from collections.abc import Awaitable, Iterator
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 
 import msgspec
@@ -29,6 +30,7 @@ from proxy.formats.families import TOOL_FORMATS
 from proxy.grammar import precompile
 from proxy.grammar.build import Builder, refusal, screen
 from proxy.grammar.check import Check, promises
+from proxy.grammar.rest import remainder
 from proxy.grammar.wanted import Start, Wanted, callees
 from proxy.store.cache import Cache
 
@@ -43,14 +45,14 @@ class Constraints:
     Settings = ConstraintsSettings
 
     def __init__(self, settings: ConstraintsSettings, context: Context) -> None:
-        self._models: dict[str, Constrainer] = {}
+        self.models: dict[str, Constrainer] = {}
         self._compiler = None
         if settings.compile_seconds and find_spec("xgrammar"):
             self._compiler = precompile.Precompiler(settings.compile_seconds)
 
         def learn(model: ModelFacts) -> None:
             toggles = context.config.middleware
-            self._models[model.settings.name] = Constrainer(toggles, model, self._compiler)
+            self.models[model.settings.name] = Constrainer(toggles, model, self._compiler)
 
         context.on_model(learn)
 
@@ -62,7 +64,7 @@ class Constraints:
             await self._compiler.aclose()
 
     def __call__(self, request: Request, call_next: Next) -> Awaitable[Stream]:
-        return self._models[request.model](request, call_next)
+        return self.models[request.model](request, call_next)
 
 
 class Constrainer:
@@ -78,14 +80,16 @@ class Constrainer:
         self._settings = settings
         self._name = model.name
         self._chat = facts.chat
-        self._formats = facts.formats
+        self.formats = facts.formats
         self._reasoning = toggles.reasoning.enabled
         self._tool_calls = toggles.tool_calls.enabled
         start = facts.grammar_start if model.grammar_start == "auto" else model.grammar_start
         self._gated = start == "after_reasoning"
         kinds = facts.grammars & {"json_schema"} if facts.chat else facts.grammars
         self._json_calls = facts.chat and bool(kinds)
-        self._builder = Builder(self._formats, model.grammar_backend, kinds, settings.max_calls)
+        self._builder = Builder(self.formats, model.grammar_backend, kinds, settings.max_calls)
+        self.native = self._builder.native
+        """The model's call format, if calls can be held to it."""
         self._built: Cache[tuple[Grammar | None]] = Cache("grammars")
         self._compiler = compiler if self._builder.tagged else None
         if settings.strict_level != "auto" and (obstacle := self._untagged(model)):
@@ -97,30 +101,45 @@ class Constrainer:
     async def __call__(self, request: Request, call_next: Next) -> Stream:
         if (wanted := self._wanted(request)) is None:
             return await call_next(request)
-        grammar = await self._grammar(wanted)
+        grammar = await self.grammar_for(wanted)
         request = replace(request, grammar=grammar)
         warnings = self._warnings(wanted, grammar)
-        prompt, reasoning = request.prompt, self._formats.reasoning
+        prompt, reasoning = request.prompt, self.formats.reasoning
         if grammar and _bare(grammar) and wanted.start == "open" and prompt and reasoning:
             # The worker writes the answer into the open thought, so it must not be read as one.
             request = replace(request, prompt=replace(prompt, start="closed"))
+        check = Check(wanted, self._name, self._scanners(request))
+        if grammar:
+            rest = partial(self._rest, wanted, grammar, prompt.opening if prompt else "", check)
+            request = replace(request, grammar=replace(grammar, rest=rest))
         stream = await call_next(request)
         stream.warnings += warnings
-        if promises(wanted):
-            stream.pipe(Check(wanted, self._name, self._scanners(request)))
-        return stream
+        return stream.pipe(check) if grammar or promises(wanted) else stream
+
+    async def _rest(
+        self, wanted: Wanted, grammar: Grammar, opening: str, check: Check, output: str
+    ) -> Grammar | None:
+        if not _bare(grammar) and (rest := remainder(wanted, self.formats, opening, output)):
+            return await self.grammar_for(rest)
+        reasoning = self.formats.reasoning
+        if reasoning and wanted.start == "gated":
+            waits = reasoning.state(opening + output) == "open"
+            if waits or output.rstrip().endswith(reasoning.closers):
+                return grammar  # The worker has not begun to apply it.
+        check.unbind()
+        return None
 
     async def grammar(self, request: Request) -> Grammar | None:
         wanted = self._wanted(request)
-        return await self._grammar(wanted) if wanted else None
+        return await self.grammar_for(wanted) if wanted else None
 
     def _untagged(self, model: ModelSettings) -> str | None:
         if model.grammar_backend != "xgrammar":
             return f"has grammar_backend = {model.grammar_backend!r}"
         if not self._builder.tagged:
             return "has workers that take none"
-        if self._formats.tool and not self._builder.native:
-            return f"has the tool format {self._formats.tool.name!r}, which no tag can express"
+        if self.formats.tool and not self._builder.native:
+            return f"has the tool format {self.formats.tool.name!r}, which no tag can express"
         return None
 
     def _wanted(self, request: Request) -> Wanted | None:
@@ -132,11 +151,11 @@ class Constrainer:
         allowed, forced = callees(request, level), choice.mode == "required"
         if forced and not allowed:
             raise InvalidRequest("A call is required, but no tool is allowed.", param="tool_choice")
-        state = self._formats.state(request.prompt.opening if request.prompt else "")
+        state = self.formats.state(request.prompt.opening if request.prompt else "")
         last = request.items[-1] if request.prefill and request.items else None
         prefill = last.text if isinstance(last, Text) and state != "open" else ""
-        if self._formats.reasoning:
-            prefill = prefill.rpartition(self._formats.reasoning.closers[0])[2]
+        if self.formats.reasoning:
+            prefill = prefill.rpartition(self.formats.reasoning.closers[0])[2]
         prefill = prefill.strip()
         start: Start = "closed" if prefill else state
         if request.raw is not None:
@@ -168,7 +187,7 @@ class Constrainer:
             return None
         return wanted
 
-    async def _grammar(self, wanted: Wanted) -> Grammar | None:
+    async def grammar_for(self, wanted: Wanted) -> Grammar | None:
         key = msgspec.json.encode(wanted)
         if len(key) > _MAX_BYTES:
             raise refusal(f"The constraints are larger than {_MAX_BYTES} bytes", wanted.param)
@@ -210,7 +229,7 @@ class Constrainer:
         tool_format = request.grammar.tool_format if request.grammar else None
         if self._chat:
             yield _UPSTREAM.scanner("", request.tools)
-        yield self._formats.scanner(opening, request.tools, tool_format=tool_format)
+        yield self.formats.scanner(opening, request.tools, tool_format=tool_format)
 
 
 def _bare(grammar: Grammar) -> bool:

@@ -60,6 +60,11 @@ class Detokenizer:
         self._pending = data[used:]
         return text
 
+    @property
+    def pending(self) -> bool:
+        """Whether the ids so far end inside a character."""
+        return bool(self._pending)
+
     def flush(self) -> str:
         """What is left of a character that the output ended in."""
         pending, self._pending = self._pending, b""

@@ -37,6 +37,7 @@ class PromptStage:
         self._undetected = settings.tool_format == "auto" and model.formats.tool is None
         cache_bytes = settings.token_cache_mb << 20
         self._encoder = PromptEncoder(model.tokenizer, model.controls, model.escaper, cache_bytes)
+        self.encode_rest = self._encoder.encode_rest
 
     async def __call__(self, request: Request, call_next: Next) -> Stream:
         warnings = self._check(request)

@@ -62,6 +62,9 @@ WORKER_ACTIVE = Gauge(
     ["model", "worker"],
     multiprocess_mode="livesum",
 )
+CONTINUATIONS = Counter(
+    "proxy_continuations", "Rounds that went on in a new lease", ["model", "cause"]
+)
 WORKER_RETRIES = Counter("proxy_worker_retries", "Rounds sent to another worker", ["model"])
 
 

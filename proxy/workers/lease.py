@@ -21,6 +21,8 @@ from proxy.core.events import Event, Finish, Span, TextDelta
 from proxy.workers.adapter import Backlog
 from proxy.workers.worker import Worker
 
+_ACKNOWLEDGEMENTS = 8
+
 Piece = TypeVar("Piece")
 Piece_co = TypeVar("Piece_co", covariant=True)
 
@@ -41,6 +43,8 @@ class Attempt(Generic[Piece]):
     has_output: Callable[[Piece], bool]
     """False for a mere acknowledgement, after which another worker may still be tried."""
     backlog: Backlog | None = None
+    movable: bool = False
+    """It can go on at another worker even after its first output."""
 
 
 Send: TypeAlias = Callable[[Worker], Awaitable[Attempt[Piece]]]
@@ -58,7 +62,8 @@ class Lease(Generic[Piece]):
         self._settings = settings
         self._loop = asyncio.get_running_loop()
         self._attempt: Attempt[Piece] | None = None
-        self._first: list[Event] | None = None
+        self._first: list[Piece] = []
+        """Decoded only when they are read, by which time every middleware has had its say."""
         self._reader: asyncio.Task[Any] | None = None
         """The task that is waiting for the worker."""
         self._waited_from = 0.0
@@ -75,12 +80,11 @@ class Lease(Generic[Piece]):
             if self.worker.doubtful:
                 await self.worker.confirm()
             self._attempt = attempt = await send(self.worker)
-            events: list[Event] = []
             while not self._answered:
-                piece = await attempt.source.read()
-                events += attempt.decode(piece)
+                self._first.append(piece := await attempt.source.read())
+                del self._first[:-_ACKNOWLEDGEMENTS]
                 if attempt.has_output(piece):
-                    self._first, self._reader = events, None
+                    self._reader = None
                     self._answered = self.worker.heard = True
         except BaseException as error:
             self._break(error)
@@ -96,12 +100,16 @@ class Lease(Generic[Piece]):
             self._interrupt(WorkerTimeout(f"The worker {fault} {limit:g} s ({key})."))
 
     def abandon(self) -> None:
+        silence = monotonic() - self._waited_from if self._waited_from else 0
         if not self._answered:
             self._interrupt(Unavailable("The worker went down before it answered."))
+        elif self._attempt and self._attempt.movable and silence >= self._settings.health_timeout:
+            # One that drains fails its checks too, but keeps its rounds while it goes on writing.
+            self._interrupt(Unavailable("The worker went down and fell silent."))
 
     def caught_up(self) -> bool:
         backlog = self._attempt.backlog if self._attempt else None
-        return self._first is None and backlog is not None and backlog.caught_up()
+        return not self._first and backlog is not None and backlog.caught_up()
 
     def __aiter__(self) -> Self:
         return self
@@ -111,8 +119,9 @@ class Lease(Generic[Piece]):
         if attempt is None:
             raise StopAsyncIteration
         try:
-            if (events := self._first) is not None:
-                self._first = None
+            if self._first:
+                events = [event for piece in self._first for event in attempt.decode(piece)]
+                self._first = []
             else:
                 if self._shown and attempt.backlog and attempt.backlog.caught_up():
                     await attempt.backlog.rest(self._interval)

@@ -1,7 +1,7 @@
 """The workers of one model: who they are, which are fit, and getting a round onto one.
 
-A round moves to another worker only before its first output. A request that is itself at fault is
-never retried, and never counts against a worker.
+Before its first output, a round that fails is sent to another worker. After that its backend may
+`resume` it. A request that is itself at fault is never sent again, nor counted against a worker.
 """
 
 from __future__ import annotations
@@ -127,20 +127,47 @@ class Pool:
             raise failure
         return False
 
-    async def lease(self, hint: Hint, send: Send[Piece]) -> Lease[Piece]:
+    async def lease(self, hint: Hint, send: Send[Piece], resuming: bool = False) -> Lease[Piece]:
         """Start a round, and return once it has output. The caller must close the lease."""
-        await self._admission.enter(hint.resumed)
+        await self._admission.enter(hint.resumed or resuming)
         try:
-            lease = await self._attempt(hint, send)
+            lease = await self._attempt(hint, send, resuming)
         except BaseException:
             self._admission.leave()
             raise
-        lease.on_end = partial(self._ended, lease.worker)
+        lease.on_end = partial(self._ended, hint, lease.worker)
         return lease
 
-    async def _attempt(self, hint: Hint, send: Send[Piece]) -> Lease[Piece]:
+    def may_resume(self, hint: Hint, error: ProxyError) -> bool:
+        return _may_pass_elsewhere(error) and len(hint.lost) <= self._settings.pool.resumes
+
+    async def resume(self, hint: Hint, send: Send[Piece]) -> Lease[Piece]:
+        """A lease for the rest of a round. It waits for a worker, which may be one that returns."""
+        clock = asyncio.get_running_loop().time
+        deadline = clock() + self._settings.pool.resume_timeout
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(deadline):
+                    await self._until(lambda: bool(self._heirs(hint)))
+            try:
+                return await self.lease(hint, send, resuming=True)
+            except ProxyError as error:
+                if not self.may_resume(hint, error) or clock() >= deadline:
+                    raise
+            await asyncio.sleep(_BACKOFF * random.uniform(1, 8))
+
+    def _heirs(self, hint: Hint) -> list[Worker]:
+        """The workers that may take over a round. It may be what killed those that it lost, so
+        after two it is kept from the last one that stands."""
+        sound = [worker for worker in self._fit if not worker.suspected]
+        known = [worker for worker in sound if worker in hint.lost or worker.key == hint.home]
+        if len(hint.lost) > 1 and len(sound) == 1:
+            return known
+        return [worker for worker in sound if worker not in hint.lost] or known
+
+    async def _attempt(self, hint: Hint, send: Send[Piece], resuming: bool) -> Lease[Piece]:
         tried: list[Worker] = []
-        if not (workers := self._candidates(hint, tried)):
+        if not (workers := self._heirs(hint) if resuming else self._candidates(hint, tried)):
             raise Unavailable(f"No worker of model {self._settings.name} is up; try again soon.")
         self._budget.earn()
         while True:
@@ -149,9 +176,11 @@ class Pool:
             try:
                 await lease.begin(send)
             except ProxyError as error:
-                if not _is_workers_fault(error) and not isinstance(error, Overloaded):
-                    raise
+                if _is_workers_fault(error):
+                    hint.lost.append(worker)
                 self._blame(worker, error)
+                if resuming or not _may_pass_elsewhere(error):
+                    raise
                 tried.append(worker)
                 if len(tried) > self._settings.pool.retries or not self._candidates(hint, tried):
                     raise
@@ -171,9 +200,10 @@ class Pool:
             return workers
         return [w for w in workers if hint.grammar in w.info.grammars] or workers
 
-    def _ended(self, worker: Worker, error: ProxyError | None) -> None:
+    def _ended(self, hint: Hint, worker: Worker, error: ProxyError | None) -> None:
         self._admission.leave()
         if error is not None:
+            hint.lost.append(worker)
             self._blame(worker, error)
 
     def _blame(self, worker: Worker, error: ProxyError) -> None:
@@ -246,3 +276,7 @@ class Pool:
 
 def _is_workers_fault(error: ProxyError) -> bool:
     return error.status >= 500
+
+
+def _may_pass_elsewhere(error: ProxyError) -> bool:
+    return _is_workers_fault(error) or isinstance(error, Overloaded)

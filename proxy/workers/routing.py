@@ -6,7 +6,7 @@ while conversations that merely open alike, with one system prompt, spread over 
 
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 
 from proxy.core.request import GrammarKind
@@ -25,7 +25,9 @@ class Hint:
     """The worker that is known to hold its start."""
     grammar: GrammarKind | None = None
     resumed: bool = False
-    """Its tools have run, so it is not turned away from a full queue."""
+    """Its tools have run or its output has begun, so it is not turned away from a full queue."""
+    lost: list[Worker] = field(default_factory=list)
+    """The workers that failed while they had it. The pool adds to this."""
 
 
 class Router:

@@ -34,7 +34,7 @@ class Work(Checked, Protocol):
     """A round, as its worker sees it."""
 
     def abandon(self) -> None:
-        """Stop waiting for a first output, so that another worker can be tried."""
+        """Stop waiting for this worker, if another could take the round."""
 
 
 class Worker:
@@ -60,6 +60,8 @@ class Worker:
         """A round has had output since the last health check began."""
         self.failures = 0
         """Rounds that failed since the last one that finished."""
+        self.suspected = False
+        """A round has failed, and no check has passed since."""
         self.turn = 0
         """The router's count when it last chose this worker."""
         self._url, self._address, self._settings = url, address, settings
@@ -109,6 +111,7 @@ class Worker:
     def suspect(self) -> None:
         """Note a failed round, and bring the next check forward."""
         self.failures += 1
+        self.suspected = True
         self._wake.set()
 
     def eject(self, error: str) -> None:
@@ -125,6 +128,7 @@ class Worker:
                 error = await self._check()
                 if error is None:
                     recheck, missed = _FIRST_RECHECK, False
+                    self.suspected &= self._wake.is_set()  # A round failed during the check.
                     if not self.resting:
                         self._set_error(None)
                 else:

@@ -51,7 +51,10 @@ async def test_fetching_the_tokenizer_has_a_deadline(folder, tmp_path):
         async def get_tokenizer(self, *_):
             await asyncio.Event().wait()
 
-    async with Stuck(folder) as worker, rig(folder, worker, pool={"silence_timeout": 0.1}) as stage:
+    async with (
+        Stuck(folder) as worker,
+        rig(folder, worker, pool={"silence_timeout": 0.1}) as stage,
+    ):
         with pytest.raises(WorkerTimeout):
             await stage.pool.fetch_tokenizer(tmp_path)
 
@@ -97,9 +100,9 @@ async def test_a_round_moves_before_its_first_output(folder, one, two, fault):
     assert one.requests[0].id != two.requests[0].id
 
 
-async def test_a_broken_stream_is_an_error_and_is_not_retried(folder, one, two):
+async def test_a_broken_stream_is_an_error_where_none_is_resumed(folder, one, two):
     one.queue(Reply("one", break_at=2))
-    async with rig(folder, one, two) as stage:
+    async with rig(folder, one, two, pool={"resumes": 0}) as stage:
         with pytest.raises(WorkerFailed):
             await stage.run()
         assert await stage.active() == [0, 0]
@@ -189,7 +192,7 @@ async def test_the_first_token_has_a_deadline(folder, one):
 
 async def test_silence_has_a_deadline(folder, one):
     one.queue(Reply("late", hold_at=2))
-    async with rig(folder, one, pool={"silence_timeout": 0.1}) as stage:
+    async with rig(folder, one, pool={"silence_timeout": 0.1, "resumes": 0}) as stage:
         with pytest.raises(WorkerTimeout, match="silence_timeout"):
             await stage.run()
         assert asyncio.current_task().cancelling() == 0

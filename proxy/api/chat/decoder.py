@@ -4,14 +4,16 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from proxy.api.body import invalid, unused
+from proxy.api.body import convert, invalid, unused
 from proxy.api.chat.history import Message, message_items
 from proxy.api.chat.tools import ChoiceObject, Tools, tool_choice
 from proxy.api.history import answerable
-from proxy.api.openai import Effort, harmless, thinking
+from proxy.api.openai import Budget, Effort, harmless, thinking
 from proxy.api.operation import Incoming
 from proxy.api.sampling import Alternatives, Count, SharedBody
 from proxy.core.request import Json, Mcp, Request
+
+_BUDGET = "thinking_token_budget"
 
 
 class ChatBody(SharedBody, kw_only=True):
@@ -49,6 +51,8 @@ def decode(body: ChatBody, incoming: Incoming, tools: Tools, warnings: list[str]
     if not body.continue_final_message and not (items := answerable(items, "messages", warnings)):
         raise invalid("messages", "There is nothing to answer.")
     separate = body.separate_reasoning or not body.include_reasoning
+    # It stays among the extra fields too, since a chat upstream may know it.
+    budget = convert(extra[_BUDGET], Budget, _BUDGET) if _BUDGET in extra else None
     return Request(
         incoming.id,
         body.model,
@@ -61,11 +65,11 @@ def decode(body: ChatBody, incoming: Incoming, tools: Tools, warnings: list[str]
             body.top_logprobs if body.logprobs else None,
         ),
         n=body.n,
-        thinking=thinking(body.reasoning_effort, separate),
+        thinking=thinking(body.reasoning_effort, budget, separate),
         prefill=body.continue_final_message,
         template_args=body.chat_template_kwargs,
         mcp=Mcp(tuple(tools.sources)),
         caller=incoming.caller,
         extra=extra,
-        harmless=harmless(extra),
+        harmless=harmless(extra) | {_BUDGET},
     )

@@ -39,7 +39,7 @@ class _ToolRule(Struct):
 
 class _Thinking(Struct):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    budget_tokens: int | None = None
+    budget_tokens: Annotated[int, Meta(ge=0)] | None = None
     display: str | None = None
 
 
@@ -119,6 +119,7 @@ def decode(
         thinking=Thinking(
             None if body.thinking is None else body.thinking.type != "disabled",
             body.output_config.effort,
+            budget=body.thinking.budget_tokens if body.thinking else None,
         ),
         prefill=type(history[-1]) is Text and history[-1].role == "assistant",
         template_args=body.chat_template_kwargs,
@@ -134,8 +135,6 @@ def _unhonoured(body: MessagesBody, incoming: Incoming) -> list[str]:
         raise invalid("n", "A message has one answer.")
     fields = unused(incoming.body, MessagesBody)
     names = [key[:80] for key, value in fields.items() if value and key not in _HINTS]
-    if body.thinking and body.thinking.budget_tokens:
-        names.append("thinking.budget_tokens")
     if body.output_config.task_budget:
         names.append("output_config.task_budget")
     return [f"not supported, and ignored: {', '.join(names)}"] if names else []

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from proxy.api.body import invalid, unused
 from proxy.api.history import answerable, paired
-from proxy.api.openai import HINTS, Effort, thinking
+from proxy.api.openai import HINTS, Budget, Effort, thinking
 from proxy.api.operation import Incoming
 from proxy.api.responses.items import InputReplay, added_tools
 from proxy.api.responses.tools import Target, Tools, flattened, without_secrets
@@ -54,6 +54,7 @@ class ResponsesBody(SharedBody, kw_only=True):
     max_output_tokens: Count | None = None
     text: _Text = msgspec.field(default_factory=_Text)
     reasoning: _Reasoning = msgspec.field(default_factory=_Reasoning)
+    thinking_token_budget: Budget | None = None
     include: tuple[str, ...] = ()
     top_logprobs: Alternatives = 0
     truncation: Literal["auto", "disabled"] = "disabled"
@@ -117,7 +118,7 @@ def decode(
         sampling=body.sampling(
             body.max_output_tokens or body.max_tokens, body.top_logprobs if logprobs else None
         ),
-        thinking=thinking(body.reasoning.effort),
+        thinking=thinking(body.reasoning.effort, body.thinking_token_budget),
         template_args=body.chat_template_kwargs,
         mcp=Mcp(
             tools.sources(),

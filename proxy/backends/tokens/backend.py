@@ -1,35 +1,32 @@
 """The backend for token-level workers: a prompt's ids go out, and events come back."""
 
-import random
 from dataclasses import replace
-from functools import partial
 
 from proxy.backends.defaults import defaults, with_defaults
-from proxy.backends.hints import hint
 from proxy.backends.tokens import sampling
 from proxy.backends.tokens.decoder import TokenDecoder
+from proxy.backends.tokens.round import Site, TokenRound
 from proxy.config.models import ModelSettings
 from proxy.context import ModelFacts
 from proxy.core.errors import InvalidRequest
 from proxy.core.events import Finish, Usage
-from proxy.core.request import Prompt, Request
+from proxy.core.request import Request
 from proxy.core.stream import Middleware, Stream, replay
 from proxy.model import Model
 from proxy.prompt import PromptStage
-from proxy.telemetry.tracing import trace_headers
-from proxy.workers.adapter import Chunk, Job, WorkerInfo
-from proxy.workers.lease import Attempt
+from proxy.workers.adapter import Job, WorkerInfo
 from proxy.workers.pool import Pool
-from proxy.workers.worker import Worker
 
 
 class TokenBackend:
     def __init__(self, pool: Pool, model: Model, info: WorkerInfo, settings: ModelSettings) -> None:
-        self._pool, self._model, self._settings = pool, model, settings
+        self._model, self._settings = model, settings
         context, start = self._context(info), info.grammar_start
         self.facts = ModelFacts(settings, model.formats, False, context, info.grammars, start)
         self.protocol = info.protocol
-        self.prompt: Middleware | None = PromptStage(model, settings, context)
+        stage = PromptStage(model, settings, context)
+        self.prompt: Middleware | None = stage
+        self._site = Site(pool, model, stage.encode_rest, self._context, settings.pool.resumes > 0)
         self._defaults = defaults(settings, model.sampling, info.sampling)
         self._vocabulary = info.vocab_size or model.tokenizer.vocab_size
         self._eos = frozenset((*model.eos_ids, *info.eos_ids))
@@ -47,41 +44,24 @@ class TokenBackend:
         if request.purpose == "count":
             return replay([Finish("stop", Usage(len(prompt.ids)))])
         sampling.check_ids(request.sampling, self._vocabulary)
-        lease = await self._pool.lease(hint(request), partial(self._send, request, prompt))
-        stream = Stream(lease)
-        stream.caught_up = lease.caught_up
-        stream.warnings += sampling.ignored(request, lease.worker.info)
-        return stream
-
-    async def _send(self, request: Request, prompt: Prompt, worker: Worker) -> Attempt[Chunk]:
         asked = with_defaults(request.sampling, self._defaults)
-        context = self._context(worker.info)
-        length = sampling.reply_length(request, asked, len(prompt.ids), context)
         ends = frozenset() if asked.ignore_eos else self._eos
         if asked.stop_token_ids:
             ends = ends.union(asked.stop_token_ids)
-        raw = request.raw is not None
-        job = Job(
-            f"{request.id}-{random.getrandbits(32):08x}",
-            prompt,
-            replace(asked, max_tokens=length, stop_token_ids=tuple(sorted(ends))),
-            request.grammar,
-            () if raw else self._markers,
-            trace_headers(),
-        )
-        scanner = None if raw else self._model.formats.scanner_for(request)
+        model, raw = self._model, request.raw is not None
+        asked = replace(asked, stop_token_ids=tuple(sorted(ends)))
+        job = Job(request.id, prompt, asked, request.grammar, () if raw else self._markers)
+        scanner = None if raw else model.formats.scanner_for(request)
         hidden = self._special if raw else self._hidden
-        decoder = TokenDecoder(
-            request, job, worker.key, self._model.tokenizer, scanner, ends, hidden
-        )
-        chunks = await worker.adapter.generate(job)
-        return Attempt(chunks, decoder.decode, _has_output, chunks)
+        decoder = TokenDecoder(request, model.tokenizer, self._site.encode, scanner, ends, hidden)
+        round = TokenRound(self._site, request, job, decoder)
+        await round.start()
+        stream = Stream(round)
+        stream.caught_up, stream.steering = round.caught_up, round
+        stream.warnings += sampling.ignored(request, round.lease.worker.info)
+        return stream
 
     def _context(self, info: WorkerInfo) -> int | None:
         """The worker's word counts above the model's files, since engines stretch or shrink it."""
         known = filter(None, (self._settings.context_length, info.context_length))
         return min(known, default=self._model.context_length)
-
-
-def _has_output(chunk: Chunk) -> bool:
-    return bool(chunk.ids or chunk.text or chunk.finish)

@@ -5,8 +5,7 @@ one by one, but for runs of text that cannot change the scanner's state. The id 
 is counted, but never shown.
 """
 
-import math
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from functools import lru_cache
 
 from proxy.backends.tokens.stops import Stops
@@ -26,52 +25,82 @@ from proxy.core.events import (
 from proxy.core.request import Generation, Request
 from proxy.formats import Scanner
 from proxy.model import Tokenizer
-from proxy.workers.adapter import Chunk, Job, TokenLogprob
+from proxy.workers.adapter import Chunk, TokenLogprob
 
 
 class TokenDecoder:
     def __init__(
         self,
         request: Request,
-        job: Job,
-        worker: str,
         tokenizer: Tokenizer,
+        encode: Callable[[str], Sequence[int]],
         scanner: Scanner | None,
         ends: Set[int],
         hidden: Set[int],
     ) -> None:
-        """`ends` are the ids that end the round, and `hidden` those that show only in arguments."""
-        self._request, self._job, self._worker = request, job, worker
-        self._tokenizer, self._scanner = tokenizer, scanner
+        """`ends` are the ids that end the round, and `hidden` those that show only in arguments.
+        `encode` gives the ids of text that follows other tokens."""
+        self._request, self._tokenizer, self._encode = request, tokenizer, encode
         self._ends, self._hidden = ends, hidden
-        self._text = tokenizer.stream()
-        self._limit = job.sampling.max_tokens or math.inf
-        self._ids: list[int] = []
-        self._count = self._cached = self._reasoning = 0
-        self._thinking = scanner is not None and scanner.thinking
+        self._prompt = len(request.prompt.ids) if request.prompt else 0
+        self.limit = self.count = self.reasoning = 0
+        self.ids: list[int] = []
+        """They spell the output. For a protocol that leaves some out, `count` may differ."""
+        self._worker = ""
+        self._before = self._cached = 0
         self._started = False
-        self._end: FinishReason | None = None
+        self.read_with(scanner, bound=request.grammar is not None)
+
+    def read_with(self, scanner: Scanner | None, bound: bool) -> None:
+        """Read what comes next with this scanner. `bound` says that a grammar shapes it."""
+        self._scanner, self._text = scanner, self._tokenizer.stream()
+        self.thinking = scanner is not None and scanner.thinking
+        self.end: FinishReason | None = None
 
         self._closers: dict[int, str] = {}
         """The tokens without which a thought does not end. A grammar sees only characters."""
-        if scanner and not request.grammar:
-            self._closers = _added_tokens(tokenizer, scanner.spelling.ends)
+        if scanner and not bound:
+            self._closers = _added_tokens(self._tokenizer, scanner.spelling.ends)
             scanner.spelling.tokens = self._closers.values()
-        self._notable = {*ends, *self._closers}
+        self._notable = {*self._ends, *self._closers}
 
-        stops = [*filter(None, job.sampling.stop)]
-        self._stops = Stops(stops, job.sampling.min_tokens or 0) if stops else None
+        sampling = self._request.sampling
+        stops = [*filter(None, sampling.stop)]
+        self._stops = Stops(stops, sampling.min_tokens or 0) if stops else None
         # A stop string is traced to its token, so then no run of tokens is scanned as one.
         self._is_plain = scanner.is_plain if scanner and not stops else None
+
+    def written_by(self, worker: str) -> None:
+        """The chunks that follow are a new lease's, whose counts start from nothing."""
+        self._worker, self._before = worker, self.count
+
+    @property
+    def mid_character(self) -> bool:
+        return self._text.pending
+
+    def split(self, chars: int) -> tuple[int, Sequence[int]]:
+        """How many ids lie whole within the output's first `chars`, and the ids of the rest."""
+        text, kept, length, read = self._tokenizer.stream(), 0, 0, 0
+        for at, token in enumerate(self.ids, 1):
+            if (read := read + len(text.step(token))) > chars:
+                break
+            if not text.pending:
+                kept, length = at, read
+        return kept, self._encode(self._tokenizer.decode(self.ids[kept:])[: chars - length])
+
+    def rewind(self, ids: list[int]) -> None:
+        """Let `ids` be the output so far. `read_with` must follow."""
+        self.count = max(self.count + len(ids) - len(self.ids), 0) if ids else 0
+        self.ids, self.reasoning = ids, min(self.reasoning, self.count)
 
     def decode(self, chunk: Chunk) -> list[Event]:
         events: list[Event] = []
         if not self._started:
             self._started = True
-            events.append(Started(len(self._job.prompt.ids)))
-        if chunk.cached_tokens:
+            events.append(Started(self._prompt))
+        if chunk.cached_tokens and not self._before:
             self._cached = chunk.cached_tokens
-        before = self._count
+        before = self.count
         if chunk.text is None:
             over = self._take_ids(chunk, events)
         else:
@@ -81,7 +110,7 @@ class TokenDecoder:
         if last := over or chunk.finish:
             self._drain(chunk, events)
         if logprobs := chunk.logprobs:
-            events += self._logprobs(logprobs[: max(self._count - before, 0)] if over else logprobs)
+            events += self._logprobs(logprobs[: max(self.count - before, 0)] if over else logprobs)
         if last:
             events.append(self._finish(chunk))
         return events
@@ -93,21 +122,21 @@ class TokenDecoder:
         over = False
         for token in chunk.ids:
             # After a last token the worker's own finish is awaited, since it brings the counts.
-            if over := self._end is not None:
+            if over := self.end is not None:
                 break
-            self._ids.append(token)
-            self._count += 1
+            self.ids.append(token)
+            self.count += 1
             if token in self._notable:
                 if token in self._ends:
-                    self._end = "stop"
+                    self.end = "stop"
                     continue
                 # The scanner must have all that comes before, to know where the token stands.
                 if self._scan("".join(run) + self._text.flush(), len(run), events):
                     return True
                 run = []
                 self._vouch(self._closers[token])
-            if self._count >= self._limit:
-                self._end = "length"
+            if self.count >= self.limit:
+                self.end = "length"
             hidden = token in self._hidden and not (self._scanner and self._scanner.in_arguments)
             text = "" if hidden else self._text.step(token)
             if is_plain and is_plain(text):
@@ -123,12 +152,14 @@ class TokenDecoder:
         return over
 
     def _take_text(self, chunk: Chunk, events: list[Event]) -> bool:
-        self._ids += chunk.ids
         text, total = chunk.text or "", chunk.completion_tokens
-        tokens = total - self._count if total else len(chunk.ids)
+        tokens = self._before + total - self.count if total else len(chunk.ids)
         if tokens < 0:
             tokens = 0
-        self._count += tokens
+        self.count += tokens
+        self.ids += chunk.ids if tokens == len(chunk.ids) or not text else self._encode(text)
+        if chunk.ids and chunk.ids[-1] in self._ends:
+            self.end = "stop"
         # Such a chunk is one token, after any that ended inside a character. Its id may be missing.
         if not chunk.ids or chunk.ids[-1] in self._closers:
             self._vouch(text)
@@ -142,20 +173,20 @@ class TokenDecoder:
         """Add the events for `text`, which took `tokens` tokens. True if a stop string matched."""
         scanner = self._scanner
         if not text:
-            self._reasoning += tokens if self._thinking else 0
+            self.reasoning += tokens if self.thinking else 0
             return False
         if scanner is None:
             new: list[Event] = [TextDelta(text)]
         else:
             new = scanner.feed(text)
             thinking = scanner.thinking
-            if thinking or self._thinking:
-                self._reasoning += tokens
-                self._thinking = thinking
+            if thinking or self.thinking:
+                self.reasoning += tokens
+                self.thinking = thinking
         if (stops := self._stops) is None:
             events += new
             return False
-        stops.track(text, self._count)
+        stops.track(text, self.count)
         events += stops.feed(new)
         return stops.matched is not None
 
@@ -163,11 +194,11 @@ class TokenDecoder:
         """Add what the detokenizer, the scanner and the stop strings still hold."""
         stops = self._stops
         if not (stops and stops.matched) and not self._scan(self._text.flush(), 0, events):
-            cut = (self._end or chunk.finish) == "length"
+            cut = (self.end or chunk.finish) == "length"
             rest = [] if self._scanner is None else self._scanner.finish(cut)
             events += rest if stops is None else stops.feed(rest) + stops.flush()
         if stops and stops.matched:
-            self._count = stops.tokens()
+            self.count = stops.tokens()
 
     def _logprobs(self, entries: Sequence[TokenLogprob]) -> list[Event]:
         spell = self._tokenizer.token_bytes
@@ -179,14 +210,14 @@ class TokenDecoder:
         return [Logprobs(tokens)] if tokens else []
 
     def _finish(self, chunk: Chunk) -> Finish:
-        prompt, count = len(self._job.prompt.ids), self._count
-        usage = Usage(prompt, count, min(self._cached, prompt), min(self._reasoning, count))
+        prompt, count = self._prompt, self.count
+        usage = Usage(prompt, count, min(self._cached, prompt), min(self.reasoning, count))
         if self._stops is not None and self._stops.matched is not None:
             return Finish("stop", usage, stop=self._stops.matched)
         # A next round can extend only ids that spell the reply exactly.
-        exact = len(self._ids) == count
-        generation = Generation(self._request, self._ids, self._worker) if exact else None
-        return Finish(self._end or chunk.finish or "stop", usage, generation=generation)
+        exact = len(self.ids) == count
+        generation = Generation(self._request, self.ids, self._worker) if exact else None
+        return Finish(self.end or chunk.finish or "stop", usage, generation=generation)
 
 
 @lru_cache(maxsize=64)

@@ -1,10 +1,17 @@
 """The reasoning splitter: thought spans become reasoning, unless the client wants them inline."""
 
-from proxy import Event, Next, Request, Span, Stream, TextDelta, Transform
+from proxy import Context, Event, Next, Request, Span, Stream, TextDelta, Transform
+from proxy.middleware.reasoning.budget import hold_to_budget
 
 
-async def split_reasoning(request: Request, call_next: Next) -> Stream:
-    return (await call_next(request)).pipe(_Splitter(request.thinking.separate))
+class Reasoning:
+    def __init__(self, context: Context) -> None:
+        self._models = context.models
+
+    async def __call__(self, request: Request, call_next: Next) -> Stream:
+        stream = await call_next(request)
+        hold_to_budget(request, self._models[request.model], stream)
+        return stream.pipe(_Splitter(request.thinking.separate))
 
 
 class _Splitter(Transform):

@@ -1,22 +1,58 @@
 """The tool-call extractor: call spans become tool calls.
 
 A call that breaks its tool's schema is counted and traced, and still goes to the client as written,
-which can then correct the model.
+which can then correct the model. With `repair`, the model first writes it again.
 """
 
 from dataclasses import replace
 
 import structlog
 
-from proxy import Call, CallEnd, Event, Finish, Next, Request, Span, Stream, Transform
+from proxy import (
+    Call,
+    CallEnd,
+    ConfigError,
+    Context,
+    Event,
+    Finish,
+    Next,
+    Request,
+    Span,
+    Stream,
+    Transform,
+)
+from proxy.config.middleware import ToolCallsSettings
+from proxy.middleware.constraints import Constraints
+from proxy.middleware.tool_calls.repair import repaired
 from proxy.schema.validation import violation
 from proxy.telemetry import metrics, tracing
 
 log = structlog.get_logger(__name__)
 
 
-async def extract_tool_calls(request: Request, call_next: Next) -> Stream:
-    return (await call_next(request)).pipe(_Extractor(request))
+class ToolCalls:
+    Settings = ToolCallsSettings
+
+    def __init__(self, settings: ToolCallsSettings, context: Context) -> None:
+        self._attempts = settings.repair_attempts
+        self._grammars = None
+        if settings.repair:
+            if not (constraints := context.config.middleware.constraints).enabled:
+                raise ConfigError("middleware.tool_calls.repair needs middleware.constraints")
+            self._grammars = Constraints(constraints, context)
+
+    async def __aenter__(self) -> None:
+        """The compiler's process starts with the first repair."""
+
+    async def __aexit__(self, *_: object) -> None:
+        if self._grammars:
+            await self._grammars.__aexit__()
+
+    async def __call__(self, request: Request, call_next: Next) -> Stream:
+        stream = await call_next(request)
+        if self._grammars and request.tools:
+            stream = repaired(request, stream, self._grammars.models[request.model], self._attempts)
+        return stream.pipe(_Extractor(request))
 
 
 class _Extractor(Transform):

@@ -1,0 +1,246 @@
+"""One round: one sequence of tokens, read by one decoder, and written by one lease or several.
+
+Each new lease is given the prompt and the output so far as its own prompt, which the engine's
+prefix cache makes cheap. It takes the place of the old one only once it has answered, so a failure
+to go on changes nothing.
+"""
+
+import random
+import sys
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Self
+
+import structlog
+
+from proxy.backends.hints import hint
+from proxy.backends.tokens.decoder import TokenDecoder
+from proxy.backends.tokens.sampling import reply_length
+from proxy.core.errors import ProxyError, WorkerFailed
+from proxy.core.events import Event, Finish, Started
+from proxy.core.items import Call
+from proxy.core.request import Grammar, Prompt, Request
+from proxy.model import Model
+from proxy.prompt import TokenIds
+from proxy.telemetry.metrics import CONTINUATIONS
+from proxy.telemetry.tracing import note, trace_headers
+from proxy.workers.adapter import Chunk, Job, TokenLogprob, WorkerInfo
+from proxy.workers.lease import Attempt, Lease
+from proxy.workers.pool import Pool
+from proxy.workers.worker import Worker
+
+log = structlog.get_logger(__name__)
+
+_NEVER = sys.maxsize
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    """What the rounds of one model share."""
+
+    pool: Pool
+    model: Model
+    encode: Callable[[str], TokenIds]
+    context: Callable[[WorkerInfo], int | None]
+    movable: bool
+
+
+class TokenRound:
+    """The source of a `Stream`, and its `Steering`."""
+
+    lease: Lease[Chunk]
+
+    def __init__(self, site: Site, request: Request, job: Job, decoder: TokenDecoder) -> None:
+        self._site, self._request, self._job, self._decoder = site, request, job, decoder
+        self._hint = hint(request)
+        self._origin = self._grammar = request.grammar
+        """The grammar that was last given, and the one that is in force."""
+        self._grammar_from = 0
+        self._watched = _NEVER
+        self._callback: Callable[[], Awaitable[object]]
+        self._unread: Chunk | None = None
+        """The part of a chunk that lies past the watched token."""
+        self._appended: list[Event] = []
+        self._broken: ProxyError | None = None
+        self._sent = self._over = False
+
+    async def start(self) -> None:
+        self.lease = await self._site.pool.lease(self._hint, self._send_first)
+        self._decoder.written_by(self.lease.worker.key)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> list[Event]:
+        decoder = self._decoder
+        if self._over:
+            raise StopAsyncIteration
+        if decoder.count >= self._watched and not (decoder.end or decoder.mid_character):
+            self._watched = _NEVER
+            await self._callback()
+        if self._appended:
+            events, self._appended = self._appended, []
+        elif unread := self._unread:
+            self._unread = None
+            events = self._decode(unread)
+        elif self._broken:
+            events = await self._outlive(self._broken)
+        else:
+            try:
+                events = await self.lease.__anext__()
+            except ProxyError as error:
+                events = await self._outlive(error)
+        if events:
+            self._sent = self._sent or type(events[-1]) is not Started
+            if type(events[-1]) is Finish:
+                await self.aclose()
+        return events
+
+    async def aclose(self) -> None:
+        self._over = True
+        await self.lease.aclose()
+
+    def caught_up(self) -> bool:
+        return self._unread is None and self.lease.caught_up()
+
+    @property
+    def tokens(self) -> int:
+        return self._decoder.count
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._decoder.reasoning
+
+    @property
+    def limit(self) -> int:
+        return self._decoder.limit
+
+    @property
+    def thinking(self) -> bool:
+        return self._decoder.thinking
+
+    def output(self) -> str:
+        return self._site.model.tokenizer.decode(self._decoder.ids)
+
+    def length(self, text: str) -> int:
+        return len(self._site.encode(text))
+
+    def watch(self, tokens: int, callback: Callable[[], Awaitable[object]]) -> None:
+        self._watched, self._callback = tokens, callback
+
+    async def go_on(
+        self,
+        cause: str,
+        *,
+        append: str = "",
+        keep: int | None = None,
+        grammar: Grammar | None = None,
+        within: str = "",
+        calls: int = 0,
+    ) -> None:
+        decoder, kept = self._decoder, self._decoder.ids
+        if keep is not None:
+            whole, torn = decoder.split(keep)
+            kept = [*kept[:whole], *torn]
+        added = self._site.encode(append)
+        ids = [*kept, *added]
+        await self._continue(cause, ids, grammar or await self._grammar_after(ids))
+        self._origin = grammar or self._origin
+        if keep is not None:
+            calls += sum(type(item) is Call for item in self._request.items)
+            tool_format = self._grammar.tool_format if self._grammar else None
+            formats = self._site.model.formats
+            scanner = formats.scanner("", self._request.tools, calls, tool_format, "closed")
+            scanner.feed(within)
+            decoder.rewind(kept)
+            decoder.read_with(scanner, self._grammar is not None)
+        # What is appended was certain, and stands among the logprobs so that they spell the output.
+        odds = [TokenLogprob(id, 0.0) for id in added if self._job.sampling.logprobs is not None]
+        full = decoder.count + len(added) >= decoder.limit
+        self._appended += decoder.decode(
+            Chunk(added, None, odds, finish="length" if full else None)
+        )
+        decoder.written_by(self.lease.worker.key)
+
+    async def _outlive(self, error: ProxyError) -> list[Event]:
+        """Go on after a lease that broke, or raise its error."""
+        decoder = self._decoder
+        if decoder.end or decoder.count >= decoder.limit:  # Only the worker's last word is lost.
+            return decoder.decode(Chunk(finish="length"))
+        if not self._site.pool.may_resume(self._hint, error):
+            raise error
+        anew = self._grammar is not None and not self._sent
+        ids = [] if anew else decoder.ids
+        try:
+            grammar = self._request.grammar if anew else await self._grammar_after(ids)
+            await self._continue("worker_lost", ids, grammar)
+        except ProxyError as failure:
+            log.warning("round not resumed", model=self._request.model, cause=failure.code)
+            raise error from None
+        if anew:
+            decoder.rewind(ids)
+            raw, formats = self._request.raw is not None, self._site.model.formats
+            decoder.read_with(None if raw else formats.scanner_for(self._request), True)
+        decoder.written_by(self.lease.worker.key)
+        return []
+
+    async def _grammar_after(self, ids: Sequence[int]) -> Grammar | None:
+        if self._origin is None or len(ids) == self._grammar_from:
+            return self._grammar
+        if self._origin.rest is None:
+            raise WorkerFailed("The round cannot go on in mid-grammar.", code="not_resumable")
+        return await self._origin.rest(self._site.model.tokenizer.decode(ids))
+
+    async def _continue(self, cause: str, ids: Sequence[int], grammar: Grammar | None) -> None:
+        """Put a lease for what follows `ids` in the place of the old one."""
+        decoder, old = self._decoder, self.lease.worker
+        await self.lease.aclose()  # First, since a worker may have room for one round only.
+        self._broken = WorkerFailed("The worker did not take up the round again.")
+        self._hint.home, self._hint.grammar = old.key, grammar.kind if grammar else None
+        if (written := decoder.count + len(ids) - len(decoder.ids) if ids else 0) < decoder.limit:
+            send = partial(self._send_rest, ids, written, grammar)
+            self.lease = await self._site.pool.resume(self._hint, send)
+        self._broken = self._unread = None
+        self._grammar, self._grammar_from, self._over = grammar, len(ids), False
+        CONTINUATIONS.labels(self._request.model, cause).inc()
+        note("continued", cause=cause, tokens=written, worker=self.lease.worker.key)
+
+    def _send_first(self, worker: Worker) -> Awaitable[Attempt[Chunk]]:
+        job, context = self._job, self._site.context(worker.info)
+        length = reply_length(self._request, job.sampling, len(job.prompt.ids), context)
+        self._decoder.limit = length
+        return self._send(worker, job.prompt, job.grammar, length, job.sampling.min_tokens)
+
+    def _send_rest(
+        self, ids: Sequence[int], written: int, grammar: Grammar | None, worker: Worker
+    ) -> Awaitable[Attempt[Chunk]]:
+        job = self._job
+        prompt = Prompt(TokenIds.join([TokenIds.of(job.prompt.ids), TokenIds.of(ids)]))
+        room = (self._site.context(worker.info) or _NEVER) - len(prompt.ids)
+        length = max(min(self._decoder.limit - written, room), 1)
+        least = min((job.sampling.min_tokens or 0) - written, length)
+        return self._send(worker, prompt, grammar, length, least if least > 0 else None)
+
+    async def _send(
+        self, worker: Worker, prompt: Prompt, grammar: Grammar | None, most: int, least: int | None
+    ) -> Attempt[Chunk]:
+        job = self._job
+        sampling = replace(job.sampling, max_tokens=most, min_tokens=least)
+        id = f"{job.id}-{random.getrandbits(32):08x}"
+        chunks = await worker.adapter.generate(
+            Job(id, prompt, sampling, grammar, job.markers, trace_headers())
+        )
+        return Attempt(chunks, self._decode, _has_output, chunks, self._site.movable)
+
+    def _decode(self, chunk: Chunk) -> list[Event]:
+        if self._watched is not _NEVER and chunk.text is None:
+            room = max(self._watched - self._decoder.count, 1)
+            if len(chunk.ids) > room:
+                self._unread = replace(chunk, ids=chunk.ids[room:], logprobs=chunk.logprobs[room:])
+                chunk = Chunk(chunk.ids[:room], None, chunk.logprobs[:room], chunk.cached_tokens)
+        return self._decoder.decode(chunk)
+
+
+def _has_output(chunk: Chunk) -> bool:
+    return bool(chunk.ids or chunk.text or chunk.finish)

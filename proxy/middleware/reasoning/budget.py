@@ -1,0 +1,74 @@
+"""Ends a thought that has used up its tokens, as if the model had, and lets it go on to answer."""
+
+from dataclasses import dataclass
+
+import structlog
+
+from proxy import ModelFacts, ProxyError, Request, Steering, Stream
+from proxy.formats import ReasoningFormat
+
+log = structlog.get_logger(__name__)
+
+_MOST_CLOSINGS = 4
+"""In one round. A model may begin another thought each time."""
+_STRIDE = 16
+"""Tokens between two looks for such a thought."""
+
+
+def hold_to_budget(request: Request, model: ModelFacts, stream: Stream) -> None:
+    settings, asked = model.settings.thinking, request.thinking
+    budget = asked.budget
+    if budget is None:
+        budget = next(
+            (n for x, n in settings.efforts.items() if x == asked.effort), settings.budget
+        )
+    if (budget is None and settings.answer_tokens is None) or asked.enabled is False:
+        return
+    if (round := stream.steering) is None:
+        stream.warnings.append("the proxy cannot hold a chat upstream to a thinking budget")
+    elif reasoning := model.formats.reasoning:
+        closing = settings.closing + reasoning.close
+        room = settings.answer_tokens and settings.answer_tokens + round.length(closing)
+        most = round.limit if budget is None else budget
+        last = max(round.limit - (room or 0), round.limit // 2)
+        round.watch(0, _Watch(round, stream.warnings, reasoning, closing, most, last).look)
+
+
+@dataclass(slots=True)
+class _Watch:
+    round: Steering
+    warnings: list[str]
+    reasoning: ReasoningFormat
+    closing: str
+    budget: int
+    last: int
+    """The length of the output at which any thought must end."""
+    closings: int = 0
+    just_closed: bool = False
+
+    async def look(self) -> None:
+        round = self.round
+        left = min(self.budget - round.reasoning_tokens, self.last - round.tokens)
+        self.just_closed = left <= 0 and self._is_thinking()
+        if self.just_closed:
+            try:
+                self.closings += 1
+                if self.closings > _MOST_CLOSINGS:
+                    raise ProxyError("the model keeps beginning new thoughts")
+                await round.go_on("thinking_budget", append=self.closing)
+            except ProxyError as error:
+                log.warning("thinking budget not held", cause=error.code)
+                self.warnings.append(f"the thinking budget was not held: {error.message}")
+                return
+        round.watch(round.tokens + max(left, _STRIDE if self.closings else 1), self.look)
+
+    def _is_thinking(self) -> bool:
+        """After a closing the scanner lags: it holds a drafted call, or a second thought, until
+        it knows what that is."""
+        round, reasoning = self.round, self.reasoning
+        if round.thinking:
+            return not self.closings or reasoning.state(round.output()) == "open"
+        if not self.just_closed:
+            return False
+        since = round.output().rpartition(reasoning.closers[0])[2]
+        return since.lstrip().startswith(reasoning.openers)

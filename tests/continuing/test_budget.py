@@ -1,0 +1,149 @@
+"""A thought ends at its budget, and the answer follows."""
+
+import openai
+import pytest
+
+from proxy.core.items import Turn
+from proxy.testing import Reply
+from tests.api.rig import LEDGER, rigged, think
+from tests.continuing.writer import PAIRS, continuations, every_format, written
+from tests.grammar.oracle import Oracle
+from tests.harness import ASK, TIDE, call, stack
+
+CLOSING = " Enough."
+SETTINGS = {"thinking": {"closing": CLOSING}}
+ENDLESS = "<think>\n" + "x" * 500
+
+
+def budget(tokens):
+    return {"extra_body": {"thinking_token_budget": tokens}}
+
+
+def thought(completion):
+    return completion.choices[0].message.reasoning_content
+
+
+@pytest.mark.parametrize("per_chunk", [1, 7, 1000])
+async def test_the_thought_is_closed_at_the_very_token(model, per_chunk):
+    replies = Reply(ENDLESS, per_chunk=per_chunk), "\n\nNoon."
+    async with stack(model, *replies, *replies, model_settings=SETTINGS) as proxy:
+        before = await continuations(proxy, "thinking_budget")
+        whole = await proxy.chat(**budget(10))
+        streamed = await proxy.streamed(stream_options={"include_usage": True}, **budget(10))
+        assert await continuations(proxy, "thinking_budget") == before + 2
+    output = "<think>\n" + "x" * 8 + CLOSING + "</think>"
+    assert written(proxy.worker.requests[1]).rstrip() == output
+    for reply in whole, streamed:
+        assert (thought(reply), reply.choices[0].message.content) == ("x" * 8 + CLOSING, "Noon.")
+        reasoning = reply.usage.completion_tokens_details.reasoning_tokens
+        assert reasoning == len(proxy.worker.encode(output))
+        assert reply.usage.prompt_tokens == len(proxy.worker.requests[0].ids)
+
+
+async def test_every_format_closes_its_own_way(tmp_path):
+    async with every_format(tmp_path) as proxy:
+        for name, pair in PAIRS.items():
+            output = pair.write(Turn("x" * 200, "Noon."))
+            proxy.worker.queue(
+                Reply(output, per_chunk=50), output.partition("x" + pair.reasoning.close)[2]
+            )
+            reply = await proxy.chat(extra_body={"model": name, "thinking_token_budget": 40})
+            assert thought(reply).count("x") < 45, name
+            assert thought(reply).endswith("I will answer now."), name
+            assert reply.choices[0].message.content == "Noon.", name
+
+
+@pytest.mark.parametrize("output", [think("Short.") + "y" * 50, "y" * 50])
+async def test_a_thought_within_its_budget_costs_nothing(model, output):
+    async with stack(model, output) as proxy:
+        reply = await proxy.chat(**budget(20))
+    assert (reply.choices[0].message.content, len(proxy.worker.requests)) == ("y" * 50, 1)
+
+
+@pytest.mark.parametrize("tokens", range(7))
+async def test_no_character_is_torn(model, tokens):
+    async with stack(model, "<think>" + "🌊" * 9, "Noon.", model_settings=SETTINGS) as proxy:
+        reply = await proxy.chat(**budget(tokens))
+    assert thought(reply) == ("🌊" * -(-max(tokens - 1, 0) // 4) + CLOSING).strip()
+
+
+async def test_the_answer_is_under_the_requests_grammar(model):
+    async with stack(model, ENDLESS, call("get_tide", port="Cork")) as proxy:
+        reply = await proxy.chat(tools=[TIDE], tool_choice="required", **budget(10))
+    assert reply.choices[0].finish_reason == "tool_calls"
+    grammar = Oracle(proxy.worker.requests[1].grammar)
+    assert grammar.accepts(call("get_tide", port="Cork"))
+    assert not grammar.accepts("Noon.")
+    assert not grammar.accepts(think("More.") + call("get_tide", port="Cork"))
+
+
+async def test_the_request_then_its_effort_then_the_default_sets_the_budget(model):
+    thinking = {"closing": CLOSING, "budget": 12, "efforts": {"low": 5}}
+    async with stack(model, model_settings={"thinking": thinking}) as proxy:
+        for options, tokens in [
+            ({}, 12),
+            ({"reasoning_effort": "high"}, 12),
+            ({"reasoning_effort": "low"}, 5),
+            ({"reasoning_effort": "low", **budget(30)}, 30),
+        ]:
+            proxy.worker.queue(ENDLESS, "Noon.")
+            assert thought(await proxy.chat(**options)).count("x") == tokens - 2
+
+
+async def test_room_is_kept_for_the_answer(model):
+    thinking = {"closing": CLOSING, "answer_tokens": 10}
+    async with stack(model, ENDLESS, "Noon.", model_settings={"thinking": thinking}) as proxy:
+        (choice,) = (await proxy.chat(max_tokens=60)).choices
+    assert (choice.message.content, choice.finish_reason) == ("Noon.", "stop")
+    assert proxy.worker.requests[1].sampling.max_tokens == 10
+
+
+async def test_a_small_max_tokens_still_leaves_room_to_think(model):
+    thinking = {"closing": CLOSING, "answer_tokens": 1000}
+    async with stack(model, ENDLESS, "Noon.", model_settings={"thinking": thinking}) as proxy:
+        reply = await proxy.chat(max_tokens=60)
+    assert (thought(reply).count("x"), reply.choices[0].message.content) == (28, "Noon.")
+
+
+async def test_max_tokens_covers_the_closing_phrase(model):
+    async with stack(model, ENDLESS) as proxy:
+        reply = await proxy.chat(max_tokens=15, **budget(10))
+    assert (reply.choices[0].finish_reason, reply.usage.completion_tokens) == ("length", 15)
+
+
+async def test_a_model_that_thinks_again_is_stopped_again(model):
+    async with stack(model, ENDLESS, ENDLESS, "Noon.", model_settings=SETTINGS) as proxy:
+        reply = await proxy.chat(**budget(10))
+    assert thought(reply).count("x") < 8 + 16
+    assert reply.choices[0].message.content == "Noon."
+
+
+async def test_logprobs_spell_the_closing_phrase_too(model):
+    async with stack(model, ENDLESS, "Noon.", model_settings=SETTINGS) as proxy:
+        (choice,) = (await proxy.chat(logprobs=True, **budget(4))).choices
+    spelled = "".join(each.token for each in choice.logprobs.content)
+    assert spelled == written(proxy.worker.requests[1]) + "Noon."
+
+
+async def test_a_budget_that_is_no_count_is_refused(model):
+    async with stack(model) as proxy:
+        for wrong in (-2, "many", 1.5):
+            with pytest.raises(openai.BadRequestError, match="thinking_token_budget"):
+                await proxy.chat(**budget(wrong))
+
+
+async def test_each_mcp_round_of_each_api_is_held(tmp_path):
+    replies = ENDLESS, call("add", a=1, b=2), ENDLESS, "Three."
+    mcp = {"servers": {"ledger": LEDGER | {"attach": "always"}}}
+    async with rigged(tmp_path, model=SETTINGS, mcp=mcp) as rig:
+        response = await rig.response(*replies, **budget(10))
+        thoughts = [x.content[0].text for x in response.output if x.type == "reasoning"]
+        assert (thoughts, response.output_text) == (["x" * 8 + CLOSING] * 2, "Three.")
+        assert not rig.warnings
+        message = await rig.message(*replies, thinking={"type": "enabled", "budget_tokens": 10})
+        assert "".join(x.thinking for x in message.content[:-1]).count("x") == 16
+        assert (message.content[-1].text, rig.warnings) == ("Three.", "")
+        rig.worker.queue(*replies)
+        await rig.openai.chat.completions.create(model="m", messages=ASK, **budget(10))
+    prompts = [each.text for each in rig.worker.requests[-4:]]
+    assert all(map(str.startswith, prompts[1:], prompts))
