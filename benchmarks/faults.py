@@ -1,9 +1,9 @@
-"""Kill and restart one of two workers under load, and check that the proxy only loses what it must.
+"""Kill and restart one of two workers under load, and check that no stream breaks.
 
-    python benchmarks/faults.py [--streams 500] [--cycles 3] [--worker MODULE:CLASS]
+    python benchmarks/faults.py [--streams 500] [--cycles 3] [--constrained] [--worker MODULE:CLASS]
 
 The proxy and both workers are real processes on loopback. Linux only, since it reads /proc. Exits
-with 1 after a hang, a leak, a wrong answer, or a failure that the kill does not explain.
+with 1 after a hang, a leak, a wrong answer, or a broken stream.
 """
 
 import argparse
@@ -28,9 +28,11 @@ import aiohttp
 
 from proxy import testing
 
-TOKENS = 10
-PACE = 1
-"""Slow, or a busy machine lets workers finish into buffers, and the kill breaks nothing."""
+TEXT = "abcdefghij"
+"""One worker writes it in small letters, and the other in capitals."""
+SCHEMA = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"]}
+SECONDS = 10
+"""For a reply. Slow, or a busy machine lets workers finish into buffers before the kill."""
 HANG = 120
 """Seconds after which a stream, or any wait, counts as hung."""
 GROWTH = 1.1
@@ -61,13 +63,14 @@ class Child:
 
 
 class Load:
-    """Clients that each stream one reply after another. A worker writes only its own letter."""
+    """Clients that each stream one reply after another."""
 
-    def __init__(self, session: aiohttp.ClientSession) -> None:
+    def __init__(self, session: aiohttp.ClientSession, constrained: bool) -> None:
+        self._constrained = constrained
         self.session = session
         self.outcomes: Counter[str] = Counter()
         self.running = True
-        self.killed = self.restarted = False
+        self.restarted = False
         self._numbers = itertools.count()
 
     async def client(self, delay: float) -> None:
@@ -81,9 +84,13 @@ class Load:
             self.outcomes[outcome] += 1
 
     async def _stream(self) -> str:
-        messages = [{"role": "user", "content": f"Question {next(self._numbers)}"}]
+        question = f"Question {next(self._numbers)}" + ", in JSON" * self._constrained
+        messages = [{"role": "user", "content": question}]
         body = {"model": "m", "messages": messages, "stream": True}
-        text, finish, late = "", None, self.restarted
+        if self._constrained:
+            schema = {"name": "a", "schema": SCHEMA, "strict": True}
+            body["response_format"] = {"type": "json_schema", "json_schema": schema}
+        thought, text, finish, late = "", "", None, self.restarted
         async with self.session.post("/v1/chat/completions", json=body) as response:
             if response.status != 200:
                 return f"FAULT status {response.status}"
@@ -91,14 +98,15 @@ class Load:
                 if line.startswith(b"data: {"):
                     chunk = json.loads(line[6:])
                     if "error" in chunk:
-                        explained = self.killed and not late and set(text) == {"a"}
-                        return "broken" if explained else f"FAULT {chunk['error']['code']}"
-                    text += chunk["choices"][0]["delta"].get("content") or ""
-                    finish = chunk["choices"][0]["finish_reason"]
-        whole = finish == "stop" and text in ("a" * TOKENS, "b" * TOKENS)
-        if not whole:
+                        return "broken"
+                    (choice,) = chunk["choices"]
+                    thought += choice["delta"].get("reasoning_content") or ""
+                    text += choice["delta"].get("content") or ""
+                    finish = choice["finish_reason"]
+        letters = thought + json.loads(text)["a"] if self._constrained else text
+        if finish != "stop" or letters.lower() != TEXT * (1 + self._constrained):
             return "FAULT wrong answer"
-        return "returned" if late and text[0] == "a" else "completed"
+        return "returned" if late and letters.islower() else "completed"
 
 
 async def gauge(session: aiohttp.ClientSession, name: str) -> float:
@@ -121,18 +129,20 @@ async def wait_for(read: Callable[[], Awaitable[float]], value: float) -> float:
     return time.monotonic() - began
 
 
-async def cycle(session: aiohttp.ClientSession, victim: Child, streams: int) -> dict[str, float]:
+async def cycle(
+    session: aiohttp.ClientSession, victim: Child, options: argparse.Namespace
+) -> dict[str, float]:
     def healthy() -> Awaitable[float]:
         return gauge(session, "proxy_worker_healthy")
 
-    load, length = Load(session), TOKENS * PACE
+    load, length, streams = Load(session, options.constrained), SECONDS, options.streams
+    resumed = await gauge(session, "proxy_continuations_total")
     retries = await gauge(session, "proxy_worker_retries_total")
     async with asyncio.TaskGroup() as clients:
         for number in range(streams):
             clients.create_task(load.client(length * number / streams))
         await asyncio.sleep(1.2 * length)
         active = await gauge(session, "proxy_worker_active_requests")
-        load.killed = True
         await victim.kill()
         ejection = await wait_for(healthy, 1)
         await asyncio.sleep(length / 2)
@@ -149,7 +159,8 @@ async def cycle(session: aiohttp.ClientSession, victim: Child, streams: int) -> 
         "open at kill": active,
         "completed": outcomes["completed"] + outcomes["returned"],
         "on the restarted worker": outcomes["returned"],
-        "broken by kill": outcomes["broken"],
+        "broken": outcomes["broken"],
+        "went on elsewhere": await gauge(session, "proxy_continuations_total") - resumed,
         "retried": await gauge(session, "proxy_worker_retries_total") - retries,
         "other failures": sum(faults.values()),
         "ejected in s": ejection,
@@ -197,7 +208,7 @@ async def measure(folder: Path, options: argparse.Namespace) -> bool:
     ):
         await wait_for(lambda: gauge(session, "proxy_worker_healthy"), 2)
         for _ in range(options.cycles):
-            row = await cycle(session, victim, options.streams)
+            row = await cycle(session, victim, options)
             # Idle connections to HTTP workers are kept for a few seconds.
             await asyncio.sleep(6)
             row["active after"] = await gauge(session, "proxy_worker_active_requests")
@@ -210,8 +221,8 @@ async def measure(folder: Path, options: argparse.Namespace) -> bool:
             rows.append(row)
     first, last = rows[0], rows[-1]
     return (
-        not any(row["other failures"] or row["active after"] for row in rows)
-        and all(row["broken by kill"] and row["on the restarted worker"] for row in rows)
+        not any(row["broken"] or row["other failures"] or row["active after"] for row in rows)
+        and all(row["went on elsewhere"] and row["on the restarted worker"] for row in rows)
         and last["MiB"] <= first["MiB"] * GROWTH
         # A health check may have its connection open.
         and last["descriptors"] <= first["descriptors"] + 3
@@ -219,8 +230,15 @@ async def measure(folder: Path, options: argparse.Namespace) -> bool:
 
 
 async def serve(kind: str, model: str, letter: str, port: str) -> None:
-    reply = testing.Reply(letter * TOKENS, pace=PACE)
-    async with pkgutil.resolve_name(kind)(model, respond=lambda _: reply, port=int(port)):
+    text = TEXT if letter == "a" else TEXT.upper()
+
+    def respond(request: testing.Received) -> testing.Reply:
+        """The rest of the reply that the prompt has begun."""
+        question, _, done = request.text.rpartition("assistant\n")
+        output = f'<think>{text}</think>{{"a": "{text}"}}' if "in JSON" in question else text
+        return testing.Reply(output[len(done) :], pace=SECONDS / len(worker.encode(output)))
+
+    async with pkgutil.resolve_name(kind)(model, respond=respond, port=int(port)) as worker:
         await asyncio.Event().wait()
 
 
@@ -228,6 +246,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Kill and restart a worker under load.")
     parser.add_argument("--streams", type=int, default=500)
     parser.add_argument("--cycles", type=int, default=3)
+    parser.add_argument("--constrained", action="store_true")
     parser.add_argument("--worker", default="proxy.testing:ScriptedWorker")
     parser.add_argument("--serve", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()

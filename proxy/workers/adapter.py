@@ -48,6 +48,9 @@ class Job:
     """Special tokens that must show, for a protocol that returns text."""
     headers: Mapping[str, str] = field(default_factory=dict)
     """Trace context, to send as headers or metadata."""
+    begun: tuple[Grammar, str] | None = None
+    """A grammar, and the end of the prompt that was written under it. An engine that can be fed
+    that text may go on under it. The output is checked either way."""
 
 
 @dataclass(slots=True)

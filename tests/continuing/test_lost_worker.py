@@ -15,6 +15,7 @@ from tests.continuing.writer import OPENING, PAIRS, continuations, every_format,
 from tests.grammar.oracle import Oracle
 from tests.harness import ASK, TIDE, call, clients, eventually, stack
 from tests.telemetry.test_metrics import scrape, value
+from tests.workers.engines.http_servers import LlamaCpp
 from tests.workers.engines.test_adapters import SERVERS
 
 STRIDE = 12
@@ -260,6 +261,18 @@ async def test_what_goes_on_without_its_grammar_is_checked(model, body, start, r
         with pytest.raises(openai.InternalServerError, match="breaks its") as caught:
             await proxy.chat(**body)
     assert caught.value.code == "constraint_violated"
+
+
+@pytest.mark.parametrize("feeds", [True, False])
+async def test_a_server_that_can_be_fed_goes_on_under_the_grammar(model, feeds):
+    async with LlamaCpp(model, Reply('{"port": "Cork"}', break_at='"Co'), 'rk"}') as worker:
+        worker.feeds = feeds
+        entry = {"name": "m", "workers": [worker.url], "tokenizer": str(model)}
+        async with running_proxy({"models": [entry]}) as url, clients(url, worker) as proxy:
+            assert (await wire(proxy, response_format=ANSWER))["content"] == '{"port": "Cork"}'
+    first, second = worker.requests
+    fed = (first.grammar, '{"port": "Co') if feeds else (None, None)
+    assert (second.grammar, worker.fed) == fed
 
 
 async def test_what_only_a_grammar_can_hold_does_not_go_on_without_it(model):

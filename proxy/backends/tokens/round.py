@@ -7,9 +7,11 @@ to go on changes nothing.
 
 import random
 import sys
+from bisect import insort
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import itemgetter
 from typing import Self
 
 import structlog
@@ -56,9 +58,10 @@ class TokenRound:
         self._hint = hint(request)
         self._origin = self._grammar = request.grammar
         """The grammar that was last given, and the one that is in force."""
-        self._grammar_from = 0
+        self._origin_from = self._grammar_from = 0
         self._watched = _NEVER
-        self._callback: Callable[[], Awaitable[object]]
+        self._watches: list[tuple[int, Callable[[], Awaitable[object]]]] = []
+        """The nearest is first, and `_watched` is its place."""
         self._unread: Chunk | None = None
         """The part of a chunk that lies past the watched token."""
         self._appended: list[Event] = []
@@ -76,9 +79,10 @@ class TokenRound:
         decoder = self._decoder
         if self._over:
             raise StopAsyncIteration
-        if decoder.count >= self._watched and not (decoder.end or decoder.mid_character):
-            self._watched = _NEVER
-            await self._callback()
+        while decoder.count >= self._watched and not (decoder.end or decoder.mid_character):
+            _, callback = self._watches.pop(0)
+            self._watched = self._watches[0][0] if self._watches else _NEVER
+            await callback()
         if self._appended:
             events, self._appended = self._appended, []
         elif unread := self._unread:
@@ -127,7 +131,8 @@ class TokenRound:
         return len(self._site.encode(text))
 
     def watch(self, tokens: int, callback: Callable[[], Awaitable[object]]) -> None:
-        self._watched, self._callback = tokens, callback
+        insort(self._watches, (tokens, callback), key=itemgetter(0))
+        self._watched = self._watches[0][0]
 
     async def go_on(
         self,
@@ -146,7 +151,8 @@ class TokenRound:
         added = self._site.encode(append)
         ids = [*kept, *added]
         await self._continue(cause, ids, grammar or await self._grammar_after(ids))
-        self._origin = grammar or self._origin
+        if grammar:
+            self._origin, self._origin_from = grammar, len(ids)
         if keep is not None:
             calls += sum(type(item) is Call for item in self._request.items)
             tool_format = self._grammar.tool_format if self._grammar else None
@@ -210,7 +216,7 @@ class TokenRound:
         job, context = self._job, self._site.context(worker.info)
         length = reply_length(self._request, job.sampling, len(job.prompt.ids), context)
         self._decoder.limit = length
-        return self._send(worker, job.prompt, job.grammar, length, job.sampling.min_tokens)
+        return self._send(worker, job, length, job.sampling.min_tokens)
 
     def _send_rest(
         self, ids: Sequence[int], written: int, grammar: Grammar | None, worker: Worker
@@ -220,16 +226,16 @@ class TokenRound:
         room = (self._site.context(worker.info) or _NEVER) - len(prompt.ids)
         length = max(min(self._decoder.limit - written, room), 1)
         least = min((job.sampling.min_tokens or 0) - written, length)
-        return self._send(worker, prompt, grammar, length, least if least > 0 else None)
+        job = replace(job, prompt=prompt, grammar=grammar)
+        if self._origin and not grammar:
+            job.begun = self._origin, self._site.model.tokenizer.decode(ids[self._origin_from :])
+        return self._send(worker, job, length, least if least > 0 else None)
 
-    async def _send(
-        self, worker: Worker, prompt: Prompt, grammar: Grammar | None, most: int, least: int | None
-    ) -> Attempt[Chunk]:
-        job = self._job
+    async def _send(self, worker: Worker, job: Job, most: int, least: int | None) -> Attempt[Chunk]:
         sampling = replace(job.sampling, max_tokens=most, min_tokens=least)
         id = f"{job.id}-{random.getrandbits(32):08x}"
         chunks = await worker.adapter.generate(
-            Job(id, prompt, sampling, grammar, job.markers, trace_headers())
+            Job(id, job.prompt, sampling, job.grammar, job.markers, trace_headers(), job.begun)
         )
         return Attempt(chunks, self._decode, _has_output, chunks, self._site.movable)
 

@@ -15,6 +15,8 @@ from proxy.workers.engines import fields, gbnf
 from proxy.workers.engines.base import DecodedChunks, HttpEngine, cards, stated
 from proxy.workers.transport.http import HttpTransport
 
+_A_TILDE = Grammar("grammar", 'root ::= "a~"')
+
 
 class _Odds(msgspec.Struct):
     id: int
@@ -87,6 +89,9 @@ class LlamaCpp(HttpEngine):
             body["model"] = self._settings.served_name
         if job.grammar and job.grammar.kind == "grammar":
             await self._try_grammar(body, job)
+        # The fields that feed a grammar are internal, so they are tried first.
+        if job.begun and await self._first_token(body | _fed(_A_TILDE, "a"), job) == "~":
+            body |= _fed(*job.begun)
         return await self._send(body, job)
 
     async def _send(self, body: dict[str, Any], job: Job) -> Chunks:
@@ -94,13 +99,14 @@ class LlamaCpp(HttpEngine):
         return DecodedChunks(events, _Reader(self._transport, job).decode)
 
     async def _try_grammar(self, body: dict[str, Any], job: Job) -> None:
-        grammar = gbnf.trial(body["grammar"])
-        chunks = await self._send(body | {"grammar": grammar, "n_predict": 1}, job)
+        gbnf.judge(await self._first_token(body | {"grammar": gbnf.trial(body["grammar"])}, job))
+
+    async def _first_token(self, body: dict[str, Any], job: Job) -> str | None:
+        chunks = await self._send(body | {"n_predict": 1}, job)
         try:
-            chunk = await chunks.read()
+            return (await chunks.read()).text
         finally:
             chunks.cancel()
-        gbnf.judge(chunk.text)
 
 
 class _Reader:
@@ -136,6 +142,10 @@ class _Reader:
     def _logprob(self, odds: _Odds) -> TokenLogprob:
         tops = ((top.id, top.logprob) for top in odds.top_logprobs)
         return fields.logprob(odds.id, odds.logprob, tops, self._alternatives)
+
+
+def _fed(grammar: Grammar, text: str) -> dict[str, Any]:
+    return _constraint(grammar) | {"generation_prompt": text, "grammar_type": "tool_calls"}
 
 
 def _constraint(grammar: Grammar) -> dict[str, Any]:

@@ -178,6 +178,8 @@ class SglangHttpIncremental(SglangHttp):
 
 class LlamaCpp(HttpScript):
     owner = "llamacpp"
+    feeds = True
+    """Whether this build feeds `generation_prompt` to the grammar."""
 
     def routes(self):
         return [
@@ -196,8 +198,12 @@ class LlamaCpp(HttpScript):
             grammar = Grammar("json_schema", json.dumps(body["json_schema"], separators=",:"))
         elif body.get("grammar", "").startswith('root ::= "~"\n'):
             return await self.stream(http, self.forced(body["grammar"]), done=False)
+        elif body.get("grammar") == 'root ::= "a~"':
+            fed = self.feeds and body["grammar_type"] == "tool_calls" and body["generation_prompt"]
+            return await self.stream(http, self.one_token("~" if fed else "a"), done=False)
         elif "grammar" in body:
             grammar = Grammar("grammar", body["grammar"])
+        self.fed = body.get("generation_prompt")
         values = {k: v for k, v in body.items() if k not in ("stop_token_ids", "min_tokens")}
         values["logprobs"] = body["n_probs"] or None
         sampling = read_sampling(
@@ -207,11 +213,14 @@ class LlamaCpp(HttpScript):
         with self.serving(request) as chunks:
             return await self.stream(http, self.events(body, request, chunks), done=False)
 
-    async def forced(self, grammar):
+    def forced(self, grammar):
         """The one token of such a root. A grammar with an undefined rule is silently ignored."""
         names = set(re.findall(r"[\w-]+", re.sub(r'"[^"]*"|\[[^]]*]', "", grammar)))
         parses = names <= set(re.findall(r"([\w-]+) *::=", grammar))
-        yield {"content": "~" if parses else "A", "tokens_predicted": 1, "stop": False}
+        return self.one_token("~" if parses else "A")
+
+    async def one_token(self, text):
+        yield {"content": text, "tokens_predicted": 1, "stop": False}
         yield {"content": "", "tokens_predicted": 1, "stop": True, "stop_type": "limit"}
 
     async def events(self, body, request, chunks):
