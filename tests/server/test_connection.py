@@ -19,6 +19,8 @@ pytestmark = pytest.mark.parametrize("http", ["hypercorn", "uvicorn"])
 
 HEALTH = b"GET /health HTTP/1.1\r\nhost: localhost\r\n\r\n"
 
+NO_RESUMES = {"model_settings": {"pool": {"resumes": 0}}}
+
 
 @asynccontextmanager
 async def connected(proxy):
@@ -76,7 +78,9 @@ async def test_a_long_silence_commits_to_the_stream(model, http):
 
 async def test_a_worker_that_breaks_is_an_error_never_a_finish(model, http):
     broken = [Reply("High water", break_at=4) for _ in range(2)]
-    async with stack(model, *broken, Reply(refuse=400), server={"http": http}) as proxy:
+    async with stack(
+        model, *broken, Reply(refuse=400), server={"http": http}, **NO_RESUMES
+    ) as proxy:
         finishes = []
         with pytest.raises(openai.APIError) as failure:
             async for chunk in await proxy.chat(stream=True):
@@ -98,7 +102,7 @@ async def test_a_failed_request_is_freed_without_the_garbage_collector(model, ht
 
     held = Reply("High water", hold_at=3)
     replies = Reply(refuse=400), Reply("High water", break_at=4), held
-    async with stack(model, *replies, server={"http": http}) as proxy:
+    async with stack(model, *replies, server={"http": http}, **NO_RESUMES) as proxy:
         gc.collect()
         gc.disable()
         earlier = kept()

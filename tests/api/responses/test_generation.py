@@ -78,7 +78,7 @@ async def test_a_cut_call_has_only_what_the_model_wrote(rig):
 
 
 async def test_a_broken_stream_fails_and_closes_its_items(rig):
-    rig.worker.queue(*(Reply("One two", break_at="One") for _ in range(2)))
+    rig.worker.queue(*[Reply("One two", break_at="One"), Reply(refuse=400)] * 2)
     with pytest.raises(openai.APIError):
         await rig.stream(input="Hi")
     create = rig.openai.responses.with_streaming_response.create
