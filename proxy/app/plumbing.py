@@ -62,7 +62,7 @@ class Verbatim(Transform):
 async def without_reasoning(request: Request, call_next: Next) -> Stream:
     stream = await Verbatim("thought")(request, call_next)
     if request.thinking.budget is not None:
-        stream.warnings.append("the thinking budget is not enforced: reasoning is turned off")
+        stream.warnings.append("the proxy does not enforce the thinking budget: reasoning is off")
     return stream
 
 

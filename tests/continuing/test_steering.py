@@ -1,4 +1,4 @@
-"""What the three uses share: the plugin's operation, the trace, and a chat upstream's warnings."""
+"""What the three uses share: the operation that a plugin gets too, and the trace."""
 
 import re
 
@@ -40,4 +40,4 @@ async def test_a_budget_without_the_reasoning_middleware_is_a_warning(model):
         reply = await proxy.http.post(
             "/v1/chat/completions", json=body | {"thinking_token_budget": 9}
         )
-    assert "budget is not enforced" in reply.headers["x-proxy-warning"]
+    assert "does not enforce the thinking budget" in reply.headers["x-proxy-warning"]

@@ -8,7 +8,7 @@ from proxy.backends.chat.body import chat_body, completion_body
 from proxy.backends.chat.decoder import ChatDecoder
 from proxy.backends.chat.dialects import DIALECTS, Dialect
 from proxy.backends.chat.names import Originals
-from proxy.backends.chat.remedies import concessions, remedy, with_newer_length
+from proxy.backends.chat.remedies import concessions, remedy, with_newer_length, without_budget
 from proxy.backends.defaults import defaults, with_defaults
 from proxy.backends.hints import hint
 from proxy.config.models import ModelSettings
@@ -57,8 +57,15 @@ class ChatBackend:
             template_args=self._settings.chat_template_kwargs | request.template_args,
         )
         warnings: list[str] = []
-        lease = await self._pool.lease(hint(request), partial(self._send, request, warnings))
-        stream = Stream(lease)
+        try:
+            lease = await self._pool.lease(hint(request), partial(self._send, request, warnings))
+        except InvalidRequest as error:
+            if (simpler := without_budget(request, error)) is None:
+                raise
+            stream = await self(simpler)
+            warnings = ["the upstream refused the thinking budget, so none was sent"]
+        else:
+            stream = Stream(lease)
         stream.warnings += dict.fromkeys(warnings)
         return stream
 
@@ -80,6 +87,8 @@ class ChatBackend:
             if self._formats and dialect.engine_fields:
                 body.setdefault("skip_special_tokens", False)
         warnings[:] = [f"{dialect.name} ignores {name}" for name in dialect.ignored if name in body]
+        if request.thinking.budget is not None and not dialect.budget:
+            warnings.append(f"{dialect.name} is not known to enforce a thinking budget")
         stream = await _post(upstream, body, request.sampling.clamp, warnings)
         decoder = ChatDecoder(upstream.transport, stream, dialect.read, scanner, call_ids)
         return Attempt(decoder, list if dialect.any_name else Originals(request), bool)

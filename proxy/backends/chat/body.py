@@ -30,6 +30,8 @@ def chat_body(request: Request, model: str, dialect: Dialect) -> Json:
         body["reasoning_effort"] = effort
     if dialect.engine_fields and thinking.enabled is not None:
         arguments = dict.fromkeys(SWITCHES, thinking.enabled) | arguments
+    if dialect.budget and thinking.budget is not None:
+        body[dialect.budget] = thinking.budget
     if arguments:
         body["chat_template_kwargs"] = arguments
     return body

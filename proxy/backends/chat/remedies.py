@@ -5,12 +5,14 @@ Each remedy takes a field away, or moves it one step towards that, so trying aga
 """
 
 import re
+from dataclasses import replace
 
 from proxy.backends.chat.dialects import SWITCHES
 from proxy.core.errors import ContextOverflow, InvalidRequest
-from proxy.core.request import Json
+from proxy.core.request import Json, Request
 
 _LENGTHS = ("max_tokens", "max_completion_tokens")
+_BUDGET = "thinking_token_budget"
 _NO_THINKING = "does not support thinking"
 _ABOUT_EFFORT = re.compile(r"reasoning.effort|(reasoning|think) value", re.IGNORECASE)
 _NEAREST = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
@@ -33,6 +35,15 @@ def remedy(body: Json, error: InvalidRequest, clamp: bool) -> Json | None:
             return _without(body, "reasoning_effort")
     about_length = isinstance(error, ContextOverflow) or any(name in message for name in _LENGTHS)
     return _without(body, *_LENGTHS) if clamp and about_length and body.keys() & _LENGTHS else None
+
+
+def without_budget(request: Request, error: InvalidRequest) -> Request | None:
+    """vLLM takes a budget only if it was started with a reasoning parser. It refuses inside the
+    stream, which is too late for `remedy`."""
+    if request.thinking.budget is None or _BUDGET not in error.message:
+        return None
+    thinking = replace(request.thinking, budget=None)
+    return replace(request, thinking=thinking, extra=_without(request.extra, _BUDGET))
 
 
 def with_newer_length(body: Json) -> Json:

@@ -1,7 +1,7 @@
 """The reasoning splitter: thought spans become reasoning, unless the client wants them inline."""
 
 from proxy import Context, Event, Next, Request, Span, Stream, TextDelta, Transform
-from proxy.middleware.reasoning.budget import hold_to_budget
+from proxy.middleware.reasoning.budget import within_budget
 
 
 class Reasoning:
@@ -9,8 +9,7 @@ class Reasoning:
         self._models = context.models
 
     async def __call__(self, request: Request, call_next: Next) -> Stream:
-        stream = await call_next(request)
-        hold_to_budget(request, self._models[request.model], stream)
+        stream = await within_budget(request, self._models[request.model], call_next)
         return stream.pipe(_Splitter(request.thinking.separate))
 
 

@@ -1,10 +1,10 @@
 """Ends a thought that has used up its tokens, as if the model had, and lets it go on to answer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import structlog
 
-from proxy import ModelFacts, ProxyError, Request, Steering, Stream
+from proxy import ModelFacts, Next, ProxyError, Request, Steering, Stream
 from proxy.formats import ReasoningFormat
 
 log = structlog.get_logger(__name__)
@@ -15,7 +15,7 @@ _STRIDE = 16
 """Tokens between two looks for such a thought."""
 
 
-def hold_to_budget(request: Request, model: ModelFacts, stream: Stream) -> None:
+async def within_budget(request: Request, model: ModelFacts, call_next: Next) -> Stream:
     settings, asked = model.settings.thinking, request.thinking
     budget = asked.budget
     if budget is None:
@@ -23,15 +23,25 @@ def hold_to_budget(request: Request, model: ModelFacts, stream: Stream) -> None:
             (n for x, n in settings.efforts.items() if x == asked.effort), settings.budget
         )
     if (budget is None and settings.answer_tokens is None) or asked.enabled is False:
-        return
-    if (round := stream.steering) is None:
-        stream.warnings.append("the proxy cannot hold a chat upstream to a thinking budget")
-    elif reasoning := model.formats.reasoning:
+        return await call_next(request)
+    if model.chat:  # Only the upstream can do it, if it is told the budget.
+        if settings.answer_tokens and (limit := request.sampling.max_tokens):
+            last = _last(limit, settings.answer_tokens)
+            budget = last if budget is None else min(budget, last)
+        return await call_next(replace(request, thinking=replace(asked, budget=budget)))
+    stream = await call_next(request)
+    if (round := stream.steering) and (reasoning := model.formats.reasoning):
         closing = settings.closing + reasoning.close
         room = settings.answer_tokens and settings.answer_tokens + round.length(closing)
         most = round.limit if budget is None else budget
-        last = max(round.limit - (room or 0), round.limit // 2)
+        last = _last(round.limit, room or 0)
         round.watch(0, _Watch(round, stream.warnings, reasoning, closing, most, last).look)
+    return stream
+
+
+def _last(limit: int, room: int) -> int:
+    """The length of the output at which any thought must end."""
+    return max(limit - room, limit // 2)
 
 
 @dataclass(slots=True)
@@ -42,7 +52,6 @@ class _Watch:
     closing: str
     budget: int
     last: int
-    """The length of the output at which any thought must end."""
     closings: int = 0
     just_closed: bool = False
 

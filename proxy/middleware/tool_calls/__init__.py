@@ -22,8 +22,10 @@ from proxy import (
     Transform,
 )
 from proxy.config.middleware import ToolCallsSettings
-from proxy.middleware.constraints import Constraints
-from proxy.middleware.tool_calls.repair import repaired
+from proxy.middleware.constraints import Constrainer, Constraints
+from proxy.middleware.tool_calls.ask_again import AskAgain
+from proxy.middleware.tool_calls.hold import Holder
+from proxy.middleware.tool_calls.repair import Repair
 from proxy.schema.validation import violation
 from proxy.telemetry import metrics, tracing
 
@@ -50,9 +52,23 @@ class ToolCalls:
 
     async def __call__(self, request: Request, call_next: Next) -> Stream:
         stream = await call_next(request)
-        if self._grammars and request.tools:
-            stream = repaired(request, stream, self._grammars.models[request.model], self._attempts)
+        if self._grammars and request.tools and request.purpose == "generate":
+            model = self._grammars.models[request.model]
+            stream = self._repaired(request, stream, model, call_next)
         return stream.pipe(_Extractor(request))
+
+    def _repaired(self, request: Request, stream: Stream, model: Constrainer, ask: Next) -> Stream:
+        if request.sampling.logprobs is not None:
+            # Those of a call's first tokens have gone out by the time that it is known to be one.
+            stream.warnings.append("calls are not repaired when logprobs are asked for")
+            return stream
+        holder: Holder
+        if stream.steering:
+            holder = Repair(request, self._attempts, model, stream.steering)
+        else:
+            holder = AskAgain(request, self._attempts, model, ask)
+            stream.warnings.append("with a chat upstream, only a reply's first call is repaired")
+        return stream.wrap(holder.batches(stream))
 
 
 class _Extractor(Transform):

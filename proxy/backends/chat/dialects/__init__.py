@@ -27,6 +27,7 @@ DIALECTS = {
         },
         any_name=True,
         engine_fields=True,
+        budget="thinking_token_budget",
     ),
     "sglang": Dialect(
         "SGLang",

@@ -44,6 +44,8 @@ class Dialect:
     """A tool's name may be longer, and hold more kinds of character, than OpenAI allows."""
     engine_fields: bool = False
     """It takes the thinking switch in `chat_template_kwargs`, and `skip_special_tokens`."""
+    budget: str | None = None
+    """The field for the most tokens that a thought may take."""
     ignored: tuple[str, ...] = ()
     """Fields that it would drop in silence."""
     send: Send = post

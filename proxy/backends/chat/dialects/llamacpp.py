@@ -51,6 +51,7 @@ LLAMACPP = Dialect(
     forces_calls=False,
     any_name=True,
     engine_fields=True,
+    budget="thinking_budget_tokens",
     ignored=("min_tokens", "stop_token_ids"),
     send=_send,
 )
