@@ -12,7 +12,7 @@ from proxy.api.openai import error_body
 from proxy.api.operation import encode, sse
 from proxy.api.sampling import usage_body
 from proxy.core.errors import ProxyError
-from proxy.core.events import Choice, Event, Finish, Usage
+from proxy.core.events import Choice, Event, Finish, Tally, Usage
 from proxy.core.request import Json, Request
 
 _DONE = b"data: [DONE]\n\n"
@@ -36,7 +36,7 @@ class ChunkEncoder:
         prefix, self._whole, chunk = _CHAT if request.raw is None else _COMPLETION
         self._n = request.n
         self._new_writer = writer
-        self._include_usage = usage
+        self._include_usage, self._tally = usage, request.tally
         self._envelope = {
             "id": f"{prefix}-{request.id}",
             "object": chunk,
@@ -47,6 +47,7 @@ class ChunkEncoder:
         self._head = b"data: %b," % encode(envelope)[:-1]
         self._writers: dict[int, Writer] = {}
         self._usages: dict[int, Usage] = {}
+        """Each choice's, so far."""
 
     def _pieces(self, events: list[Event]) -> list[Json]:
         out, index = [], 0
@@ -56,6 +57,8 @@ class ChunkEncoder:
                 continue
             if type(event) is Finish:
                 self._usages[index] = event.usage
+            elif type(event) is Tally:
+                self._usages[index] = self._usages.get(index, Usage()) + event.more
             if (writer := self._writers.get(index)) is None:
                 writer = self._writers[index] = self._new_writer(index)
             for piece in writer.pieces(event):
@@ -65,7 +68,14 @@ class ChunkEncoder:
 
     def feed(self, events: list[Event]) -> bytes:
         pieces = self._pieces(events)
+        if self._tally:
+            return b"".join(map(self._tallied, pieces))
         return b"".join([b'%b"choices":[%b]}\n\n' % (self._head, encode(each)) for each in pieces])
+
+    def _tallied(self, piece: Json) -> bytes:
+        usage = self._usages.get(piece["index"])
+        so_far = None if usage is None else usage_body({0: usage}, 1)
+        return sse(self._envelope | {"choices": [piece], "usage": so_far})
 
     async def end(self) -> bytes:
         if not self._include_usage:

@@ -49,6 +49,7 @@ async def _create(incoming: Incoming) -> Exchange:
             caller=incoming.caller,
             extra=extra,
             harmless=hints,
+            tally=body.tally,
         )
         for prompt in prompts
     ]

@@ -22,6 +22,7 @@ _Filled = Annotated[str, Meta(min_length=1)]
 
 class _StreamOptions(Struct):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
 class _JsonSchema(Struct):
@@ -71,6 +72,11 @@ class SharedBody(Struct, kw_only=True):
     @property
     def include_usage(self) -> bool:
         return bool(self.stream_options and self.stream_options.include_usage)
+
+    @property
+    def tally(self) -> bool:
+        options = self.stream_options
+        return bool(self.stream and options and options.continuous_usage_stats)
 
     def sampling(self, max_tokens: int | None, logprobs: int | None) -> Sampling:
         return Sampling(

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias, TypeVar, get_args
 
 from proxy.app import length, plumbing
 from proxy.app.fan_out import fan_out
+from proxy.app.tally import tally
 from proxy.backends import Backend
 from proxy.core.request import Purpose
 from proxy.core.stream import Middleware, Next
@@ -66,6 +67,7 @@ STAGES = (
     ),
     # Below, only `max_tokens` and events are edited. A plugin here gets no raw spans.
     Stage("workers", True),
+    Stage(make=lambda _: tally, purposes=("generate",)),
     Stage(make=lambda _: length.prompt_only, purposes=("generate",)),
     Stage(make=_ceiling, completions=False, purposes=("generate",)),
     Stage(make=lambda _: plumbing.record_reply, completions=False),

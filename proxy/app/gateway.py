@@ -93,7 +93,11 @@ class Gateway:
         return list(dict.fromkeys([*own, *self.catalog.offered.values()]))
 
     def only_model(self) -> str | None:
-        return self.models[0].names[0] if len(self.models) == 1 else None
+        """The model's name, if there is just one. Its aliases do not count."""
+        own = [model for model in self.models if not model.undecided]
+        listed = set(self.catalog.offered.values()).difference(*(model.names for model in own))
+        names = [*(model.names[0] for model in own), *listed]
+        return names[0] if len(names) == 1 else None
 
     def find(self, name: str) -> ServedModel:
         for model in self.models:

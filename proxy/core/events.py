@@ -155,6 +155,13 @@ class Usage:
         )
 
 
+@dataclass(slots=True)
+class Tally:
+    """With `Request.tally`, it opens each batch of a round: what that batch adds to the usage."""
+
+    more: Usage
+
+
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "content_filter"]
 
 
@@ -182,6 +189,7 @@ Event: TypeAlias = (
     | ApprovalNeeded
     | RoundBreak
     | Choice
+    | Tally
     | Finish
 )
 

@@ -234,3 +234,5 @@ class Request:
     """To `count` the prompt's tokens or to `explain` a request, no tool is run."""
     harmless: frozenset[str] = frozenset()
     """The keys of `extra` that get no warning, such as hints that change no answer."""
+    tally: bool = False
+    """The client wants the usage so far with every chunk."""

@@ -106,3 +106,17 @@ async def test_any_upstream_may_list_several_and_have_its_own_default(upstream):
         assert [await reaches(name) for name in ("b", "default")] == ["b", "default"]
         with pytest.raises(openai.NotFoundError):
             await reaches("a")
+
+
+async def test_responses_needs_a_model_only_where_the_server_lists_several(ollama):
+    async def respond():
+        async with (
+            running_proxy({"models": [{"name": "default", "workers": [ollama.url]}]}) as url,
+            openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="key", max_retries=0) as client,
+        ):
+            return await client.responses.create(input="Hi", store=False)
+
+    with pytest.raises(openai.BadRequestError, match="Name one of the models"):
+        await respond()
+    ollama.models = [SMOL]
+    assert (await respond()).model == ollama.bodies[-1]["model"] == "smol:latest"

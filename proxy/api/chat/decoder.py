@@ -71,5 +71,6 @@ def decode(body: ChatBody, incoming: Incoming, tools: Tools, warnings: list[str]
         mcp=Mcp(tuple(tools.sources)),
         caller=incoming.caller,
         extra=extra,
+        tally=body.tally,
         harmless=harmless(extra) | {_BUDGET},
     )
