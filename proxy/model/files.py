@@ -1,4 +1,4 @@
-"""The small files of a model, from a folder or the hub. Weights are never fetched."""
+"""The small files of a model, from a folder, the hub or a GGUF header. Weights are never fetched."""
 
 import hashlib
 import json
@@ -8,6 +8,7 @@ from typing import Any
 from proxy.config.text import read_text
 from proxy.core.errors import ConfigError
 from proxy.core.request import Json
+from proxy.model.gguf.convert import Gguf
 
 _VOCABULARIES = ("tokenizer.json", "tiktoken.model", "tekken.json")
 _WANTED = [
@@ -25,7 +26,11 @@ _WANTED = [
 class ModelFiles:
     def __init__(self, source: str) -> None:
         self.source = source
-        self.folder = Path(source) if Path(source).is_dir() else _download(source)
+        path = Path(source)
+        single = path.is_file() or (path.suffix.lower() == ".gguf" and not path.is_dir())
+        self.gguf = Gguf(path) if single else None
+        self._converted = self.gguf.settings() if self.gguf else {}
+        self.folder = path if single or path.is_dir() else _download(source)
         self.config = self._json("config.json")
         self.generation = self._json("generation_config.json")
         self.tokenizer = self._json("tokenizer_config.json")
@@ -51,6 +56,8 @@ class ModelFiles:
     @property
     def digest(self) -> bytes:
         """The same for two sets of files only if their vocabularies are."""
+        if self.gguf:
+            return self.gguf.digest
         digest = hashlib.sha256(repr((self.added_tokens, self.named_tokens)).encode())
         for name in _VOCABULARIES:
             if (path := self.folder / name).is_file():
@@ -74,7 +81,7 @@ class ModelFiles:
 
     def _json(self, name: str) -> Json:
         if not (path := self.folder / name).is_file():
-            return {}
+            return self._converted.get(name, {})
         try:
             # Not msgspec: these files hold numbers such as Infinity and 10**30.
             value = json.loads(read_text(path))

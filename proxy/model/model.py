@@ -19,6 +19,8 @@ from proxy.formats import Formats, Registry
 from proxy.formats.detect import Evidence, detect
 from proxy.model.escape import Escaper, control_tokens
 from proxy.model.files import ModelFiles
+from proxy.model.gguf.rebuild import rebuild
+from proxy.model.sample import Sample
 from proxy.model.template.jinja import Jinja
 from proxy.model.template.probe import ANSWER, CALL, THOUGHT, USER, VALUE, Probe, calling, say
 from proxy.model.template.quirks import THOUGHT_KEYS
@@ -66,10 +68,12 @@ class Model:
     """Of its vocabulary's files."""
 
 
-def load_model(settings: ModelSettings, source: str, registry: Registry) -> Model:
-    """Read the model at `source`, a hub id or a folder. This blocks for a second or two."""
+def load_model(
+    settings: ModelSettings, source: str, registry: Registry, sample: Sample | None = None
+) -> Model:
+    """Read the model at `source`: a hub id, a folder or a GGUF file. This blocks for seconds."""
     files = ModelFiles(source)
-    tokenizer = Tokenizer(load_vocabulary(files))
+    tokenizer = _load_tokenizer(files, sample)
     _release_memory()
     tokens = _named_tokens(files, tokenizer)
     plain, with_tools = _compile(settings, files, tokens)
@@ -125,9 +129,13 @@ def load_model(settings: ModelSettings, source: str, registry: Registry) -> Mode
 
 def spell(files: ModelFiles, ids: Sequence[int]) -> str:
     """What `ids` say in another model's vocabulary, which is loaded only for this."""
-    text = Tokenizer(load_vocabulary(files)).decode(ids)
+    text = _load_tokenizer(files).decode(ids)
     _release_memory()
     return text
+
+
+def _load_tokenizer(files: ModelFiles, sample: Sample | None = None) -> Tokenizer:
+    return rebuild(files.gguf, files, sample) if files.gguf else Tokenizer(load_vocabulary(files))
 
 
 def _compile(

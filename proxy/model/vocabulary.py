@@ -19,6 +19,7 @@ import tokenizers
 from proxy.core.errors import ConfigError
 from proxy.core.request import Json
 from proxy.model.files import ModelFiles
+from proxy.model.gguf.splitters import KIMI_PATTERN
 from proxy.model.literals import any_of
 from proxy.model.merges import shrink
 
@@ -53,7 +54,7 @@ class Vocabulary(Protocol):
 
 def load_vocabulary(files: ModelFiles) -> Vocabulary:
     readers: dict[str, Callable[[Path, ModelFiles], Vocabulary]] = {
-        "tokenizer.json": _HuggingFace,
+        "tokenizer.json": lambda path, files: HuggingFace(path.read_bytes(), files),
         "tiktoken.model": _read_tiktoken,
         "tekken.json": _read_tekken,
     }
@@ -78,10 +79,9 @@ _BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
-class _HuggingFace:
-    def __init__(self, path: Path, files: ModelFiles) -> None:
+class HuggingFace:
+    def __init__(self, document: bytes, files: ModelFiles) -> None:
         library: Any = tokenizers
-        document = path.read_bytes()
         head = msgspec.json.decode(document, type=_Head)
         self._decoder = json.dumps(head.decoder)
         parts: dict[str, Any] = msgspec.json.decode(document, type=dict[str, msgspec.Raw])
@@ -252,14 +252,6 @@ class _Tiktoken:
 _MAX_RUN = 25_000
 _LONG_RUN = re.compile(rf"(?<!\s)\s{{{_MAX_RUN},}}|(?<!\S)\S{{{_MAX_RUN},}}")
 
-# tiktoken.model holds no pattern, and the models that ship one under that name use Kimi's.
-_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
-_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
-_LEAD, _SUFFIX = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
-_KIMI_PATTERN = (
-    rf"[\p{{Han}}]+|{_LEAD}{_UPPER}*{_LOWER}+{_SUFFIX}|{_LEAD}{_UPPER}+{_LOWER}*{_SUFFIX}"
-    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 _KIMI_RESERVED = 256
 
 
@@ -271,7 +263,8 @@ def _read_tiktoken(path: Path, files: ModelFiles) -> Vocabulary:
         id: Added(entry["content"], entry.get("special", False))
         for id, entry in files.added_tokens.items()
     }
-    return _Tiktoken(_KIMI_PATTERN, ranks, added, first=[])
+    # The file holds no pattern, and the models that ship one under this name use Kimi's.
+    return _Tiktoken(KIMI_PATTERN, ranks, added, first=[])
 
 
 # Early tekken files do not list their control tokens.

@@ -1,0 +1,1 @@
+"""A GGUF file in the place of a model's folder."""
