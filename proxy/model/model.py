@@ -12,11 +12,12 @@ import structlog
 
 from proxy.config.models import ModelSettings
 from proxy.config.text import read_text
-from proxy.core.errors import ConfigError
+from proxy.core.errors import ConfigError, InvalidRequest
 from proxy.core.items import Call
 from proxy.core.request import Json, Tool
 from proxy.formats import Formats, Registry
 from proxy.formats.detect import Evidence, detect
+from proxy.formats.templates import bundled_template
 from proxy.model.escape import Escaper, control_tokens
 from proxy.model.files import ModelFiles
 from proxy.model.gguf.rebuild import rebuild
@@ -34,6 +35,10 @@ log = structlog.get_logger(__name__)
 
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "seq_length", "max_seq_len")
+_NO_TEMPLATE = (
+    "the model has no Jinja chat template, so it serves only /v1/completions; set `chat_template` "
+    'to a .jinja file, or let the workers render with protocol = "chat"'
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,8 +48,12 @@ class ChatTemplate:
     plain: Template
     with_tools: Template
     eos: str | None
+    missing: bool = False
+    """The model has none, and so serves only completions."""
 
     def choose(self, tools: Sequence[Tool]) -> Template:
+        if self.missing:
+            raise InvalidRequest(_NO_TEMPLATE, param="model", code="no_chat_template")
         return self.with_tools if tools else self.plain
 
 
@@ -76,12 +85,14 @@ def load_model(
     tokenizer = _load_tokenizer(files, sample)
     _release_memory()
     tokens = _named_tokens(files, tokenizer)
-    plain, with_tools = _compile(settings, files, tokens)
+    plain, with_tools = _compile(settings, files, tokenizer, tokens)
     configured = settings.chat_template_kwargs
     if reserved := plain.reserved.intersection(configured).difference(tokens):
         raise ConfigError(f"chat_template_kwargs cannot set {', '.join(sorted(reserved))}")
     probes = Probe(plain, configured, False), Probe(with_tools, configured, True)
-    if not probes[0].render([USER]):
+    if not plain.source:
+        log.warning(_NO_TEMPLATE, model=settings.name)
+    elif not probes[0].render([USER]):
         log.warning("chat template fails on a single user message", model=settings.name)
 
     evidence = _gather(probes[1], files, settings)
@@ -113,7 +124,7 @@ def load_model(
     lengths = _numbers(config, _LENGTH_KEYS) | _numbers(files.tokenizer, ["model_max_length"])
     return Model(
         tokenizer,
-        ChatTemplate(first, second, eos),
+        ChatTemplate(first, second, eos, missing=not plain.source),
         formats,
         tool.reason,
         reasoning.reason,
@@ -139,18 +150,19 @@ def _load_tokenizer(files: ModelFiles, sample: Sample | None = None) -> Tokenize
 
 
 def _compile(
-    settings: ModelSettings, files: ModelFiles, tokens: Mapping[str, str]
+    settings: ModelSettings, files: ModelFiles, tokenizer: Tokenizer, tokens: Mapping[str, str]
 ) -> tuple[Jinja, Jinja]:
     path = settings.chat_template
     sources = {"default": read_text(path)} if path else files.templates
-    default = sources.get("default") or sources.get("tool_use")
-    if not default:
-        raise ConfigError(
-            f"{files.source} has no default Jinja chat template; set `chat_template` to a .jinja "
-            'file, or let the workers render with protocol = "chat"'
-        )
-    plain = Jinja(default, tokens)
-    return plain, Jinja(sources["tool_use"], tokens) if "tool_use" in sources else plain
+    default = sources.get("default") or sources.get("tool_use") or ""
+    if path and not default:
+        raise ConfigError(f"the chat template {path} is empty")
+    if not path and (own := bundled_template(files.config, default, tokenizer.added_ids.values())):
+        default, sources = own, {}
+    # llama.cpp adds the first token itself, so a GGUF file's template may leave it out.
+    lead = tokenizer.decode(tokenizer.encode("", framed=True)) if files.gguf else ""
+    plain = Jinja(default, tokens, lead)
+    return plain, Jinja(sources["tool_use"], tokens, lead) if "tool_use" in sources else plain
 
 
 def _named_tokens(files: ModelFiles, tokenizer: Tokenizer) -> dict[str, str]:

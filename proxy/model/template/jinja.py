@@ -53,8 +53,9 @@ _ENVIRONMENT.globals["strftime_now"] = lambda format: datetime.now().strftime(fo
 
 
 class Jinja:
-    def __init__(self, source: str, tokens: Mapping[str, str]) -> None:
-        """`tokens` are `bos_token` and its kin."""
+    def __init__(self, source: str, tokens: Mapping[str, str], lead: str = "") -> None:
+        """`tokens` are `bos_token` and its kin. Every prompt is made to start with `lead`."""
+        self._lead = lead
         self.source = source
         self.tokens = tokens
         try:
@@ -71,6 +72,7 @@ class Jinja:
 
     def render(self, messages: list[Json], variables: Json, *, prompt: bool = True) -> str:
         """Raises `Refusal`, or whatever else the template's own code runs into."""
-        return self._template.render(
+        text = self._template.render(
             {**self.tokens, **variables}, messages=messages, add_generation_prompt=prompt
         )
+        return text if text.startswith(self._lead) else self._lead + text
