@@ -48,6 +48,8 @@ class ModelSettings(Table):
     """A hub id or a folder. Left out: ask the workers."""
     chat_template: LocalFile | None = None
     chat_template_kwargs: dict[str, Any] = {}
+    show_response_schema: bool = True
+    """A response schema that has descriptions is added to the end of the prompt."""
     tool_format: str = "auto"
     reasoning_format: str = "auto"
     grammar_backend: Literal["xgrammar", "guidance", "outlines"] = "xgrammar"

@@ -25,6 +25,6 @@ class Sample:
 
 
 def sample_text(template: str) -> str:
-    """What tells the known tokenizers apart, and the markers of a template with text around them."""
+    """What tells the known tokenizers apart, and a template's markers with text around them."""
     markers = [*dict.fromkeys(_MARKER.findall(template))][:_MAX_MARKERS]
     return _TEXT + "".join(f"a {marker}\n b{marker}c" for marker in markers)

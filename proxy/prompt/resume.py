@@ -46,8 +46,8 @@ def _same_frame(request: Request, earlier: Request) -> bool:
     """A tool that may not be called in this round need not leave the prompt."""
     allows = request.tool_choice.allows
     tools = tuple(tool for tool in earlier.tools if allows(tool.name) or tool in request.tools)
-    frame = request.tools, request.template_args, request.thinking
-    return frame == (tools, earlier.template_args, earlier.thinking)
+    frame = request.tools, request.template_args, request.thinking, request.constraint
+    return frame == (tools, earlier.template_args, earlier.thinking, earlier.constraint)
 
 
 def _added(request: Request, previous: Generation) -> tuple[list[Call], Sequence[Item]] | None:

@@ -14,6 +14,7 @@ from proxy.core.stream import Next, Stream
 from proxy.model.escape import unescape
 from proxy.model.model import Model
 from proxy.model.template.thinking import settle
+from proxy.prompt.answer import with_schema
 from proxy.prompt.encoder import PromptEncoder, well_formed
 from proxy.prompt.ids import TokenIds
 from proxy.prompt.resume import resume
@@ -35,6 +36,7 @@ class PromptStage:
         self._model = model
         self._context = settings.context_length or context or model.context_length
         self._undetected = settings.tool_format == "auto" and model.formats.tool is None
+        self._shows_schema = settings.show_response_schema
         cache_bytes = settings.token_cache_mb << 20
         self._encoder = PromptEncoder(model.tokenizer, model.controls, model.escaper, cache_bytes)
         self.encode_rest = self._encoder.encode_rest
@@ -46,7 +48,9 @@ class PromptStage:
         return stream
 
     async def render(self, request: Request) -> Prompt:
-        if _is_short(request):
+        # A template that loses parts of tools is tried on each new one, which takes long.
+        tried = request.tools and self._model.template.with_tools.listing.lossy
+        if not tried and _is_short(request):
             return self._render(request)
         return await asyncio.get_running_loop().run_in_executor(_THREADS, self._render, request)
 
@@ -55,6 +59,8 @@ class PromptStage:
             return self._raw(request.raw)
         if prompt := resume(self._model, request, self._encoder.encode_rest):
             return prompt
+        if self._shows_schema:
+            request = with_schema(request)
         # Escaping can make a text fifteen times as long, so the messages are counted before it too.
         self._refuse_huge("".join(map(_text, request.items)), "items")
         escaped, opening = self._model.template.choose(request.tools).render(request)
@@ -126,9 +132,9 @@ def _is_short(request: Request) -> bool:
         size += _ITEM_SIZE + len(_text(item))
         if size > _INLINE_SIZE:
             return False
-    if request.tools or request.template_args:
+    if any(rest := (request.tools, request.template_args, request.constraint)):
         try:
-            size += len(msgspec.json.encode((request.tools, request.template_args)))
+            size += len(msgspec.json.encode(rest))
         except (RecursionError, UnicodeEncodeError):
             return False  # rendering says what is wrong
     return size <= _INLINE_SIZE

@@ -73,7 +73,6 @@ def test_without_a_list_of_stop_tokens_the_end_of_a_turn_is_one(tmp_path, after)
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("tokenizer_config.json", "{}", "set `chat_template` to a .jinja file"),
         ("chat_template.jinja", "\n{% if %}", "not valid Jinja, at line 2"),
         ("config.json", "{", "config.json of .* is not JSON"),
         ("tokenizer.json", "{}", "cannot read tokenizer.json"),

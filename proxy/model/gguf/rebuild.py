@@ -1,7 +1,6 @@
 """The tokenizer of a GGUF file. The header leaves part of it unsaid, so a worker's ids decide."""
 
-from itertools import islice
-from os.path import commonprefix
+from itertools import islice, zip_longest
 
 import msgspec
 
@@ -42,7 +41,7 @@ def _choose(gguf: Gguf, sample: Sample, files: ModelFiles) -> int:
             return place
         if sample.text[:20] not in tokenizer.decode(wanted):
             raise ValueError(_OTHER_FILE)
-        at = len(commonprefix([ids, wanted]))
+        at = next(n for n, (a, b) in enumerate(zip_longest(ids, wanted)) if a != b)
         ours, theirs = ([tokenizer.decode([id]) for id in x[at : at + 4]] for x in (ids, wanted))
         why = why or f"the worker cuts a text into {theirs}, where the proxy has {ours}"
     raise ValueError(why)

@@ -16,6 +16,7 @@ from proxy.formats import Formats
 from proxy.model.escape import Escaper, new_mark, unescape
 from proxy.model.literals import any_of
 from proxy.model.template.jinja import Refusal
+from proxy.model.template.listing import Listing
 from proxy.model.template.messages import Conversation
 from proxy.model.template.probe import ASK, ATOM, CALL, RESULT, THOUGHT, USER, Probe, say
 from proxy.model.template.quirks import learn
@@ -38,6 +39,7 @@ class Template:
         self._formats = formats
         self._escaper = escaper
         self.lists_tools = probe.lists_tools
+        self.listing = Listing(probe)
         self.switches = Switches(probe)
         self.quirks = learn(probe, formats, self.switches.on)
         self._thinking = settle(Thinking(), configured)
@@ -143,20 +145,29 @@ class Template:
         self, tools: Sequence[Tool], attempt: Callable[[Json, str], tuple[str, str]]
     ) -> tuple[str, str]:
         """Offer the tools in the richest way that the template gets through."""
+
+        def described() -> str:
+            return describe(self._shaped(tools, as_sent, listed=False), self._formats)
+
         for shape in SHAPES if self.lists_tools else ():
             try:
-                return attempt({"tools": self._shaped(tools, shape)}, "")
+                preamble = "" if self.listing.shows_descriptions else described()
+                return attempt({"tools": self._shaped(tools, shape, listed=True)}, preamble)
             except InvalidRequest:
                 raise
             except Exception:
                 continue
-        return attempt({}, describe(self._shaped(tools, as_sent), self._formats))
+        return attempt({}, described())
 
-    def _shaped(self, tools: Sequence[Tool], shape: Callable[[Tool], Json]) -> list[Json]:
-        key = msgspec.json.encode((shape.__name__, tools))
+    def _shaped(
+        self, tools: Sequence[Tool], shape: Callable[[Tool], Json], listed: bool
+    ) -> list[Json]:
+        """`listed` says that the template writes them, and not the proxy."""
+        key = msgspec.json.encode((shape.__name__, listed, tools))
         if (shaped := self._tools.get(key)) is None:
+            tools = self.listing.complete(tools) if listed else tools
             shaped = [self._escaper.data(shape(tool)) for tool in tools]
-            self._tools.put(key, shaped, len(key) * _OBJECT_BYTES)
+            self._tools.put(key, shaped, len(msgspec.json.encode(shaped)) * _OBJECT_BYTES)
         return shaped
 
     def _conversation(self) -> Conversation:

@@ -20,7 +20,7 @@ def filled(tool: Tool) -> Json:
 
 def flattened(tool: Tool) -> Json:
     """With only a type and a description for each parameter; the description holds the rest."""
-    return _with_properties(tool, _flat)
+    return _with_properties(tool, flat)
 
 
 SHAPES = (as_sent, filled, flattened)
@@ -59,7 +59,7 @@ def _described(spec: Json) -> Json:
     return spec if isinstance(spec.get("description"), str) else spec | {"description": ""}
 
 
-def _flat(spec: Json) -> Json:
+def flat(spec: Json) -> Json:
     kind = spec.get("type") if isinstance(spec.get("type"), str) else None
     rest = {key: value for key, value in spec.items() if key != "description"}
     words = [str(spec.get("description") or "")]
