@@ -1,14 +1,17 @@
-"""The small files of a model, from a folder, the hub or a GGUF header. Weights are never fetched."""
+"""The small files of a model, from a folder, the hub or a GGUF header. Weights are never read."""
 
 import hashlib
 import json
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from proxy.config.text import read_text
 from proxy.core.errors import ConfigError
 from proxy.core.request import Json
 from proxy.model.gguf.convert import Gguf
+from proxy.model.gguf.recover import RECOVERED
 
 _VOCABULARIES = ("tokenizer.json", "tiktoken.model", "tekken.json")
 _WANTED = [
@@ -29,6 +32,9 @@ class ModelFiles:
         path = Path(source)
         single = path.is_file() or (path.suffix.lower() == ".gguf" and not path.is_dir())
         self.gguf = Gguf(path) if single else None
+        if (path / RECOVERED).is_file():
+            header = msgspec.json.decode((path / RECOVERED).read_bytes())
+            self.gguf = Gguf(Path(header["general.name"]), header)
         self._converted = self.gguf.settings() if self.gguf else {}
         self.folder = path if single or path.is_dir() else _download(source)
         self.config = self._json("config.json")

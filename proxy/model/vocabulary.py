@@ -19,7 +19,7 @@ import tokenizers
 from proxy.core.errors import ConfigError
 from proxy.core.request import Json
 from proxy.model.files import ModelFiles
-from proxy.model.gguf.splitters import KIMI_PATTERN
+from proxy.model.gguf.splitters import FROM_BYTE_LEVEL, KIMI_PATTERN
 from proxy.model.literals import any_of
 from proxy.model.merges import shrink
 
@@ -72,9 +72,6 @@ def load_vocabulary(files: ModelFiles) -> Vocabulary:
     )
 
 
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_FROM_BYTE_LEVEL = {256 + n: b for n, b in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}
-"""Byte-level vocabularies write the unprintable bytes as the characters from U+0100 on."""
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -166,7 +163,7 @@ class HuggingFace:
         token: str = self._tokenizer.id_to_token(id) or ""
         if "ByteLevel" in self._decoder:
             try:
-                return token.translate(_FROM_BYTE_LEVEL).encode("latin-1")
+                return token.translate(FROM_BYTE_LEVEL).encode("latin-1")
             except UnicodeEncodeError:
                 return token.encode()
         if "ByteFallback" in self._decoder and (byte := _BYTE_FALLBACK.fullmatch(token)):

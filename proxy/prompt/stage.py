@@ -113,6 +113,11 @@ class PromptStage:
                     f"the chat template ignores tools, and {problem}", param="tools"
                 )
             warnings.append(f"tool calls stay in the content: {problem}")
+        if request.tools and template.listing.mute:
+            names = ", ".join(tool.name for tool in request.tools)
+            warnings.append(
+                f"the chat template drops the descriptions, and maybe parameters, of {names}"
+            )
         if (
             self._model.formats.reasoning
             and not template.switches.can_stop

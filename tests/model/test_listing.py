@@ -9,7 +9,8 @@ from itertools import count
 import pytest
 from pydantic import BaseModel, Field
 
-from proxy.core.request import Tool
+from proxy.core.request import Request, Tool
+from proxy.core.stream import replay
 from tests.model.conversations import user
 from tests.model.models import CHATML, SHARED, Served, needs_public, write_model
 
@@ -82,11 +83,23 @@ async def test_nor_does_one_of_the_rarer_ones(tmp_path, path):
 
 @pytest.mark.parametrize(
     "shown",
-    ["", "{{ f.description }}", "{{ f.description }} {{ f.parameters.properties | join(' ') }}"],
+    ["{{ f.description }}", "{{ f.description }} {{ f.parameters.properties | join(' ') }}"],
 )
 async def test_nor_does_one_that_prints_next_to_nothing(tmp_path, shown):
     listing = "{% for t in tools or [] %}{% set f = t.function %}{{ f.name }} " + shown
     await check_nothing_is_lost(Served(write_model(tmp_path, listing + "{% endfor %}" + CHATML)))
+
+
+async def test_a_template_that_prints_only_names_gets_a_warning(tmp_path):
+    async def worker(request):
+        return replay([])
+
+    names = "{% for t in tools or [] %}{{ t.function.name }}{% endfor %}"
+    served = Served(write_model(tmp_path, names + CHATML), tool_format="qwen")
+    stream = await served.stage(Request("r", "m", (user(),), tools=(random_tool(0),)), worker)
+    assert stream.warnings == [
+        "the chat template drops the descriptions, and maybe parameters, of sail"
+    ]
 
 
 class Unit(Enum):

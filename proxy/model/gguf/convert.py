@@ -12,9 +12,9 @@ from proxy.model.gguf.header import read_header
 from proxy.model.gguf.splitters import SPLITTERS
 from proxy.model.sample import Sample
 
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 _NAMED = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
-_PREFIX = "tokenizer.ggml."
+PREFIX = "tokenizer.ggml."
 _ENDS = ("eos", "eot", "eom")
 _BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 
@@ -23,7 +23,7 @@ class Gguf:
     def __init__(self, path: Path, header: Json | None = None) -> None:
         self.path = path
         self._header = header or read_header(path)
-        self._own = _under(_PREFIX, self._header)
+        self._own = _under(PREFIX, self._header)
         self._tokens: list[str] = self._own.get("tokens", [])
         self.size = len(self._tokens)
         if not self._tokens:
@@ -67,7 +67,7 @@ class Gguf:
         if "merges" in own:
             tokens = {*own["tokens"]}
             own["merges"] = [m for m in own["merges"] if "".join(_halves(m)) in tokens]
-        header = {_PREFIX + key: value for key, value in own.items()}
+        header = {PREFIX + key: value for key, value in own.items()}
         return Gguf(self.path, header), Sample(
             sample.text, tuple(map(moved.__getitem__, sample.ids))
         )
@@ -80,18 +80,18 @@ class Gguf:
         kind = self._own.get("model")
         if kind not in ("gpt2", "llama", "gemma4"):
             raise ValueError(f"its kind, {kind!r}, is neither byte-level BPE nor SentencePiece")
-        types = list(self._own.get("token_type") or [_NORMAL] * self.size)
+        types = list(self._own.get("token_type") or [NORMAL] * self.size)
         for name in self._ids.keys() & {"bos", *_ENDS}:
-            types[self._ids[name]] = _CONTROL
+            types[self._ids[name]] = CONTROL
         # As in the original, the learned tokens are followed by added ones, and then by padding.
-        learned = max(id for id, type in enumerate(types) if type in (_NORMAL, _BYTE)) + 1
-        size = max(id for id, type in enumerate(types) if type != _UNUSED) + 1
+        learned = max(id for id, type in enumerate(types) if type in (NORMAL, BYTE)) + 1
+        size = max(id for id, type in enumerate(types) if type != UNUSED) + 1
         vocab = {token: id for id, token in enumerate(self._tokens[:learned])}
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
         added = [
-            {"id": id, "content": self._tokens[id], "special": type != _USER_DEFINED, **flags}
+            {"id": id, "content": self._tokens[id], "special": type != USER_DEFINED, **flags}
             for id, type in enumerate(types[:size])
-            if id >= learned or type in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+            if id >= learned or type in (UNKNOWN, CONTROL, USER_DEFINED)
         ]
         model = {"type": "BPE", "vocab": vocab, "merges": self._merges(vocab)}
         shared = {"version": "1.0", "added_tokens": added, "post_processor": self._frame(sample)}
@@ -126,10 +126,10 @@ class Gguf:
         yield parts | {"added_tokens": [t | {"rstrip": t["content"] not in plain} for t in added]}
 
     def _merges(self, vocab: dict[str, int]) -> Sequence[tuple[str, str]]:
-        if self._own["model"] != "llama":
+        if self._own.get("merges") and self._own["model"] != "llama":
             return [*map(_halves, self._own["merges"])]
-        # SentencePiece joins whichever two neighbours make the token with the best score.
-        scores = self._own["scores"]
+        # Without a list, whichever two neighbours make the token with the best score are joined.
+        scores = self._own.get("scores") or range(0, -self.size, -1)
         return [
             (token[:cut], token[cut:])
             for token in sorted(vocab, key=lambda token: (-scores[vocab[token]], -len(token)))

@@ -14,6 +14,10 @@ class Splitter(NamedTuple):
     """A word that the vocabulary has is taken as it is, whatever the merges would make of it."""
 
 
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+FROM_BYTE_LEVEL = {256 + n: b for n, b in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}
+"""Such vocabularies write the unprintable bytes as the characters from U+0100 on."""
+
 _SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"

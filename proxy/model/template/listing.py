@@ -37,7 +37,8 @@ _RICH = _BARE | {
 class Listing:
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
-        self.shows_descriptions = probe.shows([USER], str(PROBE_TOOL.description))
+        self.mute = probe.lists_tools and not probe.shows([USER], str(PROBE_TOOL.description))
+        """It prints no tool's description, which is the last place for what it loses."""
         self.lossy = probe.lists_tools and bool(_Trial(probe).lost(_RICH, lambda whole: whole))
 
     def complete(self, tools: Sequence[Tool]) -> Sequence[Tool]:

@@ -145,19 +145,14 @@ class Template:
         self, tools: Sequence[Tool], attempt: Callable[[Json, str], tuple[str, str]]
     ) -> tuple[str, str]:
         """Offer the tools in the richest way that the template gets through."""
-
-        def described() -> str:
-            return describe(self._shaped(tools, as_sent, listed=False), self._formats)
-
         for shape in SHAPES if self.lists_tools else ():
             try:
-                preamble = "" if self.listing.shows_descriptions else described()
-                return attempt({"tools": self._shaped(tools, shape, listed=True)}, preamble)
+                return attempt({"tools": self._shaped(tools, shape, listed=True)}, "")
             except InvalidRequest:
                 raise
             except Exception:
                 continue
-        return attempt({}, described())
+        return attempt({}, describe(self._shaped(tools, as_sent, listed=False), self._formats))
 
     def _shaped(
         self, tools: Sequence[Tool], shape: Callable[[Tool], Json], listed: bool
