@@ -10,7 +10,7 @@ from proxy.core.items import Item, Result, Text, Thought, is_assistants
 from proxy.core.request import Json, Request
 from proxy.formats.syntax.base import dump
 from proxy.model.template.schemas import map_subschemas
-from proxy.schema.document import MAX_DEPTH, deeper_than
+from proxy.schema.document import MAX_BYTES, MAX_DEPTH, deeper_than
 
 _LEAD = "Give your final answer as JSON that fits this schema, and follow its descriptions:"
 
@@ -23,7 +23,9 @@ def with_schema(request: Request) -> Request:
         return request  # It is refused further on, with the reason.
     if not (asked.description or _is_described(asked.value)):
         return request
-    note = "\n".join(filter(None, (_LEAD, asked.description, dump(asked.value))))
+    if len(schema := dump(asked.value)) > MAX_BYTES:
+        return request  # So is this.
+    note = "\n".join(filter(None, (_LEAD, asked.description, schema)))
     items = request.items
     begun = len([*takewhile(is_assistants, reversed(items))]) if request.prefill else 0
     end = len(items) - begun

@@ -61,7 +61,9 @@ class Gguf:
             if len(token) == 1 or token in text or token.startswith("<0x")
         ]
         moved = {old: new for new, old in enumerate(kept)}
-        own = self._own | {f"{name}_token_id": moved.get(id, -1) for name, id in self._ids.items()}
+        own: Json = self._own | {
+            f"{name}_token_id": moved.get(id, -1) for name, id in self._ids.items()
+        }
         for key in own.keys() & {"tokens", "token_type", "scores"}:
             own[key] = [own[key][id] for id in kept]
         if "merges" in own:
