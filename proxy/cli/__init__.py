@@ -15,6 +15,7 @@ _EXAMPLES = """examples:
   proxy --worker grpc://127.0.0.1:50051
   proxy check --config proxy.toml
   proxy explain request.json --output raw.txt
+  proxy verify --config proxy.toml --against http://127.0.0.1:8000
 
 A variable such as PROXY_SERVER__PORT=9000 overrides a key of the file."""
 
@@ -88,9 +89,49 @@ def _parser() -> argparse.ArgumentParser:
     add("--output", type=Path, metavar="FILE", help="raw model output, to show how it is read")
     apis = ["chat", "completions", "responses", "messages"]
     add("--api", choices=apis, help="the request's API (default: told from its fields)")
+    _add_verify(command("verify", "measure how well a model's tool calls come through", source))
     add = command("formats", "list the tool-call and reasoning formats").add_argument
     add("-c", "--config", type=Path, metavar="FILE", default=argparse.SUPPRESS, help="add its own")
     add = command("demo", "run a tiny model on this CPU, with a real MCP tool").add_argument
     add("--model", metavar="ID", default=argparse.SUPPRESS, help="a hub id or folder to run")
     add("--port", type=int, default=argparse.SUPPRESS, help="the port to listen on")
     return parser
+
+
+def _add_verify(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "After a URL may come name=LABEL, model=NAME and key_env=VARIABLE, the variable that holds "
+        "its key. With --config, --model picks one of the file's models."
+    )
+    add = parser.add_argument
+    add("--url", nargs="+", metavar=("URL", "KEY=VALUE"), help="test this running proxy")
+    add(
+        "--against",
+        nargs="+",
+        action="append",
+        default=[],
+        metavar=("URL", "KEY=VALUE"),
+        help="set this OpenAI-compatible server beside it; repeatable",
+    )
+    add(
+        "--with",
+        dest="variants",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="set a proxy with this line of TOML beside it; repeatable",
+    )
+    add("--requests", type=Path, metavar="FILE", help="JSONL request bodies (default: built in)")
+    add("--max-tokens", type=int, metavar="N", help="for each reply (default: 1024, or the file's)")
+    add("--extra", default="{}", metavar="JSON", help="fields to set in every request")
+    add("--concurrency", type=int, default=8, metavar="N", help="requests at once (default: 8)")
+    add("--timeout", type=float, default=300, metavar="S", help="for each reply (default: 300)")
+    add(
+        "--allow",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="ROW=PERCENT",
+        help="how much of a row may miss before the exit status is 1",
+    )
+    add("--json", action="store_true", help="print JSON, and the table on standard error")

@@ -4,7 +4,8 @@ The server's modules are imported once the settings are good, so that a fault is
 """
 
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from textwrap import fill
 from typing import Any
@@ -16,12 +17,17 @@ from proxy.config.models import UNNAMED
 from proxy.config.settings import Settings
 from proxy.config.telemetry import LoggingSettings
 from proxy.core.errors import ConfigError
+from proxy.core.request import Json
 
 
 def run(options: Namespace, argv: Sequence[str]) -> int:
     if options.command == "formats":
         _print_formats(_settings(options) if "config" in options else None)
         return 0
+    if options.command == "verify" and options.url:
+        if options.variants:
+            raise ConfigError("--with does not go with --url, whose settings are its own")
+        return _verify(None, options)
     settings = _settings(options)
     from proxy.telemetry import logs
 
@@ -38,9 +44,19 @@ def run(options: Namespace, argv: Sequence[str]) -> int:
 
                 uvloop.run(explain(settings, options.request, options.api, options.output))
                 return 0
+            case "verify":
+                return _verify(settings, options)
         return _serve(settings, argv)
     finally:
         logs.flush()
+
+
+def _verify(settings: Settings | None, options: Namespace) -> int:
+    from proxy.cli.verify.run import verify
+    from proxy.cli.verify.servers import amend
+
+    variants = {line: _settings(options, partial(amend, line)) for line in options.variants}
+    return uvloop.run(verify(settings, variants, options))
 
 
 def _serve(settings: Settings, argv: Sequence[str]) -> int:
@@ -69,7 +85,7 @@ def _serve(settings: Settings, argv: Sequence[str]) -> int:
     return 0
 
 
-def _settings(options: Namespace) -> Settings:
+def _settings(options: Namespace, change: Callable[[Json], Json] = dict) -> Settings:
     given = vars(options)
     path: Path | None = given.get("config")
     if path is None and "worker" not in given:
@@ -77,6 +93,7 @@ def _settings(options: Namespace) -> Settings:
         if not path.exists():
             raise ConfigError("there is no proxy.toml here; pass --config FILE or --worker URL")
     values: dict[str, Any] = read_file(path) if path else {}
+    own = {"model"} if options.command == "verify" else set()  # It picks one of the file's.
     if "worker" in given:
         if "models" in values:
             raise ConfigError(f"{path} has its own [[models]]; leave out --worker")
@@ -84,9 +101,9 @@ def _settings(options: Namespace) -> Settings:
         values["models"] = [
             model | {"name": given.get("model", UNNAMED), "workers": options.worker}
         ]
-    elif stray := given.keys() & {"model", "tokenizer", "protocol"}:
+    elif stray := given.keys() & {"model", "tokenizer", "protocol"} - own:
         raise ConfigError(f"--{min(stray)} goes with --worker; otherwise set it under [[models]]")
-    settings = validate(values, path.parent if path else Path())
+    settings = validate(change(values), path.parent if path else Path())
     # Flags win over the environment, which `validate` puts on top of the file.
     flags: dict[str, Any] = {key: given[key] for key in ("host", "port") if key in given}
     if not 0 <= flags.get("port", 0) <= 65535:

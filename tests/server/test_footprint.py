@@ -4,6 +4,7 @@ from proxy.testing import ScriptedWorker
 from tests.harness import clients, model_table, server
 
 HEAVY = {"aiohttp", "huggingface_hub", "mcp", "opentelemetry.sdk", "redis", "tiktoken", "uvicorn"}
+HEAVY |= {"proxy.cli.verify", "tqdm"}
 
 
 async def test_a_plain_start_and_a_request_import_no_unused_heavy_library(model, tmp_path):
