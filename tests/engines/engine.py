@@ -82,6 +82,29 @@ def need(*paths):
             pytest.skip(f"there is no {path}; see tests/engines/run")
 
 
+def thinking_model():
+    """A folder with the small model, and a template that has tools and, if asked, thoughts."""
+    need(SMALL)
+    folder = DIR / "SmolLM2-360M-Thinking"
+    folder.mkdir(exist_ok=True)
+    for path in SMALL.glob("*.*"):
+        if path.is_file() and not (folder / path.name).exists():
+            (folder / path.name).hardlink_to(path)
+    content = "(message.content or '')"
+    before, after = TEMPLATE.read_text().split(content)
+    thought = (
+        "('<think>\\n' ~ message.reasoning_content ~ '\\n</think>\\n\\n'"
+        " if message.reasoning_content else '')"
+    )
+    opening = (
+        "{%- if add_generation_prompt -%}"
+        "{{- '<think>\\n' if enable_thinking else '<think>\\n\\n</think>\\n\\n' -}}"
+        "{%- endif -%}"
+    )
+    (folder / "chat_template.jinja").write_text(f"{before}{thought} ~ {content}{after}{opening}")
+    return folder
+
+
 @contextmanager
 def started(name, command, ready, **env):
     """Run `command` during the block, which begins once `ready()` stops raising."""

@@ -79,6 +79,20 @@ async def check_schema(client):
     assert choice.finish_reason == "stop"
 
 
+async def check_hang_up(engine, client, stream):
+    async def read():
+        long = {"max_tokens": 1900, "extra_body": {"ignore_eos": True}}
+        async with await chat(client, COUNT, stream=stream, **long) as chunks:
+            async for _ in chunks:
+                pass
+
+    await engine.until_running(0)
+    reading = asyncio.create_task(read())
+    await engine.until_running(1)
+    assert reading.cancel()
+    await engine.until_running(0)
+
+
 SEQUENCE = [check_choice, check_call, check_schema, check_strict_call, check_regex]
 
 
@@ -167,17 +181,7 @@ class Basics:
 
     @pytest.mark.parametrize("stream", [True, False])
     async def test_hanging_up_frees_the_engine(self, engine, client, stream):
-        async def read():
-            long = {"max_tokens": 1900, "extra_body": {"ignore_eos": True}}
-            async with await chat(client, COUNT, stream=stream, **long) as chunks:
-                async for _ in chunks:
-                    pass
-
-        await engine.until_running(0)
-        reading = asyncio.create_task(read())
-        await engine.until_running(1)
-        assert reading.cancel()
-        await engine.until_running(0)
+        await check_hang_up(engine, client, stream)
 
     @pytest.mark.parametrize("stream", [True, False])
     async def test_an_over_long_prompt_is_a_400(self, client, stream):
