@@ -33,7 +33,8 @@ from proxy.schema.validation import first_fit
 
 log = structlog.get_logger(__name__)
 
-_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+_SAMPLING = ("temperature", "top_p", "top_k", "min_p", *_PENALTIES)
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "seq_length", "max_seq_len")
 _NO_TEMPLATE = (
     "the model has no Jinja chat template, so it serves only /v1/completions; set `chat_template` "
@@ -194,7 +195,7 @@ def _gather(probe: Probe, files: ModelFiles, settings: ModelSettings) -> Evidenc
         prompt=probe.render([USER], True, **on),
         source=probe.jinja.source,
         lists_tools=probe.lists_tools,
-        names=(folder, settings.served_name or settings.name),
+        names=(folder, settings.name, settings.served_name or ""),
         response_template=files.tokenizer.get("response_template"),
     )
 

@@ -9,7 +9,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol
 
-from proxy.core.request import Grammar, GrammarKind, Prompt, Sampling
+from proxy.core.request import Grammar, GrammarKind, Json, Prompt, Sampling
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    """The flags of an engine that the proxy should follow, as far as the engine reports them."""
+
+    template_name: str | None = None
+    """A path on the worker's machine, or the name of a template that is built into the engine."""
+    template: str | None = None
+    """Its chat template's text."""
+    template_args: Json = field(default_factory=dict)
+    grammar_backend: str | None = None
+    """By the names of the configuration where it is one of those, and else by the engine's."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +47,7 @@ class WorkerInfo:
     """The worker takes messages, and renders and parses them itself."""
     dialect: str = "openai"
     """Which kind of chat upstream it is."""
+    launch: Launch = field(default_factory=Launch)
 
 
 @dataclass(slots=True)

@@ -4,9 +4,10 @@ Versions and gateways leave routes out. So what a worker does not serve about it
 unstated, and a health check takes the first of several routes that exists.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any, ClassVar, Generic, Protocol, TypeAlias, TypeVar
 
 import msgspec
@@ -24,6 +25,7 @@ from proxy.workers.transport.rpc import GrpcTransport
 Transport = TypeVar("Transport", GrpcTransport, HttpTransport)
 Decode: TypeAlias = Callable[[bytes], Chunk | None]
 """Reads one message of a generation. None means that it held nothing new."""
+Judge: TypeAlias = Callable[[WorkerFailed], InvalidRequest | None]
 _MAX_MERGED = 64
 
 
@@ -56,11 +58,28 @@ class Engine(Adapter, Generic[Transport]):
     async def aclose(self) -> None:
         await self._transport.aclose()
 
+    def _adapter(self, names: Iterable[str | None], adapters: Collection[str] = ()) -> str | None:
+        """`served_name`, if it is one of the worker's LoRA `adapters`. Raises unless it is that, or
+        one of the model's `names`: the worker would answer any name with its base model."""
+        name = self._settings.served_name
+        if name in adapters:
+            return name
+        known: list[str] = [each for each in names if each]
+        if name and known and name not in [*known, *(PurePath(each).name for each in known)]:
+            served = ", ".join(dict.fromkeys([*known, *adapters]))
+            raise WorkerFailed(f"The worker serves {served}, not {name!r}; check served_name.")
+        return None
+
 
 class HttpEngine(Engine[HttpTransport]):
     _spelling: ClassVar[Json] = {}
     """What its `/detokenize` needs to show special tokens."""
     _refused: tuple[Sequence[int], ...] = ()
+
+    @property
+    def dropped(self) -> bool | None:
+        """An open connection proves little, since it may lead only as far as a gateway."""
+        return None if self._transport.connected else True
 
     async def spell(self, ids: Sequence[int]) -> str | None:
         if ids in self._refused:
@@ -149,6 +168,24 @@ class DecodedChunks:
 
     def cancel(self) -> None:
         self._messages.cancel()
+
+
+class Rejudged(DecodedChunks):
+    """For an engine that reports the faults of a request as its own, which would cost it its place
+    in the pool. `judge` gives the right error for one that comes before the first token."""
+
+    __slots__ = ("_judge",)
+
+    def __init__(self, messages: Messages, decode: Decode, judge: Judge) -> None:
+        super().__init__(messages, decode)
+        self._judge: Judge | None = judge
+
+    async def read(self) -> Chunk:
+        judge, self._judge = self._judge, None
+        try:
+            return await super().read()
+        except WorkerFailed as error:
+            raise (judge and judge(error)) or error from None
 
 
 def _joined(first: Chunk, second: Chunk) -> Chunk:

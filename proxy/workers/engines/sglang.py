@@ -3,22 +3,28 @@
 SGLang holds a grammar back for a thought only when a request asks it to, and ours never do.
 """
 
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, ClassVar
+from uuid import NAMESPACE_URL, uuid5
 
 import msgspec
+from google.protobuf.json_format import MessageToDict
 from smg_grpc_proto.generated import sglang_scheduler_pb2
 
-from proxy.core.errors import WorkerFailed
+from proxy.core.errors import Unavailable, WorkerFailed
 from proxy.core.request import Json
-from proxy.workers.adapter import Chunk, Chunks, Job, WorkerInfo
+from proxy.workers.adapter import Chunk, Chunks, Job, Launch, WorkerInfo
 from proxy.workers.engines import fields
 from proxy.workers.engines.base import DecodedChunks, GrpcEngine, HttpEngine, cards, stated
 from proxy.workers.engines.smg import SmgEngine
+from proxy.workers.transport.endpoint import NoSuchRoute
 from proxy.workers.transport.protobuf import declare, ids_field
 
 Odds = Sequence[tuple[int, float | None]]
+_SEED = frozenset({"seed"})
 
 
 def sampling_params(job: Job, ebnf: str = "ebnf") -> dict[str, Any]:
@@ -78,23 +84,64 @@ class Frames:
         ]
 
 
+class _Flags(msgspec.Struct):
+    """The server's arguments, which HTTP and the gRPC of 0.5 report alike."""
+
+    chat_template: str | None = None
+    default_chat_template_kwargs: dict[str, Any] | None = None
+    grammar_backend: str | None = None
+    lora_paths: Any = None
+
+    @property
+    def launch(self) -> Launch:
+        backend = "guidance" if self.grammar_backend == "llguidance" else self.grammar_backend
+        return Launch(self.chat_template, None, self.default_chat_template_kwargs or {}, backend)
+
+
+def _lora_ids(entries: object) -> dict[str, str]:
+    """The ids that SGLang derives for `--lora-paths`, whose entries are as typed or as parsed."""
+    ids = {}
+    for entry in map(str, entries if isinstance(entries, list) else ()):
+        parsed = re.search(r"lora_name='?(.*?)'?, lora_path='?(.*?)'?(?:, \w+=|\)$)", entry)
+        name, path = parsed.groups() if parsed else entry.partition("=")[::2]
+        ids[name] = uuid5(NAMESPACE_URL, f"{name}\0{path or name}").hex
+    return ids
+
+
+def _whole(value: Any) -> Any:
+    """A protobuf `Struct` has only floats, which a template would print as such."""
+    if isinstance(value, dict):
+        return {key: _whole(each) for key, each in value.items()}
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 class SglangGrpc(SmgEngine):
-    """SGLang 0.5 started with `--grpc-mode`."""
+    """SGLang 0.5 started with `--smg-grpc-mode`."""
 
     service = "sglang.grpc.scheduler.SglangScheduler"
     pb = sglang_scheduler_pb2
+    _lora_id: str | None = None
 
     async def describe(self) -> WorkerInfo:
-        model = await self._model()
+        model, flags = await self._model(), _Flags()
+        with suppress(WorkerFailed):  # Some servicers cannot serialize their engine's arguments.
+            server = await self._ask("GetServerInfo", answer=self.pb.GetServerInfoResponse)
+            flags = msgspec.convert(_whole(MessageToDict(server.server_args)), _Flags)
+        ids = _lora_ids(flags.lora_paths)
+        lora = self._adapter([model.served_model_name, model.model_path], ids)
+        self._lora_id = lora and ids[lora]
+        info = self._info("sglang", model)
         return replace(
-            self._info("sglang", model),
+            info,
+            model=lora or info.model,
             # What it calls the context length may be the size of its whole cache.
             context_length=fields.least(model.max_context_length, model.max_req_input_len),
             sampling=fields.defaults(
                 model.default_sampling_params_json, model.preferred_sampling_params
             ),
             grammar_start="first_token",
-            unsupported=frozenset({"seed"}),
+            unsupported=_SEED,
+            launch=flags.launch,
         )
 
     async def check(self) -> None:
@@ -109,7 +156,11 @@ class SglangGrpc(SmgEngine):
             **{"top_p": 1, "repetition_penalty": 1} | sampling_params(job, "ebnf_grammar"),
         )
         request = self.pb.GenerateRequest(
-            request_id=job.id, stream=True, sampling_params=params, **logprob_options(job)
+            request_id=job.id,
+            stream=True,
+            sampling_params=params,
+            lora_id=self._lora_id,
+            **logprob_options(job),
         )
         return self._send(job, request)
 
@@ -139,13 +190,33 @@ class _Event(msgspec.Struct):
     error: Any = None
 
 
-class _Server(msgspec.Struct):
+class _Server(_Flags):
+    version: str = ""
     model_path: str | None = None
     served_model_name: str | None = None
     tokenizer_path: str | None = None
     max_req_input_len: int | None = None
     max_total_num_tokens: int | None = None
     preferred_sampling_params: Any = None
+    enable_deterministic_inference: bool = False
+    speculative_algorithm: str | None = None
+    speculative_eagle_topk: int | None = None
+    speculative_num_steps: int | None = None
+    speculative_num_draft_tokens: int | None = None
+
+    @property
+    def reserve(self) -> int:
+        """The room in the context that EAGLE keeps for its drafts."""
+        if not re.search("EAGLE|MTP|NEXTN", self.speculative_algorithm or "", re.IGNORECASE):
+            return 0
+        tree = (self.speculative_eagle_topk or 0) * (self.speculative_num_steps or 0)
+        return max(tree, self.speculative_num_draft_tokens or 0)
+
+
+def _unseeded(version: str, speculative: str | None, deterministic: bool) -> frozenset[str]:
+    """0.5 uses a seed only in its deterministic mode. 1.0 needs that mode only to speculate."""
+    ignored = not deterministic and (speculative or version.startswith("0."))
+    return _SEED if ignored else frozenset()
 
 
 _parse = msgspec.json.Decoder(_Event).decode
@@ -155,13 +226,18 @@ class SglangHttp(HttpEngine):
     """`/generate`."""
 
     _spelling: ClassVar[Json] = {"skip_special_tokens": False}
+    _lora: str | None = None
 
     async def describe(self) -> WorkerInfo:
         server = await stated(self._transport, _Server, *INFO)
-        contexts = [card.max_model_len for card in await cards(self._transport)]
+        listed = await cards(self._transport)
+        names = [server.served_model_name, server.model_path, *(card.id for card in listed)]
+        self._lora = self._adapter(names, [card.id for card in listed if card.parent])
+        # 0.5 does not count the reserve in its longest prompt, but refuses a request over it.
+        contexts = [card.max_model_len - server.reserve for card in listed if card.max_model_len]
         return WorkerInfo(
             "sglang",
-            model=server.served_model_name or server.model_path,
+            model=self._lora or server.served_model_name or server.model_path,
             tokenizer=server.tokenizer_path or server.model_path,
             # It refuses a request that could outgrow its cache, which may be the smaller.
             context_length=fields.least(
@@ -170,6 +246,10 @@ class SglangHttp(HttpEngine):
             sampling=fields.defaults(server.preferred_sampling_params),
             grammar_start="first_token",
             grammars=fields.ALL_GRAMMARS,
+            unsupported=_unseeded(
+                server.version, server.speculative_algorithm, server.enable_deterministic_inference
+            ),
+            launch=server.launch,
         )
 
     async def check(self) -> None:
@@ -187,6 +267,7 @@ class SglangHttp(HttpEngine):
                 **fields.given(job.sampling, sampling_seed="seed"),
                 **sampling_params(job),
             },
+            **({"lora_path": self._lora} if self._lora else {}),
             **logprob_options(job),
         }
         frames = Frames(job)
@@ -221,7 +302,9 @@ native = declare("""
 Request {
     OneString rid = 1; OneIds input_ids = 3; bool stream = 4; OneParams sampling_params = 5;
     OneBool return_logprob = 6; OneInt logprob_start_len = 7; OneInt top_logprobs_num = 8;
+    OneName lora_path = 27;
 }
+OneName { OneString one = 1; }
 OneString { string one = 1; }
 OneBool { bool one = 1; }
 OneInt { int64 one = 1; }
@@ -244,7 +327,7 @@ Error { string message = 1; uint32 code = 2; }
 Frame { Meta meta_info = 2; Ids output_ids = 3; }
 Meta {
     uint64 completion_tokens = 3; Finish finish_reason = 4; Entries output_token_logprobs = 5;
-    repeated Row output_top_logprobs = 7;
+    repeated Row output_top_logprobs = 7; uint64 cached_tokens = 13;
 }
 Finish { Empty stop = 1; Empty length = 2; Error abort = 3; }
 Empty { }
@@ -256,7 +339,12 @@ ModelInfo { string preferred_sampling_params = 5; }
 ServerInfo {
     string model_path = 1; string served_model_name = 2; string tokenizer_path = 3;
     uint32 max_context_length = 4; uint64 max_total_num_tokens = 5; uint64 num_reserved_tokens = 15;
+    string version = 6; Deployment deployment_info = 12;
 }
+Deployment { string speculative_algorithm = 13; }
+Models { repeated Card models = 1; }
+Card { string id = 1; string parent = 3; }
+Health { bool healthy = 1; }
 """)
 _HEADROOM = 6
 """What SGLang keeps free between its longest prompt and its context."""
@@ -266,24 +354,36 @@ class SglangNative(GrpcEngine):
     """SGLang 1.0's Rust server."""
 
     service = "sglang.api.v1.SglangService"
+    _lora: str | None = None
 
     async def describe(self) -> WorkerInfo:
         model = await self._stated(native.ModelInfo, "GetModelInfo")
         server = await self._stated(native.ServerInfo, "GetServerInfo")
+        listed = (await self._stated(native.Models, "ListModels")).models
+        names = [server.served_model_name, server.model_path, *(card.id for card in listed)]
+        self._lora = self._adapter(names, [card.id for card in listed if card.parent])
         context = fields.least(server.max_context_length, server.max_total_num_tokens)
         return WorkerInfo(
             "sglang-native",
-            model=server.served_model_name or server.model_path or None,
+            model=self._lora or server.served_model_name or server.model_path or None,
             tokenizer=server.tokenizer_path or server.model_path or None,
             context_length=context and context - server.num_reserved_tokens - _HEADROOM,
             sampling=fields.defaults(model.preferred_sampling_params),
             grammar_start="first_token",
             grammars=fields.ALL_GRAMMARS,
+            # It does not say whether it is in its deterministic mode.
+            unsupported=_unseeded(
+                server.version, server.deployment_info.speculative_algorithm, False
+            ),
         )
 
     async def check(self) -> None:
-        """`GetServerInfo` goes through the scheduler, and `HealthCheck` generates a token."""
-        await self._ask("GetServerInfo", "GetModelInfo", "HealthCheck")
+        """`HealthCheck` generates a token, but nothing else shows that the server is draining."""
+        try:
+            if not (await self._ask("HealthCheck", answer=native.Health)).healthy:
+                raise Unavailable("The worker reports that it is not healthy.")
+        except NoSuchRoute:
+            await self._ask("GetServerInfo", "GetModelInfo")
 
     async def generate(self, job: Job) -> Chunks:
         params = native.Params(
@@ -293,6 +393,8 @@ class SglangNative(GrpcEngine):
             **sampling_params(job),
         )
         values = {"rid": job.id, "sampling_params": params, **logprob_options(job)}
+        if self._lora:
+            values["lora_path"] = {"one": self._lora}
         request = native.Request(stream=True, **{key: {"one": one} for key, one in values.items()})
         frames = Frames(job)
 
@@ -304,6 +406,7 @@ class SglangNative(GrpcEngine):
                 error = item.error.error if item.HasField("error") else end.abort
                 raise self._transport.endpoint.error(error.code or 500, error.message or "abort")
             chunk = frames.take(meta.completion_tokens, item.frame.output_ids.ids)
+            chunk.cached_tokens = meta.cached_tokens
             if (new := len(chunk.ids)) and frames.alternatives is not None:
                 tops = [_native_odds(top.row.entries) for top in meta.output_top_logprobs[-new:]]
                 chosen = _native_odds(meta.output_token_logprobs.entries[-new:])

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import io
+import shutil
 import zipfile
 import zlib
 from contextlib import suppress
@@ -15,16 +16,20 @@ from smg_grpc_proto.generated import common_pb2
 from proxy.core.errors import InvalidRequest, WorkerFailed
 from proxy.workers.adapter import Chunk, Job, TokenLogprob, WorkerInfo
 from proxy.workers.engines import fields
-from proxy.workers.engines.base import DecodedChunks, GrpcEngine
+from proxy.workers.engines.base import DecodedChunks, GrpcEngine, Judge, Rejudged
 from proxy.workers.transport.endpoint import NoSuchRoute
 from proxy.workers.transport.protobuf import ids_field
 
 _MAX_TOKENIZER = 256 << 20
+_LEFT_OUT = ("tekken.json", "additional_chat_templates/*.jinja")
+"""The files of a model that the servicers do not send."""
 
 
 class SmgEngine(GrpcEngine):
     pb: ClassVar[Any]
     """The service's generated module."""
+    _folder = ""
+    """Where the worker has its tokenizer."""
 
     async def fetch_tokenizer(self, folder: Path) -> bool:
         messages = self._transport.stream(f"/{self.service}/GetTokenizer", b"", {})
@@ -37,6 +42,7 @@ class SmgEngine(GrpcEngine):
                 if len(archive) > _MAX_TOKENIZER:
                     raise WorkerFailed("The worker's tokenizer is too large.")
             await asyncio.to_thread(_unpack, archive, digest, folder)
+            await asyncio.to_thread(_complete, folder, Path(self._folder))
         except (WorkerFailed, InvalidRequest):
             if archive:
                 raise
@@ -51,13 +57,13 @@ class SmgEngine(GrpcEngine):
     async def _model(self) -> Any:
         return await self._stated(self.pb.GetModelInfoResponse, "GetModelInfo")
 
-    @staticmethod
-    def _info(protocol: str, model: Any) -> WorkerInfo:
+    def _info(self, protocol: str, model: Any) -> WorkerInfo:
         """What vLLM's and SGLang's answers to `GetModelInfo` have in common."""
+        self._folder = model.tokenizer_path or model.model_path
         return WorkerInfo(
             protocol,
             model=model.served_model_name or model.model_path or None,
-            tokenizer=model.tokenizer_path or model.model_path or None,
+            tokenizer=self._folder or None,
             context_length=model.max_context_length or None,
             vocab_size=model.vocab_size or None,
             eos_ids=tuple(model.eos_token_ids),
@@ -72,7 +78,7 @@ class SmgEngine(GrpcEngine):
         await self._ask("GetModelInfo")
         return None
 
-    def _send(self, job: Job, request: Any) -> DecodedChunks:
+    def _send(self, job: Job, request: Any, judge: Judge | None = None) -> DecodedChunks:
         """Send a `GenerateRequest` that lacks only the prompt."""
         parse, logprobs = self.pb.GenerateResponse.FromString, self._logprobs
         count = job.sampling.logprobs
@@ -93,7 +99,7 @@ class SmgEngine(GrpcEngine):
         # Merged chunks keep all their ids, but their lists of logprobs could fall out of step.
         joinable = self._chunk_start(job) if count is None else b""
         messages = self._transport.stream(f"/{self.service}/Generate", body, job.headers, joinable)
-        return DecodedChunks(messages, decode)
+        return Rejudged(messages, decode, judge) if judge else DecodedChunks(messages, decode)
 
     def _chunk_start(self, job: Job) -> bytes:
         """The bytes that an answer starts with if it is a chunk, up to the chunk's length."""
@@ -115,3 +121,13 @@ def _unpack(archive: bytearray, digest: str, folder: Path) -> None:
             raise WorkerFailed("The worker's tokenizer is too large.")
         # This drops `..` and leading slashes from names, and makes no links.
         files.extractall(folder)
+
+
+def _complete(folder: Path, original: Path) -> None:
+    """Add what was left out, if the worker's own folder can be read here."""
+    with suppress(OSError):
+        for pattern in _LEFT_OUT if original.name else ():
+            for path in original.glob(pattern):
+                copy = folder / path.relative_to(original)
+                copy.parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, copy)

@@ -2,12 +2,16 @@
 
 from typing import Any
 
+import structlog
 from smg_grpc_proto.generated import trtllm_service_pb2
 
-from proxy.core.errors import Unavailable
+from proxy.core.errors import InvalidRequest, Unavailable, WorkerFailed
 from proxy.workers.adapter import Chunks, Job, TokenLogprob, WorkerInfo
 from proxy.workers.engines import fields
 from proxy.workers.engines.smg import SmgEngine
+from proxy.workers.transport.overflow import overflow
+
+log = structlog.get_logger(__name__)
 
 _GUIDES = {
     "json_schema": "GUIDE_TYPE_JSON_SCHEMA",
@@ -24,6 +28,7 @@ class Trtllm(SmgEngine):
     async def describe(self) -> WorkerInfo:
         # Its vocabulary size leaves out the added tokens, so it is of no use.
         model = await self._model()
+        self._adapter([model.model_id])
         # Unless given a `max_seq_len`, it repeats `max_input_len`, a default that it does not obey.
         stated = model.max_seq_len and model.max_seq_len != model.max_input_len
         return WorkerInfo(
@@ -57,7 +62,7 @@ class Trtllm(SmgEngine):
             request.guided_decoding.guide_type = _GUIDES[grammar.kind]
             # An empty guide would switch guidance off, and only a pattern can be empty.
             request.guided_decoding.guide = grammar.value or "()"
-        return self._send(job, request)
+        return self._send(job, request, _judge)
 
     @staticmethod
     def _logprobs(chunk: Any, count: int) -> list[TokenLogprob]:
@@ -66,3 +71,16 @@ class Trtllm(SmgEngine):
             return fields.logprob(odds.token_id, odds.logprob, tops, count)
 
         return [logprob(each) for each in chunk.logprobs]
+
+
+def _judge(error: WorkerFailed) -> InvalidRequest | None:
+    """Whatever its executor refuses is `INTERNAL`, be it a bad grammar or a long prompt."""
+    detail = error.message.partition(": ")[2]
+    refusal = f"The worker refused the request: {detail}"
+    if not detail.startswith("Guided decoding error"):
+        return overflow(refusal)
+    if "internal error" in detail:
+        return None
+    # Other faults of the engine can begin with the same words.
+    log.warning("worker refused a grammar", reason=detail[:300])
+    return InvalidRequest(refusal, param="constraint")

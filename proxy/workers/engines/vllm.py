@@ -1,5 +1,6 @@
 """vLLM, over its three protocols: `--grpc`, HTTP, and the gRPC of its Rust frontend."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -8,9 +9,9 @@ from smg_grpc_proto.generated import vllm_engine_pb2
 
 from proxy.core.errors import InvalidRequest, Unavailable, WorkerFailed
 from proxy.core.request import Grammar, Sampling
-from proxy.workers.adapter import Chunk, Chunks, Job, TokenLogprob, WorkerInfo
+from proxy.workers.adapter import Chunk, Chunks, Job, Launch, TokenLogprob, WorkerInfo
 from proxy.workers.engines import fields
-from proxy.workers.engines.base import Card, DecodedChunks, GrpcEngine, HttpEngine, cards
+from proxy.workers.engines.base import Card, DecodedChunks, GrpcEngine, HttpEngine, Rejudged, cards
 from proxy.workers.engines.smg import SmgEngine
 from proxy.workers.transport.http import HttpTransport
 from proxy.workers.transport.protobuf import declare, ids_field
@@ -26,10 +27,15 @@ class VllmGrpc(SmgEngine):
     pb = vllm_engine_pb2
 
     async def describe(self) -> WorkerInfo:
-        info = self._info("vllm", await self._model())
+        model = await self._model()
+        self._adapter([model.served_model_name, model.model_path])
         server = await self._stated(self.pb.GetServerInfoResponse, "GetServerInfo")
-        known = (start := server.constrained_decoding_start) in ("first_token", "after_reasoning")
-        return replace(info, grammar_start=start if known else None)
+        start = server.constrained_decoding_start
+        # vLLM sets this parser unasked, and it never holds a grammar back, whatever is reported.
+        if server.engine_reasoning_parser == "openai_gptoss":
+            start = "first_token"
+        known = start in ("first_token", "after_reasoning")
+        return replace(self._info("vllm", model), grammar_start=start if known else None)
 
     async def check(self) -> None:
         if (health := await self._health()) and not health.healthy:
@@ -98,6 +104,7 @@ class VllmHttp(HttpEngine):
     """`/v1/completions`, with token ids both ways."""
 
     _model: str | None = None
+    _launch: Launch | None = None
 
     async def describe(self) -> WorkerInfo:
         listed = {card.id: card for card in await cards(self._transport)}
@@ -117,7 +124,18 @@ class VllmHttp(HttpEngine):
             tokenizer=base.root,
             context_length=base.max_model_len,
             grammars=fields.ALL_GRAMMARS,
+            launch=self._launch or await self._ask_template(),
         )
+
+    async def _ask_template(self) -> Launch:
+        """The route needs `--enable-tokenizer-info-endpoint`. It is asked once, since its answer
+        is large and its absence is logged."""
+        self._launch = Launch()
+        with suppress(WorkerFailed, InvalidRequest):
+            match await self._transport.get("/tokenizer_info"):
+                case {"chat_template": str(template)}:
+                    self._launch = Launch(template=template)
+        return self._launch
 
     async def check(self) -> None:
         await self._transport.get("/health", "/v1/models")
@@ -185,7 +203,7 @@ native = declare("""
 Request {
     string request_id = 1; string model = 2; Ids token_ids = 4; float temperature = 5;
     Random sampling = 6; Decoding decoding = 7; Stopping stopping = 8; Options response = 9;
-    Gate engine_reasoning_gate = 18;
+    string lora_name = 15; Gate engine_reasoning_gate = 18;
 }
 Ids { repeated uint32 ids = 1; }
 Random { uint32 top_k = 2; float top_p = 3; float min_p = 4; int64 seed = 5; }
@@ -217,7 +235,9 @@ Candidate { uint32 id = 1; float logprob = 2; }
 Finish { int32 finish_reason = 2; uint32 num_cached_tokens = 9; }
 
 ServerInfo { uint32 max_model_len = 5; }
-ModelInfo { string model_id = 1; string served_model_name = 2; }
+ModelInfo { string model_id = 1; string served_model_name = 2; repeated string aliases = 3; }
+Loras { repeated Lora adapters = 1; }
+Lora { string lora_name = 2; }
 """)
 _REASONS = {1: "length", 2: "stop"}
 
@@ -227,14 +247,21 @@ class VllmNative(GrpcEngine):
 
     service = "vllm.Control"
     _model: str | None = None
+    _lora: str | None = None
 
     async def describe(self) -> WorkerInfo:
         model = await self._stated(native.ModelInfo, "GetModelInfo")
         server = await self._stated(native.ServerInfo, "GetServerInfo")
-        self._model = self._settings.served_name or model.served_model_name or None
+        names, loras = [model.served_model_name, *model.aliases], native.Loras()
+        if self._settings.served_name not in (None, *names):
+            with suppress(WorkerFailed, InvalidRequest):  # It fails unless LoRA is enabled.
+                loras = await self._ask("ListLoras", answer=native.Loras)
+        adapters = [each.lora_name for each in loras.adapters]
+        self._model = model.served_model_name or None
+        self._lora = self._adapter([*names, model.model_id], adapters)
         return WorkerInfo(
             "vllm-native",
-            model=self._model,
+            model=self._lora or self._model,
             tokenizer=model.model_id or None,
             context_length=server.max_model_len or None,
             grammars=fields.ALL_GRAMMARS,
@@ -248,6 +275,7 @@ class VllmNative(GrpcEngine):
         request = native.Request(
             request_id=job.id,
             model=self._model or self._settings.served_name,
+            lora_name=self._lora,
             # Left out, the temperature would be 0.
             **{"temperature": 1} | fields.given(sampling, "temperature"),
             sampling=fields.given(sampling, *fields.RANDOM, "seed"),
@@ -284,25 +312,17 @@ class VllmNative(GrpcEngine):
 
         body = request.SerializeToString() + ids_field(job.prompt.ids, 4, 1)
         messages = self._transport.stream("/vllm.Inference/GenerateStream", body, job.headers)
-        return (_Constrained if job.grammar else DecodedChunks)(messages, decode)
+        if job.grammar:
+            return Rejudged(messages, decode, _judge_grammar)
+        return DecodedChunks(messages, decode)
 
 
-class _Constrained(DecodedChunks):
-    """The frontend does not check grammars. One that the engine cannot compile ends as an internal
-    error before the first token, which must cost the worker nothing."""
-
-    _begun = False
-
-    async def read(self) -> Chunk:
-        try:
-            chunk = await super().read()
-        except WorkerFailed as error:
-            if self._begun or "engine failed during generation" not in error.message:
-                raise
-            message = "The worker could not start under this grammar; its log says why."
-            raise InvalidRequest(message, param="constraint") from None
-        self._begun = True
-        return chunk
+def _judge_grammar(error: WorkerFailed) -> InvalidRequest | None:
+    """The frontend does not check grammars, so one that does not compile fails in the engine."""
+    if "engine failed during generation" not in error.message:
+        return None
+    message = "The worker could not start under this grammar; its log says why."
+    return InvalidRequest(message, param="constraint")
 
 
 def _logprobs(output: Any, count: int) -> list[TokenLogprob]:

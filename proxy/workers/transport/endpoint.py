@@ -1,5 +1,6 @@
 """What both transports share: where a worker is, how to be let in, and what its refusals mean."""
 
+import re
 import ssl
 from functools import lru_cache
 from pathlib import Path
@@ -21,6 +22,14 @@ MAX_MESSAGE = 64 << 20
 """The most bytes in one message, event or document from a worker."""
 CLOSED = "The connection to the worker was closed."
 _MAX_DETAIL = 1000
+_FULL = re.compile(
+    "currently busy|backlog limit"  # vLLM
+    "|queue is full|waiting timeout|higher priority request"  # SGLang
+    "|server busy"  # Ollama
+    "|no slot available",  # llama.cpp
+    re.IGNORECASE,
+)
+"""Engines refuse with 503 when their queue is full, and only their words tell it from an outage."""
 
 
 class NoSuchRoute(WorkerFailed):
@@ -72,14 +81,15 @@ class Endpoint:
         if status in (401, 403):
             # Hosted APIs quote part of a wrong key, so the detail stays out.
             return WorkerFailed(
-                f"The worker refused the proxy's credentials ({status}); check connection.api_key.",
+                f"The worker refused the proxy's credentials ({status}); check connection.api_key "
+                "or --worker-key.",
                 code="worker_unauthorized",
             )
         if status in (404, 405, 501):
             return NoSuchRoute(
                 f"The worker lacks the route or the model (see protocol and served_name): {detail}"
             )
-        if status == 429:
+        if status == 429 or (status == 503 and _FULL.search(detail)):
             return Overloaded(f"The worker is overloaded: {detail}")
         if status == 503:
             return Unavailable(f"The worker is unavailable: {detail}")

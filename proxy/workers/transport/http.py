@@ -30,6 +30,7 @@ _LINE_END = re.compile(rb"\r\n?")
 # uvicorn, which most engines run on, closes an idle connection after 5 s.
 _KEEP_ALIVE = 4
 _LINGER = 0.05
+_WATCHED = 32
 _FLOOD = 32 * 1024
 """A stream that gathers this many bytes rests no more: a full buffer would hold its worker back."""
 
@@ -51,6 +52,7 @@ class HttpTransport:
             )
         else:
             connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE)
+        self._links = _watch(connector)
         if endpoint.tls:
             self._options |= {"ssl": endpoint.tls_context(), "server_hostname": endpoint.host}
         self._session = aiohttp.ClientSession(
@@ -65,6 +67,13 @@ class HttpTransport:
             timeout=aiohttp.ClientTimeout(connect=endpoint.connect_timeout),
             cookie_jar=aiohttp.DummyCookieJar(),
         )
+
+    @property
+    def connected(self) -> bool:
+        """Whether a connection that has served is still open."""
+        while self._links and self._links[-1].is_closing():
+            self._links.pop()
+        return bool(self._links)
 
     async def get(self, *paths: str) -> Any:
         """The JSON document at the first of `paths` that exists, or None if it is not JSON."""
@@ -237,6 +246,21 @@ class Lines(Events):
     def _add(self, block: bytes) -> None:
         if block.strip():
             self._ready.append(block)
+
+
+def _watch(connector: Any) -> deque[asyncio.Transport]:
+    """The connections that `connector` last gave out, kept current."""
+    links: deque[asyncio.Transport] = deque(maxlen=_WATCHED)
+    connect = connector.connect
+
+    async def watched(*arguments: Any, **options: Any) -> aiohttp.connector.Connection:
+        connection: aiohttp.connector.Connection = await connect(*arguments, **options)
+        if (link := connection.transport) and link not in links:
+            links.append(link)
+        return connection
+
+    connector.connect = watched
+    return links
 
 
 async def _body(response: aiohttp.ClientResponse) -> bytes:

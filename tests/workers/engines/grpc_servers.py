@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from types import MappingProxyType
 
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as sglang
 from smg_grpc_proto.generated import trtllm_service_pb2 as trtllm
@@ -49,7 +50,16 @@ def vllm_grammar(values):
     return grammar_in(values, json="json_schema", **same)
 
 
-class Served(GrpcScript):
+class Flagged:
+    """What an engine was started with."""
+
+    flags = MappingProxyType({})
+    adapters = ()
+    adapter = None
+    """The LoRA adapter that the last request chose, as its protocol names it."""
+
+
+class Served(Flagged, GrpcScript):
     def methods(self, service, **methods):
         return {f"{service}/{name}": method for name, method in methods.items()}
 
@@ -66,9 +76,14 @@ class SglangGrpc(Served):
             "sglang.grpc.scheduler.SglangScheduler",
             Generate=self.generate,
             GetModelInfo=self.model_info,
+            GetServerInfo=self.server_info,
             GetTokenizer=self.get_tokenizer,
             HealthCheck=self.generating_health,
         )
+
+    async def server_info(self, *_):
+        paths = [f"{name}=/adapters/{name}" for name in self.adapters]
+        return sglang.GetServerInfoResponse(server_args={"lora_paths": paths, **self.flags})
 
     async def model_info(self, *_):
         return sglang.GetModelInfoResponse(
@@ -84,6 +99,7 @@ class SglangGrpc(Served):
         message = sglang.GenerateRequest.FromString(data)
         assert message.stream and message.logprob_start_len == -1
         assert not message.require_reasoning
+        self.adapter = message.lora_id
         count = message.top_logprobs_num if message.return_logprob else None
         values = {"temperature": 0, **set_fields(message.sampling_params)}
         request = self.request(
@@ -177,8 +193,14 @@ class VllmNative(Served):
             HEALTH: self.standard_health,
             "vllm.Inference/GenerateStream": self.generate,
         } | self.methods(
-            "vllm.Control", GetModelInfo=self.model_info, GetServerInfo=self.server_info
+            "vllm.Control",
+            GetModelInfo=self.model_info,
+            GetServerInfo=self.server_info,
+            ListLoras=self.loras,
         )
+
+    async def loras(self, *_):
+        return self.pb.Loras(adapters=[{"lora_name": name} for name in self.adapters])
 
     async def model_info(self, *_):
         return self.pb.ModelInfo(model_id=str(self.model), served_model_name=self.name)
@@ -192,6 +214,7 @@ class VllmNative(Served):
             raise Failure(404, f"model {message.model} not found")
         if message.sampling.HasField("top_p") and not message.sampling.top_p:
             raise Failure(400, "top_p must be in (0, 1]")
+        self.adapter = message.lora_name
         options = message.response
         count = options.output_candidates.top_n if options.output_logprobs else None
         values = {"temperature": 0, "logprobs": count}
@@ -232,16 +255,27 @@ class SglangNative(Served):
             Generate=self.generate,
             GetModelInfo=self.model_info,
             GetServerInfo=self.server_info,
-            HealthCheck=self.generating_health,
+            ListModels=self.models,
+            HealthCheck=self.health,
         )
+
+    async def health(self, *_):
+        """While the server drains, nothing else changes."""
+        if not self.healthy:
+            raise Failure(503, "the server is shutting down")
+        return self.pb.Health(healthy=True)
+
+    async def models(self, *_):
+        adapters = [{"id": name, "parent": self.name} for name in self.adapters]
+        return self.pb.Models(models=[{"id": self.name}, *adapters])
 
     async def model_info(self, *_):
         return self.pb.ModelInfo()
 
     async def server_info(self, *_):
-        if not self.healthy:
-            raise Failure(503, "the scheduler does not answer")
         return self.pb.ServerInfo(
+            version=self.flags.get("version", "1.0.1"),
+            deployment_info={"speculative_algorithm": self.flags.get("speculative_algorithm")},
             model_path=str(self.model),
             served_model_name=self.name,
             max_context_length=4 * self.context_length,
@@ -251,6 +285,7 @@ class SglangNative(Served):
     async def generate(self, data, context):
         message = self.pb.Request.FromString(data)
         assert message.stream and message.logprob_start_len.one == -1
+        self.adapter = message.lora_path.one.one
         params = message.sampling_params.one
         count = message.top_logprobs_num.one if message.return_logprob.one else None
         values = set_fields(params) | {
@@ -276,6 +311,7 @@ class SglangNative(Served):
     def frame(self, ids, request, count):
         meta = self.pb.Meta(
             completion_tokens=len(request.output),
+            cached_tokens=request.cached_tokens,
             finish_reason={request.finish: {}} if request.finish else None,
         )
         for token in () if count is None else ids:

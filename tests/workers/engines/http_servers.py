@@ -8,10 +8,15 @@ from aiohttp import web
 
 from proxy.core.request import Grammar
 from proxy.testing.script import Failure, Script, alternatives, read_sampling
-from tests.workers.engines.grpc_servers import sglang_grammar, sglang_sampling, vllm_grammar
+from tests.workers.engines.grpc_servers import (
+    Flagged,
+    sglang_grammar,
+    sglang_sampling,
+    vllm_grammar,
+)
 
 
-class HttpScript(Script):
+class HttpScript(Flagged, Script):
     scheme = "http"
     owner = "someone"
     runner = None
@@ -53,7 +58,9 @@ class HttpScript(Script):
 
     async def models(self, _):
         card = {"id": self.name, "owned_by": self.owner, "root": str(self.model), "parent": None}
-        return web.json_response({"data": [card | {"max_model_len": self.context_length}]})
+        cards = [card | {"max_model_len": self.context_length}]
+        cards += [{"id": name, "parent": self.name} for name in self.adapters]
+        return web.json_response({"data": cards})
 
     async def health(self, _):
         return web.Response(status=200 if self.healthy else 503)
@@ -136,6 +143,7 @@ class SglangHttp(HttpScript):
                 "served_model_name": self.name,
                 "max_req_input_len": self.context_length - 6,
                 "context_length": None,
+                **self.flags,
             }
         )
 
@@ -143,7 +151,7 @@ class SglangHttp(HttpScript):
         body = await http.json()
         assert body["stream"] and body["logprob_start_len"] == -1
         count = body["top_logprobs_num"] if body["return_logprob"] else None
-        values = body["sampling_params"]
+        self.adapter, values = body.get("lora_path"), body["sampling_params"]
         request = self.request(
             body["rid"],
             body["input_ids"],

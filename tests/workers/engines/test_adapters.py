@@ -199,7 +199,7 @@ async def test_cached_tokens_are_reported(worker, adapter):
     worker.queue("one", "two")
     first = await run(adapter, job(b"a" * 40))
     second = await run(adapter, job(b"a" * 40 + b"more"))
-    assert (first.cached, second.cached) == (0, 0 if worker.protocol == "sglang-native" else 32)
+    assert (first.cached, second.cached) == (0, 32)
 
 
 @pytest.mark.parametrize(
