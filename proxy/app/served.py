@@ -13,6 +13,7 @@ from typing import get_args
 
 import structlog
 
+from proxy.app.launch import Gap, backend_gap, changes_prompts, load_following, with_backend
 from proxy.app.plugins import Plugins
 from proxy.backends import Backend
 from proxy.backends.chat.backend import ChatBackend
@@ -41,6 +42,8 @@ class ServedModel:
         self.names = [settings.name, *settings.aliases]
         self.pool = Pool(settings, flush_interval)
         self.model: Model | None = None
+        self.backend: Backend | None = None
+        self.template_gap: Gap | None = None
         self.error: str | None = None
         self.undecided = False
         """Its workers offer several models, and it stands for none of them."""
@@ -79,7 +82,7 @@ class ServedModel:
             # A chat upstream needs no model's files, and may have a default model of its own.
             if self.undecided and not info.chat:
                 return
-            backend = await self._backend()
+            self.backend = backend = await self._backend()
             self._plugins.announce(backend.facts, self.names)
             self._chain = self._plugins.loaded.chain(backend, backend)
         except ConfigError as error:
@@ -99,6 +102,7 @@ class ServedModel:
 
     async def _backend(self) -> Backend:
         """The first worker that is up decides which backend the model has."""
+        prepared = self.model
         while not (info := await self.pool.info()).chat and self.model is None:
             try:
                 await self._load_from_worker(info)
@@ -113,23 +117,42 @@ class ServedModel:
         await self.pool.expect(self.model)
         if self.pool.ready:  # The worker that came up first may be out by now.
             info = await self.pool.info()
-        return TokenBackend(self.pool, self.model, info, self.settings)
+        if prepared and changes_prompts(self.settings, info.launch):
+            await self._load(prepared.source, info)
+        settings, info = with_backend(self.settings, info)
+        for gap in filter(None, (self.template_gap, backend_gap(settings, info.launch))):
+            log.warning("worker not followed", model=settings.name, cause=gap.what, fix=gap.advice)
+        return TokenBackend(self.pool, self.model, info, settings)
 
     async def _load_from_worker(self, info: WorkerInfo) -> None:
-        with TemporaryDirectory(prefix="proxy-tokenizer-") as folder:
-            if await self.pool.fetch_tokenizer(Path(folder)):
-                await self._load(folder)
-                return
+        with TemporaryDirectory(prefix="proxy-tokenizer-") as parent:
+            # A folder's name is evidence of the model's formats.
+            folder = Path(parent, Path(info.tokenizer or "").name[:60].strip(". ") or "model")
+            await asyncio.to_thread(folder.mkdir)
+            if await self.pool.fetch_tokenizer(folder):
+                try:
+                    return await self._load(str(folder), info)
+                except ConfigError:
+                    # What is sent may lack the very file that holds the vocabulary.
+                    if not info.tokenizer or (folder / "tokenizer.json").exists():
+                        raise
         advice = f"model {self.settings.name!r}: set tokenizer to a hub id or a folder"
         if info.tokenizer is None:
             raise ConfigError(f'{advice}, since its workers offer none, or protocol to "chat"')
         try:
-            await self._load(info.tokenizer)
+            await self._load(info.tokenizer, info)
         except ConfigError as error:
             raise ConfigError(f"{advice}. The one that its workers name failed: {error}") from None
 
-    async def _load(self, source: str) -> None:
-        self.model = await asyncio.to_thread(load_model, self.settings, source, self._registry)
+    async def _load(self, source: str, info: WorkerInfo | None = None) -> None:
+        info = info or WorkerInfo(self.settings.protocol)
+        name = self.settings.served_name or info.model
+        self.model, self.template_gap = await asyncio.to_thread(
+            load_following,
+            self.settings.model_copy(update={"served_name": name}),
+            info.launch,
+            lambda settings: load_model(settings, source, self._registry),
+        )
 
     async def generate(self, request: Request) -> Stream:
         chain = self._chain or await self._wait()

@@ -55,6 +55,12 @@ def _parser() -> argparse.ArgumentParser:
         metavar="URL",
         help="serve this worker with no file; repeatable",
     )
+    add(
+        "--worker-key",
+        metavar="KEY",
+        help="with --worker: its API key. '${NAME}', in single quotes, reads a variable and keeps "
+        "the key out of process listings",
+    )
     add("--model", metavar="NAME", help="with --worker: the name to serve (default: the worker's)")
     add(
         "--tokenizer",

@@ -8,6 +8,7 @@ from proxy.app.gateway import Gateway
 from proxy.app.plugins import Plugins
 from proxy.app.served import ServedModel
 from proxy.cli.explain import describe_formats
+from proxy.cli.trial import trial
 from proxy.config.settings import Settings
 from proxy.core.errors import ConfigError, ProxyError
 from proxy.mcp import Hub
@@ -16,7 +17,8 @@ from proxy.server.serving import check_tls
 from proxy.store import Store
 
 _Finding = tuple[str, str, str | None]
-"""What was checked, what was found, and for a failure, what to do."""
+"""What was checked, what was found, and for a failure, what to do. A warning has `_WARN` there."""
+_WARN = ""
 
 _LOAD_SECONDS = 120
 
@@ -24,9 +26,10 @@ _LOAD_SECONDS = 120
 async def check(settings: Settings) -> int:
     check_tls(settings.server)
     Guard(settings.server)
-    gateway = Gateway(settings)
+    gateway = Gateway(_for_trial(settings))
     print("ok    configuration")
-    checks = [*map(_model, gateway.models), _store(gateway.store), _plugins(gateway.plugins)]
+    models = (_model(gateway, served) for served in gateway.models)
+    checks = [*models, _store(gateway.store), _plugins(gateway.plugins)]
     failures = 0
     async with gateway.closing() as stack:
         if settings.middleware.mcp.enabled:
@@ -34,14 +37,22 @@ async def check(settings: Settings) -> int:
             checks.append(_servers(hub))
         for findings in checks:
             async for subject, found, advice in findings:
-                print("FAIL " if advice else "ok   ", f"{subject}: {found}", flush=True)
+                verdict = "FAIL " if advice else "warn " if advice == _WARN else "ok   "
+                print(verdict, f"{subject}: {found}", flush=True)
                 if advice:
                     print(f"      {advice}")
                     failures += 1
     return 1 if failures else 0
 
 
-async def _model(served: ServedModel) -> AsyncIterator[_Finding]:
+def _for_trial(settings: Settings) -> Settings:
+    """The check's own grammar needs no trial compilation, which would start a process."""
+    constraints = settings.middleware.constraints.model_copy(update={"compile_seconds": 0})
+    middleware = settings.middleware.model_copy(update={"constraints": constraints})
+    return settings.model_copy(update={"middleware": middleware})
+
+
+async def _model(gateway: Gateway, served: ServedModel) -> AsyncIterator[_Finding]:
     served.pool.start()
     await served.pool.status()
     found = await _load(served)  # It comes first, since workers are judged by its vocabulary.
@@ -50,14 +61,20 @@ async def _model(served: ServedModel) -> AsyncIterator[_Finding]:
         if info := worker.info:
             context = f", context {info.context_length}" if info.context_length else ""
             serving = info.model or ", ".join(dict.fromkeys(served.pool.offered.values()))
-            yield subject, f"{info.protocol}, serving {serving}{context}", None
+            state = f"{info.protocol}, serving {serving}{context}"
+            if doubt := await trial(gateway, served, worker.name, info):
+                yield subject, f"{state}, but {doubt.what}", doubt.advice
+            else:
+                yield subject, state, None
         elif worker.mismatched:
             yield subject, str(worker.error), "List it under its own model, or mend tokenizer."
         else:
-            advice = "Start it, or mend its URL (grpc:// or http://), protocol or connection table."
+            advice = "Start it, or mend its URL (grpc:// or http://) or the setting that is named."
             yield subject, str(worker.error), advice
     if found:
         yield found
+    if gap := served.template_gap:
+        yield f"model {served.settings.name}", gap.what, gap.advice
 
 
 async def _load(served: ServedModel) -> _Finding | None:

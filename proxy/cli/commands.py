@@ -97,10 +97,14 @@ def _settings(options: Namespace, change: Callable[[Json], Json] = dict) -> Sett
     if "worker" in given:
         if "models" in values:
             raise ConfigError(f"{path} has its own [[models]]; leave out --worker")
-        model = {key: given[key] for key in ("tokenizer", "protocol") if key in given}
+        model: dict[str, Any] = {k: given[k] for k in ("tokenizer", "protocol") if k in given}
+        if "worker_key" in given:
+            model["connection"] = {"api_key": options.worker_key}
         values["models"] = [
             model | {"name": given.get("model", UNNAMED), "workers": options.worker}
         ]
+    elif "worker_key" in given:
+        raise ConfigError("--worker-key goes with --worker; otherwise set connection.api_key")
     elif stray := given.keys() & {"model", "tokenizer", "protocol"} - own:
         raise ConfigError(f"--{min(stray)} goes with --worker; otherwise set it under [[models]]")
     settings = validate(change(values), path.parent if path else Path())

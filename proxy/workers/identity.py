@@ -2,7 +2,7 @@
 
 The best evidence is the worker's own reading of a sample of ids, which does not depend on how it
 splits text. Next come its tokenizer's files, and last its size and end-of-turn ids. Evidence that
-is missing or late never counts against a worker.
+is missing or late counts only against a worker that has come back naming another tokenizer.
 """
 
 import asyncio
@@ -52,8 +52,11 @@ class Identity:
         self._readings: dict[bytes, str] = {}
         self._loading = threading.Lock()
 
-    async def verify(self, adapter: Adapter, info: WorkerInfo, thorough: bool) -> None:
-        """Raises `Mismatch`. Unless `thorough`, it only asks, which is cheap enough to repeat."""
+    async def verify(
+        self, adapter: Adapter, info: WorkerInfo, before: WorkerInfo, thorough: bool
+    ) -> None:
+        """Raises `Mismatch`. Unless `thorough`, it only asks, which is cheap enough to repeat.
+        `before` is what this worker said when it was last let in, if it ever was."""
         limit = self._settings.pool.health_timeout / 2
         with suppress(TimeoutError):
             async with asyncio.timeout(limit):
@@ -62,6 +65,11 @@ class Identity:
                     return
         if thorough:
             self._compare_sizes(info, guess=True)
+        if before.tokenizer and info.tokenizer not in (before.tokenizer, self._model.source, None):
+            raise Mismatch(
+                f"it came back with {info.tokenizer} in place of {before.tokenizer}, and nothing "
+                "shows that they agree; restart the proxy if they do"
+            )
 
     async def _ask(self, adapter: Adapter, info: WorkerInfo) -> bool:
         # Some tokenizers refuse the whole question over one id that they lack.

@@ -56,6 +56,8 @@ class Pool:
         self._flush_interval = flush_interval
         self._members: dict[str, dict[str | None, Worker]] = {url: {} for url in settings.workers}
         self._fit: list[Worker] = []
+        self.only: str | None = None
+        """A worker's name keeps rounds from all the others, so that this one can be tried."""
         self._first: WorkerInfo | None = None
         self._identity: Identity | None = None
         self._news = asyncio.Event()
@@ -196,6 +198,8 @@ class Pool:
 
     def _candidates(self, hint: Hint, tried: list[Worker]) -> list[Worker]:
         workers = [worker for worker in self._fit if worker not in tried] if tried else self._fit
+        if self.only:
+            return [worker for worker in workers if worker.key == self.only]
         if hint.grammar is None:
             return workers
         return [w for w in workers if hint.grammar in w.info.grammars] or workers
@@ -225,7 +229,9 @@ class Pool:
         listed = (worker for each in self._members.values() for worker in each.values() or [None])
         return next(w for w in listed if not w or not w.checked or not w.error) is self._fit[0]
 
-    async def _vet(self, adapter: Adapter, info: WorkerInfo, thorough: bool) -> None:
+    async def _vet(
+        self, adapter: Adapter, info: WorkerInfo, before: WorkerInfo, thorough: bool
+    ) -> None:
         """The first worker decides the pool's kind, since the chain is built for that."""
         first = self._first = self._first or info
         if info.chat != first.chat:
@@ -234,7 +240,10 @@ class Pool:
                 "and token-level workers cannot share a model, so set `protocol` or split them"
             )
         if self._identity and not info.chat:
-            await self._identity.verify(adapter, info, thorough)
+            await self._identity.verify(adapter, info, before, thorough)
+            if (info.model, info.launch) != (before.model, before.launch):
+                fix = "Restart the proxy to follow its chat template and its flags."
+                log.warning("worker changed", model=self._settings.name, now=info.model, fix=fix)
 
     def _changed(self, worker: Worker) -> None:
         self._fit = [worker for worker in self._workers() if worker.error is None]

@@ -47,7 +47,7 @@ class Worker:
         url: str,
         address: str | None,
         settings: ModelSettings,
-        vet: Callable[[Adapter, WorkerInfo, bool], Awaitable[None]],
+        vet: Callable[[Adapter, WorkerInfo, WorkerInfo, bool], Awaitable[None]],
         changed: Callable[[Worker], None],
     ) -> None:
         """`vet` raises if the worker does not suit the pool; `changed` hears of each new state."""
@@ -203,7 +203,7 @@ class Worker:
 
     async def _examine(self, info: WorkerInfo, thorough: bool) -> None:
         try:
-            await self._vet(self.adapter, info, thorough)
+            await self._vet(self.adapter, info, getattr(self, "info", info), thorough)
         except Mismatch as error:
             self._set_error(str(error), mismatched=True)
             raise

@@ -69,7 +69,7 @@ async def test_a_worker_alone_is_enough(model, tmp_path):
 
 
 async def test_check_reports_what_works_and_how_to_mend_the_rest(model, tmp_path):
-    async with ScriptedWorker(model) as worker:
+    async with ScriptedWorker(model, "~", "~") as worker:
         good = model_table(worker, model) + TIME
         (tmp_path / "proxy.toml").write_text(good)
         code, out, _ = await command("check", cwd=tmp_path)

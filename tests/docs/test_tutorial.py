@@ -93,7 +93,7 @@ async def test_each_command_prints_what_the_page_shows(tmp_path):
         _install, _start_worker, address, config, *steps = BLOCKS.findall(page)
         check, checked, listen, listening, serve, ask, reply, trace, scrape, scraped = steps
         answer = json.loads(reply)["choices"][0]["message"]["content"]
-        worker.queue(call("get_current_time", timezone="Asia/Tokyo"), answer)
+        worker.queue("~", call("get_current_time", timezone="Asia/Tokyo"), answer)
         assert address.strip() == worker.url
 
         terminals = Terminals(tmp_path, ports["8080"])
@@ -111,6 +111,6 @@ async def test_each_command_prints_what_the_page_shows(tmp_path):
             os.killpg(proxy.pid, signal.SIGTERM)
             assert b"Traceback" not in (await proxy.communicate())[0]
 
-    first, second = worker.requests
+    _checked, first, second = worker.requests
     assert first.grammar
     assert "+09:00" in second.text

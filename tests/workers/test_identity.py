@@ -8,6 +8,7 @@ from aiohttp import web
 
 from proxy.testing import ScriptedWorker, running_proxy, write_model
 from tests.harness import clients, command, eventually, server
+from tests.workers.engines.grpc_servers import Trtllm
 from tests.workers.engines.http_servers import VllmHttp
 
 
@@ -56,7 +57,7 @@ async def test_only_workers_with_the_models_vocabulary_get_requests(model, other
 
 
 async def test_the_log_and_the_check_say_why_a_worker_is_out(model, other, tmp_path):
-    async with ScriptedWorker(model, "Hi.") as right, ScriptedWorker(other) as wrong:
+    async with ScriptedWorker(model, "~") as right, ScriptedWorker(other) as wrong:
         config = f'[[models]]\nname = "m"\nworkers = ["{right.url}", "{wrong.url}"]\n'
         async with server(tmp_path, config=config) as running:
             (line,) = [line for line in await running.stop() if "vocabulary differs" in str(line)]
@@ -95,3 +96,32 @@ async def test_a_worker_that_comes_back_as_another_model_stays_out(model, other,
         await worker.start()
         await eventually(back)
         assert (await s.chat()).choices[0].message.content == "Right."
+
+
+@pytest.mark.parametrize("kind", [ScriptedWorker, VllmHttp, Spelling, Trtllm])
+async def test_a_swap_between_two_health_checks_gets_no_request(model, other, kind):
+    """TensorRT-LLM gives no evidence but the name of its model."""
+    async with (
+        kind(model, "Right.", name="org/right") as worker,
+        running_proxy(settings(model, worker, health_interval=3600)) as url,
+        clients(url, worker) as s,
+    ):
+        assert (await s.chat()).choices[0].message.content == "Right."
+        await worker.stop()
+        async with kind(other, "Wrong.", name="org/wrong", port=worker.port) as wrong:
+            for _ in range(2):
+                with pytest.raises(openai.InternalServerError):
+                    await s.chat()
+    assert not wrong.requests
+
+
+async def test_a_worker_that_comes_back_with_other_flags_is_learned_anew(model):
+    async with (
+        Spelling(model, "One.") as worker,
+        running_proxy(settings(model, worker, health_interval=3600)) as url,
+        clients(url, worker) as s,
+    ):
+        await s.chat()
+        await worker.stop()
+        async with Spelling(model, "Two.", name="renamed", port=worker.port):
+            assert (await s.chat()).choices[0].message.content == "Two."
