@@ -1,10 +1,13 @@
 import gc
 import os
+import sys
 from functools import cache
+from importlib.metadata import entry_points
 
 import httpcore2
 import pytest
 
+from proxy.formats import registry
 from proxy.testing import write_model
 
 
@@ -27,10 +30,29 @@ def one_tls_context():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def one_search_for_parsers():
+    """Each proxy would read the metadata of every installed package again."""
+    usual, found = list(sys.path), cache(entry_points)
+
+    def search(group):
+        return (found if sys.path == usual else entry_points)(group=group)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(registry, "entry_points", search)
+        yield
+
+
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     """A model's folder: one token a byte, and a template with thoughts and tool calls."""
     return write_model(tmp_path_factory.mktemp("model"))
+
+
+def pytest_configure():
+    """Importing the SDKs makes many objects that all live on, so collect as seldom as a
+    serving proxy does."""
+    gc.set_threshold(20_000)
 
 
 def pytest_runtest_setup():

@@ -21,8 +21,9 @@ from tests.harness import (
     server,
     tool,
 )
+from tests.mcp.servers import old
 
-TIME = f'[mcp.servers.time]\ncommand = "{sys.executable}"\nargs = ["-m", "mcp_server_time"]\n'
+OLD = f'[mcp.servers.old]\ncommand = "{sys.executable}"\nargs = {json.dumps(old()["args"])}\n'
 
 
 async def test_version_help_and_formats():
@@ -70,11 +71,11 @@ async def test_a_worker_alone_is_enough(model, tmp_path):
 
 async def test_check_reports_what_works_and_how_to_mend_the_rest(model, tmp_path):
     async with ScriptedWorker(model, "~", "~") as worker:
-        good = model_table(worker, model) + TIME
+        good = model_table(worker, model) + OLD
         (tmp_path / "proxy.toml").write_text(good)
         code, out, _ = await command("check", cwd=tmp_path)
         assert code == 0 and "FAIL" not in out
-        assert "tool_format qwen, reasoning_format qwen3" in out and "get_current_time" in out
+        assert "tool_format qwen, reasoning_format qwen3" in out and "add, die, env" in out
 
         dead = f'[[models]]\nname = "down"\nworkers = ["grpc://127.0.0.1:{free_port()}"]\n'
         broken = '[mcp.servers.gone]\ncommand = "no-such-command"\n'

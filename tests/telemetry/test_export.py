@@ -7,23 +7,25 @@ from openai import BadRequestError
 
 from proxy.testing import ScriptedWorker
 from tests.harness import call, clients, model_table, server
+from tests.mcp.servers import old
 from tests.telemetry.receiver import attributes, receiving
 
 TRACE, CALLER = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 TRACED = {"traceparent": f"00-{TRACE}-{CALLER}-01"}
-TIME = f"""
-[mcp.servers.time]
+SERVER = f"""
+[mcp.servers.old]
 command = "{sys.executable}"
-args = ["-m", "mcp_server_time"]
+args = {json.dumps(old()["args"])}
+env = {{ PLACE = "Tokyo Bay" }}
 required = true
 """
-QUESTION = [{"role": "user", "content": "What time is it in Tokyo?"}]
-REPLIES = call("get_current_time", timezone="Asia/Tokyo"), "It is late in Tokyo."
+QUESTION = [{"role": "user", "content": "Where in Tokyo am I?"}]
+REPLIES = call("env", city="Tokyo"), "You are in Tokyo."
 
 
-async def ask_the_time(model, folder, config, env=None):
+async def ask_the_place(model, folder, config, env=None):
     async with ScriptedWorker(model, *REPLIES) as worker:
-        config = model_table(worker, model) + TIME + config
+        config = model_table(worker, model) + SERVER + config
         async with server(folder, config=config, env=env) as served:
             async with clients(served.url, worker) as proxy:
                 await proxy.streamed(QUESTION, extra_headers=TRACED, temperature=0.5)
@@ -35,7 +37,7 @@ async def ask_the_time(model, folder, config, env=None):
 async def test_an_mcp_request_is_one_tree_under_the_caller(model, tmp_path):
     async with receiving("grpc") as receiver:
         env = {"OTEL_EXPORTER_OTLP_ENDPOINT": receiver.url, "OTEL_EXPORTER_OTLP_PROTOCOL": "grpc"}
-        worker, log = await ask_the_time(model, tmp_path, "", env)
+        worker, log = await ask_the_place(model, tmp_path, "", env)
     spans = [span for span in receiver.spans() if span.trace_id.hex() == TRACE]
     spans.sort(key=lambda span: span.start_time_unix_nano)
 
@@ -45,7 +47,7 @@ async def test_an_mcp_request_is_one_tree_under_the_caller(model, tmp_path):
 
     stages = "tool_choice", "prompt", "constraints", "tool_calls", "reasoning", "workers"
     one_round = "chat m", [(f"stage {name}", []) for name in stages]
-    tool = "execute_tool get_current_time", [("MCP send tools/call get_current_time", [])]
+    tool = "execute_tool env", [("MCP send tools/call env", [])]
     request = "POST /v1/chat/completions", [("stage mcp", []), one_round, tool, one_round]
     assert tree(CALLER) == [request]
 
@@ -80,11 +82,11 @@ async def test_content_is_captured_on_request(model, tmp_path):
             [logging]
             levels = {{ api = "warning" }}
         """
-        _, log = await ask_the_time(model, tmp_path, config)
+        _, log = await ask_the_place(model, tmp_path, config)
     spans = {
         span.name: attributes(span) for span in receiver.spans() if span.trace_id.hex() == TRACE
     }
-    assert "+09:00" in spans["execute_tool get_current_time"]["gen_ai.tool.call.result"]
+    assert "Tokyo Bay" in spans["execute_tool env"]["gen_ai.tool.call.result"]
     messages = json.loads(spans["chat m"]["gen_ai.input.messages"])
     assert [message["parts"][0]["type"] for message in messages] == [
         "text",
@@ -92,7 +94,7 @@ async def test_content_is_captured_on_request(model, tmp_path):
         "tool_call_response",
     ]
     [answer] = json.loads(spans["chat m"]["gen_ai.output.messages"])
-    assert answer["parts"] == [{"type": "text", "content": "It is late in Tokyo."}]
+    assert answer["parts"] == [{"type": "text", "content": "You are in Tokyo."}]
     assert receiver.traces.headers["authorization"] == "Bearer s3cret"
     assert "proxy_stage_duration_seconds" in receiver.last_metrics()
     assert "s3cret" not in str(log)

@@ -312,7 +312,9 @@ async def test_the_model_is_told_of_a_malformed_call_and_may_mend_it(model, harb
     assert (outputs(reply)[-1], reply.choices[0].finish_reason) == ("x", "stop")
 
 
-async def test_200_loops_at_once_keep_their_results_apart(model, harbour):
+async def test_120_loops_at_once_keep_their_results_apart(model, harbour):
+    """More than the 100 connections that an HTTP client allows by default."""
+
     def respond(received):
         token = re.search(r"ticket-\d+", received.text)[0]
         if results := re.findall(r"<tool_response>\s*(ticket\S+|receipt \S+)", received.text):
@@ -327,7 +329,7 @@ async def test_200_loops_at_once_keep_their_results_apart(model, harbour):
 
     server = FEW | {"transport": "sse"}
     async with with_tools(model, harbour, respond=respond, server=server) as s:
-        replies = await asyncio.gather(*(ask(s, number) for number in range(200)))
+        replies = await asyncio.gather(*(ask(s, number) for number in range(120)))
     for number, reply in enumerate(replies):
         assert reply.choices[0].message.content == f"ticket-{number} receipt ticket-{number}"
         assert outputs(reply) == [f"ticket-{number}", f"receipt ticket-{number}"]

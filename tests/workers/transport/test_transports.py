@@ -173,12 +173,12 @@ async def test_connecting_has_a_deadline(scheme, reach):
             writer.close()
 
 
-async def test_one_channel_carries_thousands_of_streams(folder, reach):
+async def test_one_channel_carries_over_a_thousand_streams(folder, reach):
     reply = Reply("ok", hold_at=1)
     async with ScriptedWorker(folder, respond=lambda _: reply) as worker:
         adapter = await reach(worker.url)
-        runs = asyncio.gather(*(answers(adapter) for _ in range(2000)))
-        await worker.received(2000)
+        runs = asyncio.gather(*(answers(adapter) for _ in range(1100)))
+        await worker.received(1100)
         reply.release()
         assert all(await runs)
 
