@@ -26,6 +26,9 @@ class Tool:
     parameters: Json | None = None
     """A JSON Schema. None means that the tool takes no arguments."""
     strict: bool | None = None
+    deferred: bool = False
+    """It may be called, but the prompt's head leaves it out: its definition is text in an item,
+    where it was found. A chat upstream, which renders its own prompt, gets it as any other."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -236,3 +239,8 @@ class Request:
     """The keys of `extra` that get no warning, such as hints that change no answer."""
     tally: bool = False
     """The client wants the usage so far with every chunk."""
+
+    @property
+    def head(self) -> tuple[Tool, ...]:
+        """The tools that the template lists."""
+        return tuple(tool for tool in self.tools if not tool.deferred)

@@ -55,7 +55,7 @@ class ChatTemplate:
     def choose(self, tools: Sequence[Tool]) -> Template:
         if self.missing:
             raise InvalidRequest(_NO_TEMPLATE, param="model", code="no_chat_template")
-        return self.with_tools if tools else self.plain
+        return self.with_tools if any(not tool.deferred for tool in tools) else self.plain
 
 
 @dataclass(frozen=True, slots=True)

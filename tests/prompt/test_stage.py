@@ -34,6 +34,16 @@ async def pass_through(served, *items, **fields):
     return seen[0], stream.warnings
 
 
+async def test_a_deferred_tool_leaves_the_prompt_as_it_is(serve):
+    served, found = serve(), Tool("tide", "High water.", deferred=True)
+    for head in (), (WEATHER,):
+        without, _ = await pass_through(served, user("Hi"), tools=head)
+        request, _ = await pass_through(served, user("Hi"), tools=(found, *head))
+        assert request.prompt.text == without.prompt.text
+        assert "deferred" not in request.prompt.text
+        assert found in request.tools
+
+
 async def test_the_stage_sets_the_prompt(serve):
     served = serve()
     request, warnings = await pass_through(served, user("Hi"))

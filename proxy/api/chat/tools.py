@@ -10,8 +10,15 @@ from proxy.api.openai import mcp_source
 from proxy.core.request import Json, McpSource, Tool, ToolChoice
 
 
+class _Function(Struct):
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+
 class _FunctionTool(Struct):
-    function: Tool
+    function: _Function
 
 
 class _Format(Struct):
@@ -63,7 +70,8 @@ class Tools:
             path = f"tools[{index}]"
             match tool.get("type", "function"):
                 case "function":
-                    self.offered.append(convert(tool, _FunctionTool, path).function)
+                    own = convert(tool, _FunctionTool, path).function
+                    self.offered.append(Tool(own.name, own.description, own.parameters, own.strict))
                 case "custom":
                     self._add_custom(convert(tool, _CustomTool, path).custom, path, warnings)
                 case "mcp":

@@ -130,7 +130,7 @@ class Template:
             return conversation.restore(text), messages[-1]["role"]
 
         try:
-            return self._with_tools(request.tools, attempt) if request.tools else attempt({}, "")
+            return self._with_tools(head, attempt) if (head := request.head) else attempt({}, "")
         except InvalidRequest:
             raise
         except Exception as error:  # a template is a program, and fails as programs do
