@@ -35,7 +35,7 @@ async def pass_through(served, *items, **fields):
 
 
 async def test_a_deferred_tool_leaves_the_prompt_as_it_is(serve):
-    served, found = serve(), Tool("tide", "High water.", deferred=True)
+    served, found = serve(tool_format="hermes"), Tool("tide", "High water.", deferred=True)
     for head in (), (WEATHER,):
         without, _ = await pass_through(served, user("Hi"), tools=head)
         request, _ = await pass_through(served, user("Hi"), tools=(found, *head))
