@@ -5,26 +5,29 @@ go back, and the markup is just text. From then on the call streams, and always 
 """
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
-from proxy.core.events import CallDelta, CallEnd, CallStart, Event, Span
+from proxy.core.events import CallDelta, CallEnd, CallStart, Event, Span, TextDelta
 from proxy.core.items import Call
 from proxy.core.request import Tool
+from proxy.formats.arguments import Arguments
 from proxy.formats.definition import Envelope, ToolFormat
+from proxy.formats.fence import Fence
 from proxy.formats.ids import new_id
 from proxy.formats.pattern import exact, pattern
-from proxy.formats.reader import Reader, Step, ignore
+from proxy.formats.reader import Reader, Sink, Step, ignore
 from proxy.formats.shape import Shape
 from proxy.formats.syntax import PythonSyntax, Syntax
-from proxy.formats.syntax.base import load, load_object
+from proxy.formats.syntax.base import load_object, unquote
 from proxy.formats.syntax.json import copy_json
-from proxy.formats.syntax.values import Guess, Judge, readings
+from proxy.formats.syntax.values import Judge
 
 _MEMBER = '"{word}" :'
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
 _IDLE_KEYS = ("id", "call_id", "tool_call_id", "type", "index")
 _MOST_MEMBERS = 8
+_MOST_FENCES = 16
+"""Calls that are stopped at the next. Each may cost a reading of all that follows it."""
 MERGED = 256
 """Deltas from one chunk are joined up to this length."""
 
@@ -66,8 +69,9 @@ class CallReader:
         self._ids: set[str] = set()
         self._source: list[str] = []
         self._arguments: list[str] = []
-        self._waiting: list[str] = []
-        """The arguments from the first `Guess` on, which cannot be taken back once sent."""
+        self._fences = _MOST_FENCES
+        self._searched = 0
+        """How far `_later_head` has looked."""
         self.run: list[CallEnd] = []
         """The calls that the last `read` found."""
 
@@ -96,7 +100,7 @@ class CallReader:
 
     def read(self) -> Step[bool]:
         """Consume a run of calls, or nothing."""
-        if not (begun := (yield from self.begin())):
+        if not (begun := (yield from self.begin()) or (yield from self._begin_later())):
             return False
         form, head = begun
         reader, drift, self.run = self._reader, self._reader.drift, []
@@ -107,16 +111,62 @@ class CallReader:
             self._note("wrong_separator", form.marked and gap != form.separator.strip())
             if gap and (yield from reader.look(pattern("{end}"))):
                 break
-            may_follow = (yield from self._open_block(form)) or inside or form.lead
-            if not (may_follow and (following := (yield from self._head(form, form.marked)))):
+            # One call's slip says nothing of how the next is spelled.
+            family, at = self._family, reader.offset
+            alike = (form.section, form.listed) == (family.section, family.listed)
+            if form.drifted and alike and (following := (yield from self._next(family, inside))):
+                form = family
+            else:
+                reader.seek(at)
+                following = yield from self._next(form, inside)
+            if not following:
                 reader.seek(start)
                 drift.noted = noted
-                break
+                if not (following := (yield from self._later_head(form))):
+                    break
             head = following
         self._note("missing_closer", inside is not None and form.closing.strip())
         if self._events is not None and any(end.complete for end in self.run):
             drift.count(self._family.name, *drift.noted)
         return True
+
+    def _next(self, form: ToolFormat, inside: bool) -> Step[Head | None]:
+        may_follow = (yield from self._open_block(form)) or inside or form.lead
+        return (yield from self._head(form, form.marked)) if may_follow else None
+
+    def _begin_later(self) -> Step[tuple[ToolFormat, Head] | None]:
+        reader, form, start = self._reader, self._family, self._reader.offset
+        opened = form.marked and (yield from reader.take(exact(form.opening)))
+        if opened and (head := (yield from self._later_head(form))):
+            return form, head
+        reader.seek(start)
+        return None
+
+    def _later_head(self, form: ToolFormat) -> Step[Head | None]:
+        """Where calls share one opener, find the next past text that is none, which stays text."""
+        reader, start, seam = self._reader, self._reader.offset, exact(form.seam)
+        if form.block[0] or form.lead or not form.closing or start < self._searched:
+            return None
+        yield from reader.until(exact(form.seam, form.section[1], *form.openers), ignore)
+        found, self._searched = (yield from reader.look(seam)), reader.offset
+        if found and found["name"] in self._tools:
+            reader.step()
+            skipped = reader.offset
+            yield from reader.take(pattern(form.separator))
+            if head := (yield from self._head(form, form.marked)):
+                self._as_text(skipped)
+                return head
+        reader.seek(start)
+        return None
+
+    def _as_text(self, end: int) -> None:
+        """Pass on what is unclaimed up to an offset."""
+        if self._events is not None:
+            reader, here = self._reader, self._reader.offset
+            reader.seek(end)
+            self._events.append(TextDelta(reader.claim()))
+            reader.seek(here)
+            reader.drift.count_failure(self._family.name)
 
     def _open_block(self, form: ToolFormat) -> Step[bool]:
         found = yield from self._reader.take(pattern(form.block[0]))
@@ -192,7 +242,7 @@ class CallReader:
             elif key in (keys.name, "name", "function"):
                 self._note("other_key", key != keys.name)
                 found = yield from reader.take(pattern('"{text}"'))
-                name = _unquote(f'"{found["text"]}"') if found else None
+                name = unquote(f'"{found["text"]}"') if found else None
                 if not name or not (sure or name in self._tools):
                     return None
             elif (sure or key in _IDLE_KEYS) and (yield from self._skip_value(form)):
@@ -227,7 +277,7 @@ class CallReader:
             return "".join(parts)
         self._note("arguments_in_string")
         yield from copy_json(reader, parts.append, exact())
-        return "{}" if (text := "".join(parts)) == '""' else _unquote(text)
+        return "{}" if (text := "".join(parts)) == '""' else unquote(text)
 
     def _call(self, form: ToolFormat, head: Head) -> Step[bool | None]:
         """Emit one call with its closers. Say whether its block is open; None if the run ended."""
@@ -236,17 +286,17 @@ class CallReader:
         id = new_id(self._family.ids, head.name, index, "" if head.id in self._ids else head.id)
         self._ids.add(id)
         self._source, self._arguments = [], []
+        tool = self._tools.get(head.name)
+        schema = tool and tool.parameters
+        arguments = Arguments(schema or {}, self._judge, reader.drift, self._write)
         if isinstance(head.rest, str):
             self._emit(CallStart(id, head.name))
-            self._write(head.rest)
+            arguments.write(head.rest)
         else:
             yield from reader.skip_space()
             self._emit(CallStart(id, head.name))
-            reader.in_arguments = True
-            yield from head.rest.read(reader, self._write, self._shape(head.name), form.bounds)
-            reader.in_arguments = False
-            if self._waiting:
-                self._settle(head.name)
+            yield from self._read_arguments(form, head.rest, Shape(schema), arguments.write)
+        arguments.close()
         end = end_call(Call(id, head.name, "".join(self._arguments)), reader.ran_out)
         if form.envelope:
             yield from self._skip_members(form, self._shape(head.name).keys())
@@ -267,7 +317,23 @@ class CallReader:
         self.run.append(end)
         self._emit(end)
         end.source = "".join(self._source)
-        return None if ended or bracket else inside
+        # After a malformed call, a bracket may be one of its own.
+        return None if ended or (bracket and end.complete) else inside
+
+    def _read_arguments(
+        self, form: ToolFormat, syntax: Syntax, shape: Shape, write: Sink
+    ) -> Step[None]:
+        def read(reader: Reader, write: Sink) -> Step[None]:
+            return syntax.read(reader, write, shape, form.bounds)
+
+        reader = self._reader
+        fence = Fence(reader, form, self._tools, read, self._source)
+        reader.in_arguments, reader.fence = True, fence if self._fences else None
+        yield from read(reader, write)
+        reader.in_arguments, reader.fence = False, None
+        if fence.held:
+            self._fences -= 1
+            yield from reader.take(exact(")"))
 
     def _skip_members(self, form: ToolFormat, parameters: set[str]) -> Step[None]:
         """Pass over the envelope's last members. A misplaced argument is left to show as text."""
@@ -310,9 +376,6 @@ class CallReader:
             self._events.append(Span("call", raw, (event,)))
 
     def _write(self, text: str) -> None:
-        if self._waiting or type(text) is Guess:
-            self._waiting.append(text)
-            return
         if not text:
             return
         self._arguments.append(text)
@@ -324,17 +387,3 @@ class CallReader:
                     delta.text += text
                     return
         self._emit(CallDelta(text))
-
-    def _settle(self, name: str) -> None:
-        sent, schema = "".join(self._arguments), self._tools[name].parameters
-        parts, self._waiting = [sent, *self._waiting], []
-        chosen = self._judge and schema and self._judge(schema, readings(parts))
-        self._write((chosen or "".join(parts))[len(sent) :])
-
-
-def _unquote(quoted: str) -> str:
-    """The text of a JSON string, whole or cut off. Half a surrogate pair stays escaped."""
-    for whole in (quoted, quoted + '"', quoted.rpartition("\\")[0] + '"'):
-        with suppress(ValueError):
-            return str(load(whole)).strip().encode(errors="backslashreplace").decode()
-    return quoted.strip('"')

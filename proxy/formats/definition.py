@@ -154,6 +154,17 @@ class ToolFormat(Format):
         return (*self.openers, *dict.fromkeys(starts))
 
     @cached_property
+    def seam(self) -> str:
+        """The last of one call's markup, and the first of the next one's, past its name."""
+        before, after = self.frame("{name}", None)
+        if self.envelope:
+            before = re.sub(r"""(?<=\{name\}["']).*""", "", before)
+        elif isinstance(self.syntax, PythonSyntax):
+            before, after = before + "(", after or ")"
+        before = re.sub(r"""\{(?=["'])""", "{ ", before)
+        return f"{self.block[1].strip() or self.tail.strip() or after} {self.separator} {before}"
+
+    @cached_property
     def bounds(self) -> Bounds:
         closers = tuple(x for x in (self.tail, self.block[1], self.section[1]) if x.strip())
         closed = ["".join(closers[a:b]) for a, b in combinations(range(len(closers) + 1), 2)]

@@ -18,6 +18,8 @@ Recovery: TypeAlias = Literal[
     "missing_arguments",
     "arguments_first",
     "arguments_in_string",
+    "wrapped_arguments",
+    "wrong_type",
     "control_character",
     "unclosed_value",
     "unclosed_thought",

@@ -8,7 +8,7 @@ Consumed text is kept until it is claimed. So none is lost, and a parser can go 
 
 import re
 from collections.abc import Callable, Generator
-from typing import TypeAlias, TypeVar
+from typing import Protocol, TypeAlias, TypeVar
 
 from proxy.formats.drift import Drift
 from proxy.formats.pattern import Pattern
@@ -23,6 +23,15 @@ _VISIBLE = re.compile(r"\S").search
 
 def ignore(text: str) -> None:
     """The sink for text that is claimed later."""
+
+
+class Stop(Protocol):
+    """What may end `flow` as the end of the output does."""
+
+    search: Callable[..., re.Match[str] | None]
+    """Finds where it might."""
+
+    def holds(self) -> Step[bool]: ...
 
 
 class Reader:
@@ -48,6 +57,9 @@ class Reader:
         self.explored = 0
         """How far an unbounded look ahead went in vain. None may start short of this offset,
         which keeps reading linear."""
+        self.unpaired = False
+        """A string was read that holds an odd number of its own quotes, or has no end."""
+        self.fence: Stop | None = None
         self.drift = Drift()
 
     def add(self, text: str) -> bool:
@@ -58,7 +70,7 @@ class Reader:
         self._text = self._text[pos:] + text
         self._base += pos
         self._pos = self._claimed = 0
-        if self._special and text and not self._special(text, 0):
+        if text and self.passes(text):
             self._pos = len(text)
             self._sink(text)
             return True
@@ -67,7 +79,9 @@ class Reader:
 
     def passes(self, text: str) -> bool:
         """Whether `add` would find it plain."""
-        return self._special is not None and not self._special(text, 0)
+        if self._special is None or self._special(text, 0):
+            return False
+        return not (self.fence and self.fence.search(text))
 
     def claim(self) -> str:
         """Hand over all that was consumed since the last claim."""
@@ -143,17 +157,27 @@ class Reader:
 
     def flow(self, search: Search, sink: Sink) -> Step[str]:
         """Pass on text as it arrives, up to where `search` finds something, and peek at that."""
+        cleared = 0  # It is 1 where the fence was just asked, and did not hold.
         while True:
             text, pos = self._text, self._pos
             found = search(text, pos)
-            self._pos = end = found.start() if found else len(text)
-            if end > pos:
-                sink(text[pos:end])
-            if found or self.ended:
-                self.ran_out = not found
-                return text[end : end + 1]
-            self._special, self._sink = search, sink
-            yield
+            end = found.start() if found else len(text)
+            while (fence := self.fence) and (near := fence.search(text, pos + cleared, end + 1)):
+                sink(self.step(near.start() - pos))
+                if (yield from fence.holds()):
+                    return ""
+                pos, cleared = self._pos, 1
+                if text is not self._text:  # More has come meanwhile.
+                    break
+            else:
+                self._pos, cleared = end, 0
+                if end > pos:
+                    sink(text[pos:end])
+                if found or self.ended:
+                    self.ran_out = not found
+                    return text[end : end + 1]
+                self._special, self._sink = search, sink
+                yield
 
     def skip_space(self) -> Step[str]:
         return self.flow(_VISIBLE, ignore)

@@ -32,7 +32,7 @@ def kind_of(value: object) -> str:
 class Shape:
     """Every schema that may apply at one place in the arguments."""
 
-    __slots__ = ("_forked", "_nodes", "_root")
+    __slots__ = ("_forked", "_kinds", "_nodes", "_root")
 
     def __init__(self, root: Json | None, nodes: Iterable[object] | None = None) -> None:
         self._root = root
@@ -46,6 +46,7 @@ class Shape:
                 found[id(node)] = node
                 waiting += self._branches(node)
         self._nodes = list(found.values())
+        self._kinds: frozenset[str] | None = None
 
     def _branches(self, node: Json) -> Iterator[object]:
         for keyword in ("anyOf", "oneOf", "allOf"):
@@ -76,6 +77,9 @@ class Shape:
     def keys(self) -> set[str]:
         return {key for node in self._nodes for key in _table(node.get("properties"))}
 
+    def says_nothing(self) -> bool:
+        return not self._nodes
+
     def requires_keys(self) -> bool:
         return any(node.get("required") for node in self._nodes)
 
@@ -91,6 +95,11 @@ class Shape:
 
     def kinds(self) -> frozenset[str]:
         """The JSON types allowed here; none if the schema does not say."""
+        if self._kinds is None:
+            self._kinds = self._find_kinds()
+        return self._kinds
+
+    def _find_kinds(self) -> frozenset[str]:
         kinds = {kind_of(value) for value in self.choices()}
         for node in self._nodes:
             kinds.update(kind for kind in _listed(node.get("type")) if isinstance(kind, str))

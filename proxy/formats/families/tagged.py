@@ -60,9 +60,10 @@ _FUNCTIONS = (
 # <invoke name="f"><parameter name="k">
 
 
-def _empty(form: ToolFormat) -> dict[str, str]:
-    """A call without arguments as one tag that closes itself."""
-    return {"head": form.head.removesuffix(">\n"), "tail": "/>"}
+def _unended(form: ToolFormat) -> tuple[dict[str, str], ...]:
+    """A first tag that lacks its bracket, or that closes itself for want of arguments."""
+    head = form.head.removesuffix(">\n")
+    return {"head": head}, {"head": head, "tail": "/>"}
 
 
 def _invoke(family: Family, section: str) -> ToolFormat:
@@ -74,7 +75,7 @@ def _invoke(family: Family, section: str) -> ToolFormat:
         separator="\n",
     )
     unquoted = ParameterSyntax("<parameter name={key}>", "</parameter>", "\n")
-    return varied(form, _empty(form), {"head": "<invoke name={name}>", "syntax": unquoted})
+    return varied(form, *_unended(form), {"head": "<invoke name={name}>", "syntax": unquoted})
 
 
 def _dsml(family: Family, token: str, section: str = "tool_calls") -> ToolFormat:
@@ -95,7 +96,7 @@ def _dsml(family: Family, token: str, section: str = "tool_calls") -> ToolFormat
     # Each generation also writes the wrapper of its neighbours.
     others = [x for x in ("tool_calls", "function_calls") if x != section]
     wrappers = ({"section": tags(token + other, "\n")} for other in others)
-    return varied(form, *wrappers, _empty(form), {"syntax": untyped})
+    return varied(form, *wrappers, *_unended(form), {"syntax": untyped})
 
 
 _M3 = "]<]minimax[>["

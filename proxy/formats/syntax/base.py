@@ -5,6 +5,7 @@ broken come out as JSON that is unfinished or invalid, which is how the caller k
 """
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from json.encoder import encode_basestring
 from typing import Any, NoReturn, Protocol
@@ -66,6 +67,14 @@ def load_object(text: str) -> Json | None:
     except ValueError:
         return None
     return value if isinstance(value, dict) else None
+
+
+def unquote(quoted: str) -> str:
+    """The text of a JSON string, whole or cut off. Half a surrogate pair stays escaped."""
+    for whole in (quoted, quoted + '"', quoted.rpartition("\\")[0] + '"'):
+        with suppress(ValueError):
+            return str(load(whole)).strip().encode(errors="backslashreplace").decode()
+    return quoted.strip('"')
 
 
 def _refuse(constant: str) -> NoReturn:

@@ -35,15 +35,17 @@ class ElementSyntax:
 
     def read(self, reader: Reader, write: Sink, shape: Shape, bounds: Bounds) -> Step[None]:
         tag = pattern(self.prefix + "<{key}>")
+        ends = pattern(*bounds.closers, bounds.again)
         write("{")
-        gap, stack = "", [(shape, "}")]
+        gap, stack = "", [(shape, "}", "")]
         while found := (yield from reader.look(tag)):
             key = found["key"]
-            if key.startswith("/") and len(stack) == 1:
-                write("}")
+            parent, closer, opened = stack[-1]
+            over = key != "/" + opened and (yield from reader.look(ends))
+            if over or (key.startswith("/") and len(stack) == 1):
+                write("}" * (len(stack) == 1))
                 return
             yield from reader.take(tag)
-            parent, closer = stack[-1]
             if key.startswith("/"):
                 write(stack.pop()[1])
                 gap = ", "
@@ -54,7 +56,7 @@ class ElementSyntax:
             if brackets := _brackets(shape.kinds(), inner["key"] if inner else None):
                 write(brackets[0])
                 gap = ""
-                stack.append((shape, brackets[1]))
+                stack.append((shape, brackets[1], key))
             elif (yield from self._leaf(reader, write, key, shape)):
                 gap = ", "
             else:

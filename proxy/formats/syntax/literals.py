@@ -149,21 +149,26 @@ def number(word: str) -> str | None:
 
 def _token_string(reader: Reader, write: Sink, quote: str, markers: tuple[str, ...]) -> Step[None]:
     write('"')
-    closes = [f"{quote} {after}" for after in (",", ":", "]", "}", ") <", "{end}")]
+    closes = [f"{quote} {after}" for after in (",", ":", "]", "}", ") <", "{end}", *markers[:1])]
     # If the model forgets the last quote, the string ends where the call and the turn do.
-    stop = exact(*closes, *("} " + marker + "{end}" for marker in markers[:1]))
+    closes += ["} " + marker + "{end}" for marker in markers[:1]]
+    end, stop = exact(*closes), exact(*closes, quote)
+    odd = False
     while (yield from reader.until(stop, lambda text: write(escape(text)), torn=True)):
-        if (closed := (yield from reader.take(exact(quote)))) or not reader.cut:
+        if not (yield from reader.look(end)):
+            odd = not odd
+        elif (closed := (yield from reader.take(exact(quote)))) or not reader.cut:
             reader.drift.note("unclosed_value", not closed)
+            reader.unpaired |= odd or not closed
             write('"')
             return
-        write(reader.step())
+        write(escape(reader.step()))
 
 
 def _quoted_string(reader: Reader, write: Sink, raw: bool, joins: bool) -> Step[None]:
     """With `joins`, strings that stand side by side are one, as in Python."""
     mark = reader.step()
-    triple = yield from _repeats(reader, mark)
+    triple, odd = (yield from _repeats(reader, mark)), False
     write('"')
     while char := (yield from reader.flow(_STRING_STOP, lambda text: write(escape(text)))):
         reader.step()
@@ -173,9 +178,11 @@ def _quoted_string(reader: Reader, write: Sink, raw: bool, joins: bool) -> Step[
             if joins and not triple and (yield from reader.skip_space()) == mark:
                 reader.step()
                 continue
+            reader.unpaired |= odd
             write('"')
             return
         else:
+            odd ^= char == mark and not triple
             write(escape(char))
 
 

@@ -19,6 +19,7 @@ from proxy.formats.syntax.literals import translate
 from proxy.formats.syntax.values import Value, typed
 
 _CRLF = "{return}{newline}"
+_BRACKET = pattern("{", "[")
 _SHORT = 1024
 """How much is held to tell a malformed list from a string, or a quoted tag from a parameter."""
 
@@ -123,7 +124,8 @@ class _Parameters:
         syntax, reader = self._syntax, self._reader
         member = self._shape.member(key)
         kinds = member.kinds()
-        if syntax.types:
+        # Whatever else the attribute gets wrong is set right once the value is JSON.
+        if syntax.types and not (kinds == {"string"} and (yield from reader.look(_BRACKET))):
             kinds = frozenset({"string"}) if attribute == syntax.types[0] else KINDS - {"string"}
         if syntax.open.endswith(" ") and (yield from reader.peek()) == " ":
             reader.step()
@@ -133,7 +135,7 @@ class _Parameters:
             breaks += [_CRLF] * bool((yield from reader.take(exact(_CRLF))))
         self._closes = tuple(syntax.close.replace("\n", each, 1) for each in breaks)
         tag = syntax.close.strip()
-        nested = kinds and "string" not in kinds and (yield from reader.look(pattern("{", "[")))
+        nested = kinds and "string" not in kinds and (yield from reader.look(_BRACKET))
         if nested and tag not in (yield from reader.ahead(tag, _SHORT)):
             yield from translate(reader, write, (tag, *self._bounds.markers))
             # Anything but whitespace after the brackets must break the JSON, not vanish.
@@ -164,6 +166,8 @@ class _Parameters:
                     quoted = max(quoted - 1, 0)
                 elif (yield from self._to_spare_closer(quoted)):
                     quoted = 0
+                elif quoted and not plain and reader.cut:
+                    quoted -= 1  # The value's own closer may have been about to come.
                 else:
                     return True
             elif found := (yield from reader.take(pattern(opener))):

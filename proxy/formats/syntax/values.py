@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import product
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 from proxy.core.request import Json
 from proxy.formats.reader import Reader, Sink
@@ -28,6 +28,12 @@ class Guess(str):
     """A value as JSON, in the likelier of its two readings."""
 
     other: str
+
+    @classmethod
+    def between(cls, likelier: str, other: str) -> Self:
+        guess = cls(likelier)
+        guess.other = other
+        return guess
 
 
 def readings(parts: list[str]) -> Iterator[str]:
@@ -81,9 +87,7 @@ class Value:
         named = text in self._shape.choices()
         if "string" not in self._kinds or (not named and self._shape.surely_takes(literal)):
             return literal
-        guess = Guess(dump(text) if named else literal)
-        guess.other = literal if named else dump(text)
-        return guess
+        return Guess.between(dump(text), literal) if named else Guess.between(literal, dump(text))
 
 
 def typed(text: str, kinds: frozenset[str]) -> str | None:
