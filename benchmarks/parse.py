@@ -33,6 +33,8 @@ OUTPUTS = {
     "unclosed markers": ("qwen", "", "<tool_call>", ""),
     "unclosed parameters": ("qwen_xml", XML, "<parameter=x>\n</parameter>\n<parameter=x>", ""),
     "forgotten closing tags": ("qwen_xml", "", XML + "a\n</function>\n</tool_call> So. ", ""),
+    "unclosed strings": ("qwen", "", JSON + '"s": "high water}}\n</tool_call>\n', ""),
+    "broken list of calls": ("lfm2.5", "<|tool_call_start|>[", "f(s='a'), f(s), f(a=[), ", ""),
     "broken drafts in many thoughts": ("qwen_xml", "", f"<think>{XML}</think>", ""),
     "many unclosed thoughts": ("qwen", "", f"<think>{JSON}}}}}</tool_call>", ""),
     "arguments before any name": ("llama", "<think>", '{"parameters": ', ""),

@@ -287,8 +287,8 @@ class CallReader:
         self._ids.add(id)
         self._source, self._arguments = [], []
         tool = self._tools.get(head.name)
-        schema = tool and tool.parameters
-        arguments = Arguments(schema or {}, self._judge, reader.drift, self._write)
+        schema = (tool.parameters if tool else None) or {}
+        arguments = Arguments(schema, self._judge, reader.drift, self._write)
         if isinstance(head.rest, str):
             self._emit(CallStart(id, head.name))
             arguments.write(head.rest)

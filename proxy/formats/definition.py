@@ -198,6 +198,8 @@ class ReasoningFormat(Format):
     garbled: tuple[str, ...] = ()
     """Templates of the opener that are read, but that no grammar allows."""
     wrapper: Wrapper | None = None
+    skips: bool = False
+    """A reply without a thought starts with the closer alone."""
     telltale: str | None = None
     """Text in a chat template that tells this family from others with the same markers."""
     tools: tuple[str, ...] = ()

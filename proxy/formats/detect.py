@@ -1,19 +1,19 @@
 """Finds a model's formats from what its chat template renders.
 
 The strongest evidence decides: a probe that a format reads back, then markers, then the model's
-name. Where the evidence is even or absent, no format is chosen, and the reason says so.
+name. If the template writes what no known format reads, one is derived from it.
+Where the evidence is even or absent, no format is chosen, and the reason says so.
 """
 
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Generic, TypeAlias, TypeVar
 
 from proxy.core.errors import ConfigError
-from proxy.core.events import CallEnd, Span
-from proxy.core.items import Call
+from proxy.core.events import CallEnd, Span, TextDelta
 from proxy.core.request import Json, Tool
 from proxy.formats import (
     Formats,
@@ -23,21 +23,9 @@ from proxy.formats import (
     ToolFormat,
     from_response_template,
 )
+from proxy.formats.derive import derive_reasoning, derive_tool, past
 from proxy.formats.pattern import TAG
-
-PROBE_THOUGHT = "Zthought"
-PROBE_VALUE = "7391468"
-"""Digits, since some templates write Python calls without quoting strings."""
-PROBE_CALL = Call("a1B2c3D4e", "zprobe", json.dumps({"zkey": PROBE_VALUE}))
-PROBE_TOOL = Tool(
-    PROBE_CALL.name,
-    "Ztool",
-    {
-        "type": "object",
-        "properties": {"zkey": {"type": "string", "description": "Zkey"}},
-        "required": ["zkey"],
-    },
-)
+from proxy.formats.probes import PROBE_ANSWER, PROBE_CALL, PROBE_THOUGHT, PROBE_TOOL, PROBE_VALUE
 
 F = TypeVar("F", covariant=True)
 T = TypeVar("T")
@@ -50,12 +38,13 @@ _FRAME = re.compile(r"<(?![^<>]*(?:tool|call|function|action))[^<>\s]+>", re.IGN
 """A tag that says nothing of calls."""
 _SHIPPED = frozenset({"response_template", "hf"})
 _MOST = 0.75
+_DERIVED = "no known format fits, so one was made from what the chat template writes"
 
 
 @dataclass(frozen=True, slots=True)
 class Evidence:
-    called: Callable[[Call], Sequence[str]]
-    """The ways in which the template writes a call, as the model's output."""
+    called: Callable[..., Sequence[str]]
+    """The ways in which the template writes a turn of calls, as the model's output."""
     thoughts: Sequence[str]
     """Replies that the template wrote for `PROBE_THOUGHT`."""
     prompt: str
@@ -64,6 +53,12 @@ class Evidence:
     lists_tools: bool
     names: Sequence[str]
     response_template: Json | None = None
+    answer: str = ""
+    """A reply that is only `PROBE_ANSWER`. Like `thoughts`, it starts after the user's text."""
+    headers: tuple[str, str] = ("", "")
+    """What a prompt has after the user's text: by default, and with thinking on."""
+    ends: Collection[str] = ()
+    """The tokens that end a turn."""
 
     def suggests(self, format: ToolFormat | ReasoningFormat) -> bool:
         return any(map(format.suits, self.names))
@@ -104,12 +99,16 @@ def detect(
         return replace(found, reason=found.reason + note)
 
     tool = choose(tool_name, registry.tool, shipped.tool, lambda: _tool(evidence, registry))
-    return tool, choose(
+    reasoning = choose(
         reasoning_name,
         registry.reasoning,
         shipped.reasoning,
         lambda: _reasoning(evidence, registry, tool.format.name if tool.format else ""),
     )
+    if (format := reasoning.format) and format.state(header := evidence.headers[0]) == "undecided":
+        skips = format.skips or past(evidence.answer, header).startswith(format.closers)
+        reasoning = replace(reasoning, format=replace(format, skips=skips))
+    return tool, reasoning
 
 
 def _tool(evidence: Evidence, registry: Registry) -> Detection[ToolFormat | OpaqueFormat]:
@@ -154,6 +153,11 @@ def _tool(evidence: Evidence, registry: Registry) -> Detection[ToolFormat | Opaq
         best = list(filter(evidence.suggests, best)) or best
         if best:
             return Detection(best[0], reason) if len(best) == 1 else _tie(best, "tool_format")
+    # Some templates print a missing text, which is no part of their markup.
+    for output in (output for output in called(PROBE_CALL) if "None" not in output):
+        derived = derive_tool(output, called, evidence.answer, evidence.ends)
+        if derived and _proves(derived, called):
+            return Detection(derived, _DERIVED)
     if called(PROBE_CALL) or evidence.lists_tools:
         return Detection(None, "no known format fits the chat template; set `tool_format`", True)
     return Detection(None, "the chat template has no tools")
@@ -168,11 +172,27 @@ def _reads(format: ToolFormat, output: str) -> bool:
             return False
     elif not _FRAME.sub("", output).lstrip().startswith(("{", "[", *format.openers)):
         return False
-    events = Formats(format, None).scanner("", [PROBE_TOOL]).rehearse(output)
+    read = _calls(format, output, PROBE_TOOL)
+    return read in ([(PROBE_CALL.name, {"zkey": x})] for x in (PROBE_VALUE, int(PROBE_VALUE)))
+
+
+def _proves(format: ToolFormat, called: Callable[..., Sequence[str]]) -> bool:
+    """Whether a format reads values of every kind, as the template writes them and as it does."""
+    arguments = {"zkey": PROBE_VALUE, "ztext": "a b", "zcount": 2, "zlist": ["a", {"b": 1}]}
+    kinds = zip(arguments, ("string", "string", "integer", "array"), strict=True)
+    tool = replace(PROBE_TOOL, parameters={"properties": {key: {"type": x} for key, x in kinds}})
+    call = replace(PROBE_CALL, arguments=json.dumps(arguments))
+    return all(
+        any(_calls(format, output, tool) == [(call.name, arguments)] for output in outputs)
+        for outputs in (called(call), [format.write([call])])
+    )
+
+
+def _calls(format: ToolFormat, output: str, tool: Tool) -> list[tuple[str, Json]]:
+    events = Formats(format, None).scanner("", [tool]).rehearse(output)
     spans = [event for event in events if isinstance(event, Span)]
     ends = [event for span in spans for event in span.events if isinstance(event, CallEnd)]
-    read = [(end.call.name, json.loads(end.call.arguments)) for end in ends if end.complete]
-    return read in ([(PROBE_CALL.name, {"zkey": x})] for x in (PROBE_VALUE, int(PROBE_VALUE)))
+    return [(end.call.name, json.loads(end.call.arguments)) for end in ends if end.complete]
 
 
 def _reasoning(evidence: Evidence, registry: Registry, tool: str) -> Detection[ReasoningFormat]:
@@ -210,11 +230,23 @@ def _reasoning(evidence: Evidence, registry: Registry, tool: str) -> Detection[R
         if len({(format.open.strip(), format.close.strip()) for format in found}) > 1:
             return _tie(found, "reasoning_format")
         return Detection(found[0], reason)
+    if derived := _derived_reasoning(evidence):
+        return Detection(derived, _DERIVED)
     if PROBE_THOUGHT in replies:
         return Detection(
             None, "no known format fits the chat template; set `reasoning_format`", True
         )
     return Detection(None, "the chat template has no reasoning")
+
+
+def _derived_reasoning(evidence: Evidence) -> ReasoningFormat | None:
+    header, reply = evidence.headers[1], next(iter(evidence.thoughts), "")
+    if not (format := derive_reasoning(header, reply, evidence.answer, evidence.ends)):
+        return None
+    output = "".join(past(reply, header).partition(PROBE_ANSWER)[:2])
+    events = Formats(None, format).scanner(header, ()).rehearse(output)
+    text = "".join(event.text for event in events if isinstance(event, TextDelta))
+    return format if text.strip() == PROBE_ANSWER else None
 
 
 def _encloses(format: ReasoningFormat, reply: str) -> bool:

@@ -126,6 +126,9 @@ class Scanner:
             if fresh and (yield from reader.take(pattern(*reasoning.openers))):
                 reader.drift.count(plan.name, "repeated_opener")
             yield from self._thought(fresh)
+        elif reasoning and reasoning.skips and self._may_think:
+            self._may_think = not (yield from reader.take(pattern(*reasoning.closers)))
+            self._span("thought")
         if reasoning and (reader.offset or closed or opening.endswith(reasoning.closers)):
             after = "thought"
         breaks = ""

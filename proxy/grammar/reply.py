@@ -38,6 +38,9 @@ class ReplyShape:
             return tags.sequence(thought, body)
         # GLM starts a new line first. Were that left to `body`, it would never think.
         opener = tags.sequence("" if between else _LINES, tags.either(reasoning.openers))
+        if reasoning.skips:
+            thought = tags.either([tags.sequence(opener, thought), reasoning.close])
+            return tags.sequence(tags.optional(thought), body)
         return tags.sequence(tags.optional(opener, thought), body)
 
     def answer(self, content: Piece) -> Piece:

@@ -23,7 +23,7 @@ from proxy.model.files import ModelFiles
 from proxy.model.gguf.rebuild import rebuild
 from proxy.model.sample import Sample
 from proxy.model.template.jinja import Jinja
-from proxy.model.template.probe import ANSWER, CALL, THOUGHT, USER, VALUE, Probe, calling, say
+from proxy.model.template.probe import ANSWER, ASK, CALL, THOUGHT, USER, VALUE, Probe, calling, say
 from proxy.model.template.quirks import THOUGHT_KEYS
 from proxy.model.template.template import Template
 from proxy.model.template.thinking import Switches
@@ -96,7 +96,7 @@ def load_model(
     elif not probes[0].render([USER]):
         log.warning("chat template fails on a single user message", model=settings.name)
 
-    evidence = _gather(probes[1], files, settings)
+    evidence = _gather(probes[1], files, settings, tokenizer)
     tool, reasoning = detect(evidence, registry, settings.tool_format, settings.reasoning_format)
     formats = Formats(tool.format, reasoning.format, first_fit)
     formats.warm()
@@ -173,10 +173,12 @@ def _named_tokens(files: ModelFiles, tokenizer: Tokenizer) -> dict[str, str]:
     return {name: text for name, text in tekken.items() if text in known} | files.named_tokens
 
 
-def _gather(probe: Probe, files: ModelFiles, settings: ModelSettings) -> Evidence:
-    def called(call: Call) -> list[str]:
+def _gather(
+    probe: Probe, files: ModelFiles, settings: ModelSettings, tokenizer: Tokenizer
+) -> Evidence:
+    def called(*calls: Call) -> list[str]:
         shapes = (
-            calling(call, text=text, parsed=parsed)
+            calling(*calls, text=text, parsed=parsed)
             for parsed in (True, False)
             for text in (None, "")
         )
@@ -189,14 +191,19 @@ def _gather(probe: Probe, files: ModelFiles, settings: ModelSettings) -> Evidenc
     # A folder in the hub's cache is named for its commit, and a parent for its model.
     cached = re.search(r"models--[^/]+", files.source)
     folder = cached[0] if cached else Path(files.source).name
+    prompt = probe.render([USER], True, **on)
+    ends = [tokenizer.added_ids.get(id) for id in _ids(files.generation.get("eos_token_id"))]
     return Evidence(
         called=called,
         thoughts=[probe.reply(reply, **on) for reply in replies],
-        prompt=probe.render([USER], True, **on),
+        prompt=prompt,
         source=probe.jinja.source,
         lists_tools=probe.lists_tools,
         names=(folder, settings.name, settings.served_name or ""),
         response_template=files.tokenizer.get("response_template"),
+        answer=probe.reply(say("assistant", ANSWER), **on),
+        headers=(probe.render([USER]).partition(ASK)[2], prompt.partition(ASK)[2]),
+        ends=[end for end in (*ends, probe.jinja.tokens.get("eos_token")) if end],
     )
 
 

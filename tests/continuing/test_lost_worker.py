@@ -248,7 +248,7 @@ async def test_a_round_of_which_nothing_was_sent_starts_over_under_its_grammar(m
             {"tools": [TIDE], "tool_choice": "required"},
             '<tool_call>\n{"name": "get_tide", "arguments": {"port": ',
             '"Cork"}}\n</tool_call>',
-            "7}}\n</tool_call>",
+            "[7]}}\n</tool_call>",
         ),
     ],
 )

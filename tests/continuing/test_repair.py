@@ -18,7 +18,7 @@ GOOD = call("get_tide", port="Cork")
 BEFORE = think("Hm.") + "Let me look.\n"
 BROKEN = {
     "missing": call("get_tide"),
-    "mistyped": call("get_tide", port=7),
+    "mistyped": call("get_tide", port=[7]),
     "undeclared": call("get_tides", port="Cork"),
     "bad arguments": '<tool_call>\n{"name": "get_tide", "arguments": {"port": Cork}}\n</tool_call>',
     "bad envelope": '<tool_call>\n{name: get_tide, port: "Cork"}\n</tool_call>',
@@ -111,7 +111,7 @@ async def test_when_repair_fails_the_call_goes_out_as_written(model, refused):
     async with stack(model, Reply(BROKEN["mistyped"] + " " * 30), *again, **REPAIR) as proxy:
         proxy.worker.respond = lambda _: ""
         reply = await proxy.chat(tools=[TIDE])
-    assert calls(reply) == [("get_tide", {"port": 7})]
+    assert calls(reply) == [("get_tide", {"port": [7]})]
     assert sum(bool(each.grammar) for each in proxy.worker.requests) == len(again)
 
 
@@ -130,7 +130,7 @@ async def test_markup_that_is_only_quoted_is_left_alone(model):
 
 async def test_it_is_off_by_default(model):
     async with stack(model, BROKEN["mistyped"]) as proxy:
-        assert calls(await proxy.chat(tools=[TIDE])) == [("get_tide", {"port": 7})]
+        assert calls(await proxy.chat(tools=[TIDE])) == [("get_tide", {"port": [7]})]
 
 
 async def test_a_repair_outlives_its_worker(model):

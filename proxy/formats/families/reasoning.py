@@ -100,7 +100,7 @@ REASONING_FORMATS = (
         "mistral_v13 mistral", "Magistral, Ministral 3", "magistral|ministral.*reasoning"
     ).thinks(("[THINK]", "[/THINK]"), tools=("mistral_v13",)),
     Family("minimax_m3 minimax-m3", "MiniMax M3", "minimax-m3").thinks(
-        tags("mm:think"), tools=("minimax_m3",)
+        tags("mm:think"), skips=True, tools=("minimax_m3",)
     ),
     Family("seed_oss", "Seed-OSS", "seed-oss").thinks(tags("seed:think"), tools=("seed_oss",)),
     Family("ernie55", "ERNIE 5.5", "ernie-?5").thinks(tags("ernie:think"), tools=("ernie55",)),

@@ -1,14 +1,16 @@
 """Chat templates, compiled in the environment that transformers gives them."""
 
 import json
+import re
 from collections.abc import Mapping
+from copy import deepcopy
 from datetime import datetime
 from typing import Any, NoReturn
 
 from jinja2 import TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SandboxedEnvironment
 
 from proxy.core.errors import ConfigError
 from proxy.core.request import Json
@@ -44,12 +46,18 @@ def _tojson(
     )
 
 
-_ENVIRONMENT = ImmutableSandboxedEnvironment(
-    trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
-)
-_ENVIRONMENT.filters["tojson"] = _tojson
-_ENVIRONMENT.globals["raise_exception"] = _raise_exception
-_ENVIRONMENT.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
+def _environment(kind: type[SandboxedEnvironment]) -> SandboxedEnvironment:
+    made = kind(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
+    made.filters["tojson"] = _tojson
+    made.globals["raise_exception"] = _raise_exception
+    made.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
+    return made
+
+
+_ENVIRONMENT = _environment(ImmutableSandboxedEnvironment)
+_MUTABLE = _environment(SandboxedEnvironment)
+_MUTATES = re.compile(r"\.(append|extend|insert|pop|update|setdefault)\(").search
+"""Templates written for llama.cpp may change a list. Such a one is given copies of everything."""
 
 
 class Jinja:
@@ -58,8 +66,9 @@ class Jinja:
         self._lead = lead
         self.source = source
         self.tokens = tokens
+        self._mutates = bool(_MUTATES(source))
         try:
-            self._template = _ENVIRONMENT.from_string(source)
+            self._template = (_MUTABLE if self._mutates else _ENVIRONMENT).from_string(source)
         except TemplateSyntaxError as error:
             raise ConfigError(
                 f"the chat template is not valid Jinja, at line {error.lineno}: {error.message}"
@@ -72,6 +81,8 @@ class Jinja:
 
     def render(self, messages: list[Json], variables: Json, *, prompt: bool = True) -> str:
         """Raises `Refusal`, or whatever else the template's own code runs into."""
+        if self._mutates:
+            messages, variables = deepcopy((messages, variables))
         text = self._template.render(
             {**self.tokens, **variables}, messages=messages, add_generation_prompt=prompt
         )

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from proxy.core.request import Json, Tool
-from proxy.formats.detect import PROBE_TOOL
+from proxy.formats.probes import PROBE_TOOL
 from proxy.formats.syntax.base import dump
 from proxy.model.template.probe import USER, Probe
 from proxy.model.template.schemas import essence, inlined

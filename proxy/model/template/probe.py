@@ -6,11 +6,11 @@ from itertools import takewhile
 
 from proxy.core.items import Call
 from proxy.core.request import Json
-from proxy.formats.detect import PROBE_CALL, PROBE_THOUGHT, PROBE_TOOL, PROBE_VALUE
+from proxy.formats.probes import PROBE_ANSWER, PROBE_CALL, PROBE_THOUGHT, PROBE_TOOL, PROBE_VALUE
 from proxy.model.template.jinja import Jinja
 from proxy.model.template.tools import as_sent
 
-ASK, ANSWER, RULE, RESULT, AGAIN, DONE = "Zask", "Zanswer", "Zrule", "Zresult", "Zagain", "Zdone"
+ASK, ANSWER, RULE, RESULT, AGAIN, DONE = "Zask", PROBE_ANSWER, "Zrule", "Zresult", "Zagain", "Zdone"
 THOUGHT, VALUE = PROBE_THOUGHT, PROBE_VALUE
 CALL = PROBE_CALL
 OTHER_VALUE = "Zother"

@@ -54,7 +54,7 @@ async def test_rounds_form_one_stream_and_each_extends_the_last(model, harbour):
 @pytest.mark.parametrize(
     ("written", "told"),
     [
-        (call("book", key=7), 'at key: 7 is not of type "string"'),
+        (call("book", key=[7]), 'at key: [7] is not of type "string"'),
         (call("book"), '"key" is a required property'),
         (call("book", key=7).replace("7", "seven"), "not valid JSON"),
         (call("book", key=7).replace("7", ""), "not valid JSON"),
