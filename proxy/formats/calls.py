@@ -26,8 +26,8 @@ _MEMBER = '"{word}" :'
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
 _IDLE_KEYS = ("id", "call_id", "tool_call_id", "type", "index")
 _MOST_MEMBERS = 8
-_MOST_FENCES = 16
-"""Calls that are stopped at the next. Each may cost a reading of all that follows it."""
+_MOST_WASTE = 16_384
+"""Characters that fences may read in vain. Each could read all the output that follows it."""
 MERGED = 256
 """Deltas from one chunk are joined up to this length."""
 
@@ -69,7 +69,7 @@ class CallReader:
         self._ids: set[str] = set()
         self._source: list[str] = []
         self._arguments: list[str] = []
-        self._fences = _MOST_FENCES
+        self._waste = 0
         self._searched = 0
         """How far `_later_head` has looked."""
         self.run: list[CallEnd] = []
@@ -328,11 +328,11 @@ class CallReader:
 
         reader = self._reader
         fence = Fence(reader, form, self._tools, read, self._source)
-        reader.in_arguments, reader.fence = True, fence if self._fences else None
+        reader.in_arguments, reader.fence = True, fence if self._waste < _MOST_WASTE else None
         yield from read(reader, write)
         reader.in_arguments, reader.fence = False, None
         if fence.held:
-            self._fences -= 1
+            self._waste += fence.tried
             yield from reader.take(exact(")"))
 
     def _skip_members(self, form: ToolFormat, parameters: set[str]) -> Step[None]:

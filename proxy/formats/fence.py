@@ -33,6 +33,8 @@ class Fence:
         self._start, self._explored, self._before = reader.offset, reader.explored, len(claimed)
         self.held = False
         """The arguments are known to be malformed."""
+        self.tried = 0
+        """How many characters the trial read."""
 
     def holds(self) -> Step[bool]:
         found = yield from self._reader.look(self._seam)
@@ -55,6 +57,7 @@ class Fence:
                 trial.ended, trial.cut = True, reader.cut
             trial.add(reader.step(_PIECE))
         reader.seek(here)
+        self.tried = trial.offset
         if trial.cut and trial.ran_out:
             return True  # It may have been quoting, and a quoted call must never be run.
         return load_object("".join(parts)) is not None and not trial.unpaired
