@@ -90,7 +90,7 @@ async def test_explain_shows_what_a_worker_would_get(model, tmp_path):
     request = {"model": "m", "messages": ASK, "tools": [TIDE], "tool_choice": "auto"}
     request["response_format"] = {"type": "json_object"}
     (tmp_path / "request.json").write_text("\ufeff" + json.dumps(request))
-    (tmp_path / "output.txt").write_text("<think>Hm…</think>" + call("get_tide", port=4))
+    (tmp_path / "output.txt").write_text("<think>Hm…</think>" + call("get_tide", port=[4]))
     async with ScriptedWorker(model, "{}") as worker:
         config = model_table(worker, model)
         async with server(tmp_path, config=config) as served, clients(served.url, worker) as proxy:
@@ -102,7 +102,7 @@ async def test_explain_shows_what_a_worker_would_get(model, tmp_path):
     assert f"--- prompt: {len(sent.ids)} tokens ---\n{sent.text}\n" in out
     assert json.dumps(json.loads(sent.grammar.value), indent=2) in out
     assert "--- reasoning ---\nHm\\u2026\n" in out
-    assert "--- call: get_tide (invalid: " in out and '{"port": 4}' in out
+    assert "--- call: get_tide (invalid: " in out and '{"port": [4]}' in out
 
 
 async def explained(model, folder, capsys, request, output):

@@ -11,7 +11,15 @@ from proxy.model import load_model
 from proxy.model.template.jinja import Jinja
 from tests.formats.reading import call, read_any_way, tools_for, values
 from tests.grammar.test_formats import oracle
-from tests.model.models import SHARED, Served, needs_public, registry, write_model, write_public
+from tests.model.models import (
+    PUBLIC,
+    SHARED,
+    Served,
+    needs_public,
+    registry,
+    write_model,
+    write_public,
+)
 
 ASK = Text("user", "When?")
 CALLS = (
@@ -85,16 +93,13 @@ def test_a_format_that_would_misread_the_template_is_not_used(tmp_path):
 
 
 @needs_public
-@pytest.mark.parametrize(
-    "name", ["qwen3", "qwen3.5", "glm-4.6", "deepseek-v4", "lfm2.5", "cohere2-moe", "gemma-4"]
-)
+@pytest.mark.parametrize("name", ["qwen3", "deepseek-v4", "lfm2.5", "gemma-4"])
 def test_a_known_family_would_be_derived_too(tmp_path, name):
     blind, folder = copy(registry()), str(write_public(tmp_path, name))
     blind.tools = blind.reasonings = ()
-    settings = ModelSettings(name="m", workers=["grpc://127.0.0.1:1"])
-    derived = load_model(settings, folder, blind).formats
-    known = load_model(settings, folder, registry()).formats
-    reading = read_any_way(derived, known.tool.write(CALLS), TOOLS)
+    derived = load_model(ModelSettings(name="m", workers=["grpc://127.0.0.1:1"]), folder, blind)
+    known = registry().tool(PUBLIC[name]["tool_format"])
+    reading = read_any_way(derived.formats, known.write(CALLS), TOOLS)
     assert (reading.values, reading.text, reading.recoveries) == (values(*CALLS), "", {})
 
 

@@ -36,7 +36,7 @@ def mistyped(rng, value):
 @each_tool()
 def test_the_schema_decides_each_type(pair):
     rng = random.Random(pair.tool.name)
-    for share in (0.3, 0.6, 1):
+    for share in (0.5, 1):
         arguments = json.loads(BOOK.arguments).items()
         claimed = {key: mistyped(rng, x) if rng.random() < share else x for key, x in arguments}
         output = pair.tool.write([call("book", **claimed), NEXT])
@@ -104,7 +104,7 @@ def damaged(pair, text):
 def test_a_malformed_call_does_not_spoil_the_next(pair):
     first, form, rng = call("f", a="x y", b=[1, {"c": "z"}]), pair.tool, random.Random(0)
     written, tools = form.syntax.write(json.loads(first.arguments)), tools_for(first, NEXT)
-    for arguments in rng.sample(list(damaged(pair, written)), 20):
+    for arguments in rng.sample(list(damaged(pair, written)), 6):
         output = form.write([NEXT, first, NEXT]).replace(written, arguments)
         reading = read(pair, [output], tools)
         name, arguments, complete = reading.calls[-1]

@@ -33,12 +33,12 @@ async def test_the_dashboard_and_the_manual_name_real_metrics(model):
 
 
 async def test_an_invalid_call_is_counted_and_still_delivered(model):
-    async with stack(model, call("get_tide", port=4) + call("made_up")) as proxy:
+    async with stack(model, call("get_tide", port=[4]) + call("made_up")) as proxy:
         before = await scrape(proxy)
         calls = (await proxy.chat(tools=[TIDE])).choices[0].message.tool_calls
         after = await scrape(proxy)
     assert [(c.function.name, c.function.arguments) for c in calls] == [
-        ("get_tide", '{"port": 4}'),
+        ("get_tide", '{"port": [4]}'),
         ("made_up", "{}"),
     ]
     for kind in "arguments", "undeclared_tool":
