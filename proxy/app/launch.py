@@ -24,6 +24,12 @@ class Gap:
     advice: str
 
 
+def assumed(settings: ModelSettings, launch: Launch) -> list[str]:
+    """The keys that stay at their defaults only because the engine tells nothing of its flags."""
+    keys = "chat_template", "chat_template_kwargs", "grammar_backend"
+    return [key for key in keys if launch == Launch() and key not in settings.model_fields_set]
+
+
 def changes_prompts(settings: ModelSettings, launch: Launch) -> bool:
     named = (launch.template or launch.template_name) and not settings.chat_template
     return bool(named or launch.template_args.keys() - settings.chat_template_kwargs.keys())

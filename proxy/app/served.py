@@ -13,7 +13,14 @@ from typing import get_args
 
 import structlog
 
-from proxy.app.launch import Gap, backend_gap, changes_prompts, load_following, with_backend
+from proxy.app.launch import (
+    Gap,
+    assumed,
+    backend_gap,
+    changes_prompts,
+    load_following,
+    with_backend,
+)
 from proxy.app.plugins import Plugins
 from proxy.backends import Backend
 from proxy.backends.chat.backend import ChatBackend
@@ -122,6 +129,8 @@ class ServedModel:
         settings, info = with_backend(self.settings, info)
         for gap in filter(None, (self.template_gap, backend_gap(settings, info.launch))):
             log.warning("worker not followed", model=settings.name, cause=gap.what, fix=gap.advice)
+        if keys := assumed(settings, info.launch):
+            log.info("worker's flags unknown", model=settings.name, defaults_used_for=keys)
         return TokenBackend(self.pool, self.model, info, settings)
 
     async def _load_from_worker(self, info: WorkerInfo) -> None:

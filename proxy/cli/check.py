@@ -8,7 +8,7 @@ from proxy.app.gateway import Gateway
 from proxy.app.plugins import Plugins
 from proxy.app.served import ServedModel
 from proxy.cli.explain import describe_formats
-from proxy.cli.trial import trial
+from proxy.cli.trial import rendering, trial
 from proxy.config.settings import Settings
 from proxy.core.errors import ConfigError, ProxyError
 from proxy.mcp import Hub
@@ -73,7 +73,7 @@ async def _model(gateway: Gateway, served: ServedModel) -> AsyncIterator[_Findin
             yield subject, str(worker.error), advice
     if found:
         yield found
-    if gap := served.template_gap:
+    if gap := served.template_gap or await rendering(served):
         yield f"model {served.settings.name}", gap.what, gap.advice
 
 

@@ -1,4 +1,4 @@
-"""One real token from one worker, through the model's chain. No plugin or MCP server takes part."""
+"""The requests of `proxy check`, through a model's chain. No plugin or MCP server takes part."""
 
 import asyncio
 from dataclasses import replace
@@ -11,18 +11,20 @@ from proxy.context import ModelFacts
 from proxy.core.errors import InvalidRequest, Overloaded, ProxyError, WorkerTimeout
 from proxy.core.events import TextDelta
 from proxy.core.items import Text
-from proxy.core.request import Constraint, Request, Sampling
+from proxy.core.request import Constraint, Request, Sampling, Tool
 from proxy.core.stream import Next
 from proxy.workers.adapter import WorkerInfo
 
 _SECONDS = 120
 _MODELS = 3
 _UNLIKELY = "~"
+_HELLO = (Text("user", "Hello"),)
+_TOOL = Tool("look", "Look around.", {"type": "object", "properties": {}})
 _ADVICE = "Mend served_name or the key (connection.api_key, --worker-key), or see the worker's log."
 
 
 async def trial(gateway: Gateway, served: ServedModel, name: str, info: WorkerInfo) -> Gap | None:
-    """What is wrong with the worker of this name. A mere doubt comes without advice."""
+    """What one real token shows of the worker of this name. A mere doubt comes without advice."""
     if not served.undecided:
         return await _trial(gateway, served, name, info)
     # One of its models is enough, since trying one loads it. Not all of them can generate text.
@@ -50,7 +52,7 @@ async def _trial(gateway: Gateway, served: ServedModel, name: str, info: WorkerI
     served.pool.only = name
     try:
         if facts.chat:
-            await _chat(chain, replace(request, items=(Text("user", "Hello"),)))
+            await _chat(chain, replace(request, items=_HELLO))
             return None
         request = replace(request, raw="One, two,")
         gap = backend_gap(facts.settings, info.launch) if constraints else None
@@ -64,6 +66,21 @@ async def _trial(gateway: Gateway, served: ServedModel, name: str, info: WorkerI
         return Gap(f"a request gets {error.status}. {error.message}", _ADVICE)
     finally:
         served.pool.only = None
+
+
+async def rendering(served: ServedModel) -> Gap | None:
+    """Why the model would refuse a chat, or one with tools, before any worker saw it."""
+    if (backend := served.backend) is None or backend.facts.chat:
+        return None
+    chain = Loaded({}, {}).chain(backend, backend)
+    for what, tools in ("a chat", ()), ("a chat with tools", (_TOOL,)):
+        try:
+            request = Request("check", served.settings.name, _HELLO, tools=tools, purpose="count")
+            await _text(chain, request)
+        except ProxyError as error:
+            hint = "If the engine has a template of its own, set chat_template to the same file."
+            return Gap(f"{what} gets {error.status}: {error.message.rstrip('.')}. {hint}", "")
+    return None
 
 
 async def _chat(chain: Next, request: Request) -> None:

@@ -97,6 +97,14 @@ async def test_a_template_that_cannot_be_followed_is_named(plain, tmp_path, name
     assert s.worker.requests[0].text == "<|im_start|>When is high water?<|im_end|>"
 
 
+async def test_the_log_names_what_is_assumed_of_an_engine_that_tells_nothing(model):
+    with capture_logs() as logs:
+        async with serving(VllmHttp(model), grammar_backend="guidance"):
+            pass
+    (line,) = [line for line in logs if line["event"] == "worker's flags unknown"]
+    assert line["defaults_used_for"] == ["chat_template", "chat_template_kwargs"]
+
+
 @pytest.mark.parametrize(
     ("backend", "keys", "kind"),
     [

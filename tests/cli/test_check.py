@@ -5,7 +5,7 @@ from aiohttp import web
 
 from proxy.cli.check import check
 from proxy.config.load import validate
-from proxy.testing import Reply, ScriptedWorker
+from proxy.testing import Reply, ScriptedWorker, write_model
 from proxy.testing.script import Failure
 from tests.harness import command
 from tests.workers.engines.http_servers import HttpScript, SglangHttp, VllmHttp
@@ -70,6 +70,13 @@ async def test_flags_that_are_not_followed_fail(model, checked, flags, words):
             *((second, first) if "chat_template" in flags else (first, second))
         )
     assert code == 1 and words in out
+
+
+async def test_a_template_that_ignores_tools_is_a_warning(tmp_path, checked):
+    model = write_model(tmp_path / "plain", template="{{ messages[0].content }}")
+    async with ScriptedWorker(model, "~") as worker:
+        code, out = await checked(worker)
+    assert code == 0 and "warn  model m: a chat with tools gets 400" in out
 
 
 class Upstream(HttpScript):
