@@ -128,7 +128,7 @@ def started(name, command, ready, **env):
             if process.poll() is not None or time.monotonic() > deadline:
                 pytest.fail(f"{name} did not start; {log} ends:\n{log.read_text()[-3000:]}")
             time.sleep(0.5)
-        yield
+        yield process
     finally:
         # Not by process group: vLLM's Rust frontend gives its engine another.
         for pid in [process.pid, *descendants(process.pid)]:

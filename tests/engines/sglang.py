@@ -37,5 +37,5 @@ def serving(model, *flags, native=False):
     ]
     env = ENV | ({"SGLANG_RUST_SERVER": "1"} if native else {})
     name = "sglang-native" if native else "sglang-http"
-    with started(name, command, partial(fetch, PORT, "/ready"), **env):
-        yield
+    with started(name, command, partial(fetch, PORT, "/ready"), **env) as process:
+        yield process
