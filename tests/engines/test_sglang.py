@@ -30,13 +30,15 @@ def engine(process):
 
 
 async def test_its_template_and_backend_are_followed_over_http(client):
+    # The model's own template would make the prompt longer.
+    assert (await suite.chat(client, suite.COUNT, max_tokens=1)).usage.prompt_tokens == 42
     await suite.check_call(client)
     await suite.check_schema(client)
 
 
 async def test_the_check_finds_out_what_grpc_does_not_report(engine):
     code, out, _ = await harness.command("check", "--worker", sglang.GRPC)
-    assert code == 1 and "Set grammar_backend" in out and "set chat_template" in out, out
+    assert code == 1 and "Set grammar_backend" in out, out
 
 
 async def test_grpc_reports_cached_tokens(engine):
