@@ -7,7 +7,8 @@ record, and a database never sees text that a client chose.
 import asyncio
 import hashlib
 import json
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Protocol, TypeVar
 
 import structlog
@@ -22,6 +23,8 @@ VERSION = 1
 """Of the names and of both databases' layouts. A change needs a migration from every older one."""
 OVERHEAD = 256
 """Bytes counted for a record's name and index entries, so that tiny records are bounded too."""
+TURNS = 16
+"""How many operations a database is given at once."""
 
 
 class StoreFault(Exception):
@@ -47,6 +50,8 @@ class Database(Protocol):
 
     async def read(self, name: str, delete: bool) -> bytes | None: ...
 
+    async def read_many(self, names: Sequence[str]) -> list[bytes | None]: ...
+
     async def aclose(self) -> None: ...
 
 
@@ -61,6 +66,8 @@ class Store:
         self._settings = settings
         self._capacity = int(settings.max_mb * 2**20)
         self._has_evicted = False
+        self._turns = asyncio.Semaphore(TURNS)
+        self._timeouts = 0
 
     async def put(self, caller: str, kind: str, key: str, value: bytes) -> None:
         """Write a record. Once this returns, the record survives a crash."""
@@ -68,29 +75,48 @@ class Store:
         if size > self._capacity:
             raise _report(StoreFault(f"is full: a record of {size} bytes is over store.max_mb"))
         name, ttl = _name(caller, kind, key), self._settings.ttl
-        evicted = await self._run(self._database.write(name, value, size, ttl, self._capacity))
+        write = partial(self._database.write, name, value, size, ttl, self._capacity)
+        evicted = await self._run(write)
         if evicted and not self._has_evicted:
             self._has_evicted = True
             log.warning("store is evicting its oldest records", max_mb=self._settings.max_mb)
 
     async def get(self, caller: str, kind: str, key: str) -> bytes | None:
-        return await self._run(self._database.read(_name(caller, kind, key), delete=False))
+        return await self._run(partial(self._database.read, _name(caller, kind, key), delete=False))
+
+    async def get_many(self, caller: str, kind: str, keys: Sequence[str]) -> list[bytes | None]:
+        """Each key's record, in one round trip."""
+        names = [_name(caller, kind, key) for key in keys]
+        return await self._run(partial(self._database.read_many, names)) if names else []
 
     async def take(self, caller: str, kind: str, key: str) -> bytes | None:
         """Read and delete at once: of several processes that try, one gets the record."""
-        return await self._run(self._database.read(_name(caller, kind, key), delete=True))
+        return await self._run(partial(self._database.read, _name(caller, kind, key), delete=True))
 
     async def aclose(self) -> None:
         await self._database.aclose()
 
-    async def _run(self, operation: Awaitable[T]) -> T:
+    async def _run(self, operation: Callable[[], Awaitable[T]]) -> T:
+        """The deadline starts with the operation's turn, so a burst is not taken for an outage.
+        Those that wait for a turn fail as soon as one ahead of them runs out of time."""
+        timeouts = self._timeouts
         try:
-            async with asyncio.timeout(self._settings.timeout):
-                return await operation
+            async with self._turns:
+                if self._timeouts != timeouts:
+                    raise TimeoutError
+                return await self._in_time(operation)
         except TimeoutError:
             raise _report(StoreFault(f"did not answer in {self._settings.timeout:g} s")) from None
         except StoreFault as fault:
             raise _report(fault) from None
+
+    async def _in_time(self, operation: Callable[[], Awaitable[T]]) -> T:
+        try:
+            async with asyncio.timeout(self._settings.timeout):
+                return await operation()
+        except TimeoutError:
+            self._timeouts += 1
+            raise
 
 
 def _name(caller: str, kind: str, key: str) -> str:

@@ -10,7 +10,7 @@ A cluster runs a script only if all its keys are in one slot, so there the keys 
 import asyncio
 import math
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from redis import exceptions
@@ -20,14 +20,14 @@ from redis.backoff import NoBackoff
 from redis.commands.core import AsyncScript
 
 from proxy.core.errors import ConfigError
-from proxy.store.records import VERSION, StoreFault, wrong_version
+from proxy.store.records import TURNS, VERSION, StoreFault, wrong_version
 
 PREFIX = "llm-edge-proxy:"
 CLUSTER_PREFIX = "{llm-edge-proxy}:"
 
 # Each script returns the format version that it found, then its result.
 PRELUDE = f"""
-local meta, expiries, sizes, record = unpack(KEYS)
+local meta, expiries, sizes, record = unpack(KEYS, 1, 4)
 local version = redis.call('HGET', meta, 'version') or '{VERSION}'
 if version ~= '{VERSION}' then return {{version, false}} end
 
@@ -74,16 +74,23 @@ return {version, evicted}
 """
 
 READ = """
-local value = redis.call('GET', record)
-if value and ARGV[1] == '1' then
-    redis.call('DEL', record)
-    forget(record)
-elseif not value then
+local values, missing = {}, nil
+for at = 4, #KEYS do
+    local value = redis.call('GET', KEYS[at])
+    values[at - 3] = value
+    if not value then
+        missing = KEYS[at]
+    elseif ARGV[1] == '1' then
+        redis.call('DEL', KEYS[at])
+        forget(KEYS[at])
+    end
+end
+if missing then
     -- A former primary may lack the record. It gives itself away by refusing this empty write.
-    local reply = redis.pcall('DEL', record)
+    local reply = redis.pcall('DEL', missing)
     if type(reply) == 'table' and reply.err:find('^READONLY') then return reply end
 end
-return {version, value}
+return {version, values}
 """
 
 # `Store` sets one deadline for the whole operation.
@@ -96,7 +103,7 @@ class RedisDatabase:
         try:
             pool = BlockingConnectionPool.from_url(
                 self._url,
-                max_connections=16,
+                max_connections=TURNS,
                 # After a failover the old primary keeps its connections. A retry connects afresh.
                 retry=Retry(NoBackoff(), 1, (exceptions.ReadOnlyError,)),
                 timeout=None,
@@ -114,31 +121,41 @@ class RedisDatabase:
         self._read = self._server.register_script(PRELUDE + READ)
 
     async def write(self, name: str, value: bytes, size: int, ttl: float, capacity: int) -> int:
-        evicted = await self._script(self._write, name, value, size, math.ceil(ttl * 1e3), capacity)
-        await self._read_inherited(name, delete=True)
+        millis = math.ceil(ttl * 1e3)
+        evicted = await self._script(self._write, [name], value, size, millis, capacity)
+        await self._read_inherited([name], delete=True)
         return int(evicted)
 
     async def read(self, name: str, delete: bool) -> bytes | None:
-        value: bytes | None = await self._script(self._read, name, int(delete))
-        return await self._read_inherited(name, delete) if value is None else value
+        return (await self.read_many([name], delete))[0]
+
+    async def read_many(self, names: Sequence[str], delete: bool = False) -> list[bytes | None]:
+        found = dict(zip(names, await self._script(self._read, names, int(delete)), strict=True))
+        found |= await self._read_inherited([x for x in found if found[x] is None], delete)
+        return [found[name] for name in names]
 
     async def aclose(self) -> None:
         await self._server.aclose()
         if self._cluster is not None:
             await self._cluster.aclose()
 
-    async def _read_inherited(self, name: str, delete: bool) -> bytes | None:
+    async def _read_inherited(self, names: list[str], delete: bool) -> dict[str, bytes | None]:
         """A cluster that was made from a single server has its records under the plain prefix."""
-        if self._prefix == PREFIX:
-            return None
-        key = PREFIX + name
-        value: bytes | None = await self._send(lambda to: to.getdel(key) if delete else to.get(key))
-        return value
+        if self._prefix == PREFIX or not names:
+            return {}
 
-    async def _script(self, script: AsyncScript, name: str, *arguments: bytes | int) -> Any:
-        keys = "meta", "expiries", "sizes", name
+        def read(to: Any) -> Any:
+            pipeline = to.pipeline(transaction=False)
+            for name in names:
+                pipeline.execute_command("GETDEL" if delete else "GET", PREFIX + name)
+            return pipeline.execute()
+
+        return dict(zip(names, await self._send(read), strict=True))
+
+    async def _script(self, script: AsyncScript, names: Sequence[str], *args: bytes | int) -> Any:
+        keys = "meta", "expiries", "sizes", *names
         version, result = await self._send(
-            lambda to: script([self._prefix + key for key in keys], arguments, to)
+            lambda to: script([self._prefix + key for key in keys], args, to)
         )
         if version != b"%d" % VERSION:
             raise wrong_version(version.decode(errors="replace"))

@@ -5,9 +5,10 @@ Any failure drops the connection, so the next operation starts afresh.
 """
 
 import asyncio
+import json
 import sqlite3
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -65,6 +66,18 @@ class SqliteDatabase:
             return row[0] if row else None
 
         return await asyncio.wrap_future(self._thread.submit(self._transact, read, delete))
+
+    async def read_many(self, names: Sequence[str]) -> list[bytes | None]:
+        def read(db: sqlite3.Connection) -> list[bytes | None]:
+            # One row, since after each the thread waits for a busy event loop to give up the GIL.
+            query = (
+                "SELECT json_group_object(name, hex(value)) FROM records"
+                " WHERE name IN (SELECT value FROM json_each(?)) AND +expires > ?"
+            )
+            found = json.loads(db.execute(query, (json.dumps(names), time.time())).fetchone()[0])
+            return [bytes.fromhex(found[name]) if name in found else None for name in names]
+
+        return await asyncio.wrap_future(self._thread.submit(self._transact, read, False))
 
     async def aclose(self) -> None:
         await asyncio.wrap_future(self._thread.submit(self._disconnect))

@@ -22,6 +22,16 @@ async def test_a_record_is_written_replaced_and_taken(opened, place):
     assert await store.take("ann", "response", "a") is None
 
 
+async def test_many_records_are_read_in_the_order_of_their_keys(opened, place):
+    store = opened(**place)
+    await store.put("ann", "rounds", "a", bytes(range(256)))
+    await store.put("ann", "rounds", "empty", b"")
+    await store.put("bob", "rounds", "b", b"bob's")
+    found = await store.get_many("ann", "rounds", ["b", "a", "empty", "c", "a"] * 200)
+    assert found == [None, bytes(range(256)), b"", None, bytes(range(256))] * 200
+    assert await store.get_many("ann", "rounds", []) == []
+
+
 async def test_no_caller_kind_or_key_spells_another(opened, place):
     store = opened(**place)
     names = [
@@ -41,6 +51,7 @@ async def test_a_record_expires(opened, place):
     await lasting.put("ann", "rounds", "lasting", b"y")
     await asyncio.sleep(0.06)
     assert await lasting.get("ann", "rounds", "brief") is None
+    assert await lasting.get_many("ann", "rounds", ["brief", "lasting"]) == [None, b"y"]
     assert await lasting.take("ann", "rounds", "brief") is None
     assert await brief.get("ann", "rounds", "lasting") == b"y"
 

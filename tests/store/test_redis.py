@@ -56,8 +56,10 @@ async def test_a_hung_server_times_out_and_its_late_reply_reaches_nobody(opened,
     await store.put("ann", "response", "a", b"ann's")
     assert await store.get("bob", "response", "a") is None
     redis_server.process.send_signal(signal.SIGSTOP)
-    with pytest.raises(Unavailable, match="did not answer in 1 s"):
-        await store.get("ann", "response", "a")
+    # More than get a turn at once: those that wait must not each take their own second.
+    reads = (store.get("ann", "response", "a") for _ in range(2000))
+    errors = await asyncio.gather(*reads, return_exceptions=True)
+    assert {error.message for error in errors} == {"The store did not answer in 1 s."}
     redis_server.process.send_signal(signal.SIGCONT)
     assert await store.get("bob", "response", "a") is None
 

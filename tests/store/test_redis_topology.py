@@ -98,7 +98,8 @@ async def test_any_node_of_a_cluster_leads_to_the_records(opened, redis_servers)
 
     for key in "abc":
         await stores[0].put("ann", "response", key, bytes(40_000))
-    assert [bool(await stores[1].get("ann", "response", key)) for key in "abc"] == [0, 1, 1]
+    for store in stores:
+        assert [*map(bool, await store.get_many("ann", "response", [*"abc"]))] == [0, 1, 1]
 
     for node in nodes:
         node.kill()

@@ -13,6 +13,7 @@ import structlog
 
 from proxy import (
     Approval,
+    Call,
     Event,
     Finish,
     FinishReason,
@@ -91,8 +92,7 @@ class Execution:
         except ProxyError:
             yield self._report()
             raise
-        if output and output.client_calls and (tickets or self.rounds.resumed):
-            await self._remember(output)
+        await self._remember(output.client_calls if output else [])
         stop = output.finish.stop if output and output.finish and reason == "stop" else None
         yield [Finish(reason or "length", self.rounds.usage, stop)]
 
@@ -152,10 +152,10 @@ class Execution:
         results, self._unreported = self._unreported, []
         return [result.event() for result in results]
 
-    async def _remember(self, last: Output) -> None:
+    async def _remember(self, calls: list[Call]) -> None:
         reply = self.rounds.transcript.reply()
         try:
-            await hidden.save(self.store, self.request, reply, last.client_calls)
+            await hidden.save(self.store, self.request, self.toolset, reply, calls)
         except Unavailable as error:
-            # The tools have run and the call is sent. Failing now would only invite a repeat.
+            # The tools have run and the reply is sent. Failing now would only invite a repeat.
             log.error("mcp rounds not stored", request_id=self.request.id, error=error.message)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from proxy import (
+    Call,
     ConfigError,
     Context,
     InvalidRequest,
@@ -60,9 +61,11 @@ class McpLoop:
             )
         warnings = list(toolset.warnings)
         try:
-            transcript = Transcript(await hidden.restore(self._store, request))
+            transcript = Transcript(await hidden.restore(self._store, request, toolset))
         except Unavailable:
-            if not all(offer.read_only for offer in usable):
+            # A plain answer says what was done. A call to the client does not.
+            called = any(isinstance(item, Call) for item in request.items)
+            if called and not all(offer.read_only for offer in usable):
                 raise  # Unaware of what it has done, the model could repeat a side effect.
             warnings.append("any earlier MCP calls are left out: the store is unavailable")
             transcript = Transcript(request.items)

@@ -44,7 +44,8 @@ def is_assistants(entry: Entry) -> bool:
 class Transcript:
     def __init__(self, entries: Iterable[Entry]) -> None:
         self.entries = list(entries)
-        self._start = len(self.entries) - len([*takewhile(is_assistants, reversed(self.entries))])
+        begun = takewhile(lambda x: is_assistants(x) or type(x) is Clipped, reversed(self.entries))
+        self._start = len(self.entries) - len([*begun])
 
     def reply(self) -> list[Entry]:
         """All that follows the client's last input."""
