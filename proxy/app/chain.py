@@ -46,6 +46,11 @@ def _ceiling(backend: Backend) -> length.Ceiling:
     return length.Ceiling(backend.facts.context_length)
 
 
+def _recorder(backend: Backend) -> Middleware | None:
+    remembers = not backend.facts.chat and backend.facts.settings.reply_cache_mb
+    return plumbing.record_reply if remembers else None
+
+
 ROUTING = Stage("routing", True)
 """The gateway finds the model here, so all that follows is built once for each model."""
 STAGES = (
@@ -70,7 +75,7 @@ STAGES = (
     Stage(make=lambda _: tally, purposes=("generate",)),
     Stage(make=lambda _: length.prompt_only, purposes=("generate",)),
     Stage(make=_ceiling, completions=False, purposes=("generate",)),
-    Stage(make=lambda _: plumbing.record_reply, completions=False),
+    Stage(make=_recorder, completions=False, purposes=("generate",)),
     Stage("tool_calls", False, ToolCalls, plumbing.Verbatim("call"), completions=False),
     Stage("reasoning", False, Reasoning, plumbing.without_reasoning, completions=False),
 )

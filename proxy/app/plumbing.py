@@ -24,9 +24,8 @@ async def check_tool_choice(request: Request, call_next: Next) -> Stream:
 
 
 async def record_reply(request: Request, call_next: Next) -> Stream:
-    """Note what a round's tokens were read as, so that the next can tell if that was edited."""
-    stream = await call_next(request)
-    return stream.pipe(_Recorder()) if request.round.may_continue else stream
+    """Note what a round's tokens were read as, by which a later history is known to hold them."""
+    return (await call_next(request)).pipe(_Recorder())
 
 
 class _Recorder(Transform):

@@ -57,6 +57,8 @@ class ModelSettings(Table):
     """When the workers begin to apply a grammar. `auto` asks them."""
     context_length: PositiveInt | None = None
     token_cache_mb: int = Field(64, ge=0)
+    reply_cache_mb: int = Field(64, ge=0)
+    keep_thoughts: bool = False
     sampling: SamplingDefaults = SamplingDefaults()
     thinking: ThinkingSettings = ThinkingSettings()
     connection: ConnectionSettings = ConnectionSettings()

@@ -112,6 +112,8 @@ class Thinking:
     """False keeps the thought in the content, with its tags."""
     budget: int | None = None
     """The most tokens that the model may think for in one round."""
+    keep: bool | None = None
+    """Whether thoughts stay in the prompt after the user's next message. None is the model's way."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -194,9 +196,7 @@ class Round:
     resumed: bool = False
     """Tools have run for this reply. After an approval that is so from the first round."""
     previous: Generation | None = None
-    """The round before. If `items` are its items, its reply and then results, it is extended."""
-    may_continue: bool = False
-    """Another round may follow this one."""
+    """The round before, whose worker is tried first."""
     narrow: bool = True
     """False leaves the tools that `tool_choice` excludes in the prompt, for later rounds."""
     reserve: int = 0

@@ -1,8 +1,11 @@
-"""The stage that sets `Request.prompt`. It costs nothing for each token of the reply."""
+"""The stage that sets `Request.prompt`, and remembers the reply for the next."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
 import msgspec
 
@@ -13,11 +16,16 @@ from proxy.core.request import Prompt, Request
 from proxy.core.stream import Next, Stream
 from proxy.model.escape import unescape
 from proxy.model.model import Model
+from proxy.model.template.kept import with_thoughts
 from proxy.model.template.thinking import settle
 from proxy.prompt.answer import with_schema
 from proxy.prompt.encoder import PromptEncoder, well_formed
+from proxy.prompt.growth import Grown, Growth
 from proxy.prompt.ids import TokenIds
-from proxy.prompt.resume import resume
+from proxy.telemetry import metrics, tracing
+
+A = TypeVar("A")
+T = TypeVar("T")
 
 _INLINE_SIZE = 8_000
 """Characters. Up to here, rendering costs less than the hand-over to a thread and back."""
@@ -36,37 +44,65 @@ class PromptStage:
         self._model = model
         self._context = settings.context_length or context or model.context_length
         self._undetected = settings.tool_format == "auto" and model.formats.tool is None
-        self._shows_schema = settings.show_response_schema
+        self._keeps = settings.keep_thoughts
         cache_bytes = settings.token_cache_mb << 20
         self._encoder = PromptEncoder(model.tokenizer, model.controls, model.escaper, cache_bytes)
         self.encode_rest = self._encoder.encode_rest
+        finished = with_schema if settings.show_response_schema else lambda request: request
+        room = settings.reply_cache_mb << 20
+        self._growth = Growth(model, room, finished, self._fresh, self._rest)
+        self._reused = metrics.REUSED_TOKENS.labels(settings.name)
 
     async def __call__(self, request: Request, call_next: Next) -> Stream:
+        if (raw := request.raw) is not None:
+            return await call_next(replace(request, prompt=await _run(request, self._raw, raw)))
         warnings = self._check(request)
-        stream = await call_next(replace(request, prompt=await self.render(request)))
+        grown = await self._grow(request)
+        stream = await call_next(replace(request, prompt=grown.prompt))
         stream.warnings += warnings
+        if request.purpose == "generate":
+            self._report(request.model, grown)
+            stream.on_finish(partial(self._growth.remember, grown))
         return stream
 
     async def render(self, request: Request) -> Prompt:
-        # A template that loses parts of tools is tried on each new one, which takes long.
-        tried = request.tools and self._model.template.with_tools.listing.lossy
-        if not tried and _is_short(request):
-            return self._render(request)
-        return await asyncio.get_running_loop().run_in_executor(_THREADS, self._render, request)
-
-    def _render(self, request: Request) -> Prompt:
         if request.raw is not None:
-            return self._raw(request.raw)
-        if prompt := resume(self._model, request, self._encoder.encode_rest):
-            return prompt
-        if self._shows_schema:
-            request = with_schema(request)
+            return await _run(request, self._raw, request.raw)
+        return (await self._grow(request)).prompt
+
+    def _grow(self, request: Request) -> Awaitable[Grown]:
+        if self._keeps and request.thinking.keep is None:
+            request = replace(request, thinking=replace(request.thinking, keep=True))
+        # A template that loses parts of tools is tried on each new one, which takes long.
+        slow = bool(request.tools) and self._model.template.with_tools.listing.lossy
+        return _run(request, self._checked, request, slow)
+
+    def _checked(self, request: Request) -> Grown:
         # Escaping can make a text fifteen times as long, so the messages are counted before it too.
         self._refuse_huge("".join(map(_text, request.items)), "items")
-        escaped, opening = self._model.template.choose(request.tools).render(request)
+        return self._growth.grow(request)
+
+    def _fresh(self, request: Request) -> Prompt:
+        model = self._model
+        template = model.template.choose(request.tools)
+        if request.thinking.keep:
+            escaped, opening = with_thoughts(template, request, model.formats, model.escaper)
+        else:
+            escaped, opening = template.render(request)
         text = well_formed(unescape(escaped))
         self._refuse_huge(text, "items")
         return Prompt(self._encoder.encode(escaped), text, unescape(opening))
+
+    def _rest(self, escaped: str) -> TokenIds:
+        self._refuse_huge(unescape(escaped), "items")
+        return self._encoder.encode_rest(escaped)
+
+    def _report(self, model: str, grown: Grown) -> None:
+        self._reused.inc(grown.reused)
+        tracing.describe("proxy.prompt.reused_tokens", grown.reused)
+        if grown.miss:
+            metrics.PROMPT_MISSES.labels(model, grown.miss).inc()
+            tracing.describe("proxy.prompt.miss", grown.miss)
 
     def _raw(self, raw: str | tuple[int, ...]) -> Prompt:
         tokenizer = self._model.tokenizer
@@ -102,7 +138,7 @@ class PromptStage:
 
     def _check(self, request: Request) -> list[str]:
         """Refuse, or warn of, what the request asks and this model cannot give."""
-        if request.raw is not None or request.round.previous:
+        if request.round.previous:
             return []
         warnings = []
         template = self._model.template.choose(request.tools)
@@ -125,6 +161,12 @@ class PromptStage:
         ):
             warnings.append("the model's chat template has no switch that turns reasoning off")
         return warnings
+
+
+async def _run(request: Request, work: Callable[[A], T], argument: A, slow: bool = False) -> T:
+    if not slow and _is_short(request):
+        return work(argument)
+    return await asyncio.get_running_loop().run_in_executor(_THREADS, work, argument)
 
 
 def _text(item: Item) -> str:

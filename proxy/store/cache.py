@@ -3,6 +3,7 @@
 import sys
 import threading
 from collections import OrderedDict
+from collections.abc import Hashable
 from typing import Generic, TypeVar
 
 from proxy.telemetry.metrics import CACHE_LOOKUPS
@@ -17,24 +18,25 @@ class Cache(Generic[V]):
     """Forgets what was used longest ago."""
 
     def __init__(self, name: str, max_bytes: int = 16 << 20) -> None:
-        self._entries: OrderedDict[str | bytes, tuple[V, int]] = OrderedDict()
+        self._entries: OrderedDict[Hashable, tuple[V, int]] = OrderedDict()
         self._lock = threading.Lock()
         self._max_bytes = max_bytes
         self._bytes = 0
         self._hits = CACHE_LOOKUPS.labels(name, "hit")
         self._misses = CACHE_LOOKUPS.labels(name, "miss")
 
-    def get(self, key: str | bytes) -> V | None:
+    def get(self, key: Hashable) -> V | None:
         with self._lock:
             if entry := self._entries.get(key):
                 self._entries.move_to_end(key)
         (self._hits if entry else self._misses).inc()
         return entry[0] if entry else None
 
-    def put(self, key: str | bytes, value: V, value_bytes: int) -> None:
+    def put(self, key: Hashable, value: V, value_bytes: int) -> None:
         size = sys.getsizeof(key) + value_bytes + _ENTRY_BYTES
         with self._lock:
-            if size > self._max_bytes or key in self._entries:
+            self._bytes -= self._entries.pop(key, (None, 0))[1]
+            if size > self._max_bytes:
                 return
             self._entries[key] = (value, size)
             self._bytes += size

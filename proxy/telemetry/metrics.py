@@ -62,6 +62,12 @@ WORKER_ACTIVE = Gauge(
     ["model", "worker"],
     multiprocess_mode="livesum",
 )
+REUSED_TOKENS = Counter(
+    "proxy_prompt_reused_tokens", "Prompt tokens that an earlier round saw or wrote", ["model"]
+)
+PROMPT_MISSES = Counter(
+    "proxy_prompt_misses", "Prompts that did not extend their last reply", ["model", "cause"]
+)
 CONTINUATIONS = Counter(
     "proxy_continuations", "Rounds that went on in a new lease", ["model", "cause"]
 )

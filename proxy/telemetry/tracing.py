@@ -40,6 +40,12 @@ def note(name: str, **attributes: str | int | bool) -> None:
     trace.get_current_span().add_event(name, attributes)
 
 
+def describe(name: str, value: str | int) -> None:
+    """Set an attribute of the current span. It holds no user content."""
+    if tracer:
+        trace.get_current_span().set_attribute(name, value)
+
+
 def mark_failed(span: trace.Span, error: str) -> None:
     """Only the kind of error is recorded: a message may quote what a user wrote."""
     span.set_attribute("error.type", error)

@@ -73,6 +73,19 @@ class _Toolset(Struct):
     configs: dict[str, _Switch] | None = None
 
 
+class _Edit(Struct):
+    type: str
+    keep: str | Json | None = None
+
+    @property
+    def keeps_thoughts(self) -> bool:
+        return self.type == "clear_thinking_20251015" and self.keep in ("all", {"type": "all"})
+
+
+class _ContextManagement(Struct):
+    edits: tuple[_Edit, ...] = ()
+
+
 class MessagesBody(SharedBody, kw_only=True):
     messages: Annotated[list[_Message], Meta(min_length=1)]
     max_tokens: Length | None = None
@@ -84,6 +97,7 @@ class MessagesBody(SharedBody, kw_only=True):
     thinking: _Thinking | None = None
     output_config: _OutputConfig = field(default_factory=_OutputConfig)
     output_format: _Format | None = None
+    context_management: _ContextManagement = field(default_factory=_ContextManagement)
     chat_template_kwargs: Json = {}
 
 
@@ -120,6 +134,7 @@ def decode(
             None if body.thinking is None else body.thinking.type != "disabled",
             body.output_config.effort,
             budget=body.thinking.budget_tokens if body.thinking else None,
+            keep=any(edit.keeps_thoughts for edit in body.context_management.edits) or None,
         ),
         prefill=type(history[-1]) is Text and history[-1].role == "assistant",
         template_args=body.chat_template_kwargs,
@@ -135,6 +150,8 @@ def _unhonoured(body: MessagesBody, incoming: Incoming) -> list[str]:
         raise invalid("n", "A message has one answer.")
     fields = unused(incoming.body, MessagesBody)
     names = [key[:80] for key, value in fields.items() if value and key not in _HINTS]
+    edits = (edit for edit in body.context_management.edits if not edit.keeps_thoughts)
+    names += [f"context_management ({edit.type[:80]})" for edit in edits][:8]
     if body.output_config.task_budget:
         names.append("output_config.task_budget")
     return [f"not supported, and ignored: {', '.join(names)}"] if names else []

@@ -1,6 +1,6 @@
 """A Responses body as a `Request`. What cannot be honoured is refused, or named in a warning."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 import msgspec
@@ -38,8 +38,12 @@ class _Text(Struct, omit_defaults=True):
     verbosity: Literal["low", "medium", "high"] | None = None
 
 
+_KEEPS: dict[str | None, bool] = {"all_turns": True, "current_turn": False}
+
+
 class _Reasoning(Struct):
     effort: Effort | None = None
+    context: str | None = None
 
 
 class ResponsesBody(SharedBody, kw_only=True):
@@ -118,7 +122,10 @@ def decode(
         sampling=body.sampling(
             body.max_output_tokens or body.max_tokens, body.top_logprobs if logprobs else None
         ),
-        thinking=thinking(body.reasoning.effort, body.thinking_token_budget),
+        thinking=replace(
+            thinking(body.reasoning.effort, body.thinking_token_budget),
+            keep=_KEEPS.get(body.reasoning.context),
+        ),
         template_args=body.chat_template_kwargs,
         mcp=Mcp(
             tools.sources(),

@@ -87,6 +87,8 @@ class ChatBackend:
             if self._formats and dialect.engine_fields:
                 body.setdefault("skip_special_tokens", False)
         warnings[:] = [f"{dialect.name} ignores {name}" for name in dialect.ignored if name in body]
+        if request.thinking.keep or self._settings.keep_thoughts:
+            warnings.append("the upstream's own template decides whether old thoughts are kept")
         if request.thinking.budget is not None and not dialect.budget:
             warnings.append(f"{dialect.name} is not known to enforce a thinking budget")
         stream = await _post(upstream, body, request.sampling.clamp, warnings)

@@ -23,7 +23,7 @@ class Rounds:
     call_next: Next
 
     def __post_init__(self) -> None:
-        self._next = replace(self.request.round, may_continue=True)
+        self._next = self.request.round
         self.choice = self.request.tool_choice
         """That of the latest round."""
         self.usage = Usage()

@@ -39,6 +39,7 @@ class Template:
         self._formats = formats
         self._escaper = escaper
         self.lists_tools = probe.lists_tools
+        self.dated = "strftime_now" in probe.jinja.source
         self.listing = Listing(probe)
         self.switches = Switches(probe)
         self.quirks = learn(probe, formats, self.switches.on)

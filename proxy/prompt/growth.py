@@ -1,0 +1,125 @@
+"""Prompts only grow: a history that holds a known reply gets that reply's exact tokens, and then
+what is new. Anything else is a miss, which costs a fresh render and is counted under its cause."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from proxy.core.events import Finish
+from proxy.core.items import Item, Result, Text, Thought, is_assistants
+from proxy.core.request import Prompt, Request
+from proxy.model.escape import unescape
+from proxy.model.model import Model
+from proxy.model.template.kept import drops_thoughts
+from proxy.prompt.encoder import well_formed
+from proxy.prompt.extend import extension
+from proxy.prompt.frame import Frame, Miss
+from proxy.prompt.ids import TokenIds
+from proxy.prompt.replies import Link, Recalled, Replies
+
+
+@dataclass(slots=True)
+class Grown:
+    prompt: Prompt
+    recalled: Recalled
+    link: Link
+    reused: int = 0
+    """The tokens that a worker has seen or written."""
+    miss: Miss | None = None
+
+
+class Growth:
+    def __init__(
+        self,
+        model: Model,
+        max_bytes: int,
+        finished: Callable[[Request], Request],
+        fresh: Callable[[Request], Prompt],
+        encode: Callable[[str], TokenIds],
+    ) -> None:
+        """`finished` adds what goes at a prompt's end, and `fresh` renders a whole one."""
+        self._model, self._finished, self._fresh, self._encode = model, finished, fresh, encode
+        self._replies = Replies(max_bytes)
+
+    def grow(self, request: Request) -> Grown:
+        recalled = self._replies.recall(request)
+        if len(recalled.items) != len(request.items):
+            request = replace(request, items=tuple(recalled.items))
+        finished = self._finished(request)
+        dated = self._model.template.choose(request.tools).dated
+        frame = Frame.of(request, dated, shows_schema=finished is not request)
+        miss = self._unknown(request, recalled, frame)
+        if chain := self._replies.chain(recalled.link):
+            grown = self._extend(request, finished, recalled, frame, chain)
+            if isinstance(grown, Grown):
+                grown.miss = miss
+                return grown
+            miss = grown
+        elif recalled.link is not None:
+            miss = miss or "unknown_reply"
+        prompt = self._fresh(finished)
+        link = Link(None, TokenIds.of(prompt.ids), prompt.text, frame)
+        return Grown(prompt, recalled, link, miss=miss)
+
+    def remember(self, grown: Grown, finish: Finish) -> None:
+        """Keep a reply, unless its tokens would not do as a turn of a history."""
+        if not (round := finish.generation) or finish.reason not in ("stop", "tool_calls"):
+            return
+        request, reply = round.request, round.reply
+        edited = request.prompt is not grown.prompt
+        # Bare JSON in the place of its own calls would teach the model to write more of that.
+        foreign = request.grammar is not None and request.grammar.tool_format is not None
+        cut = request.sampling.stop_token_ids or request.sampling.ignore_eos
+        if reply and (reply.text.strip() or reply.calls) and not (edited or foreign or cut):
+            self._replies.remember(request.caller.id, grown.recalled, grown.link, round.ids, reply)
+
+    def _unknown(self, request: Request, recalled: Recalled, frame: Frame) -> Miss | None:
+        """Why the history's last reply is not known."""
+        if recalled.stranger is None:
+            return None
+        if earlier := self._replies.frame_of(request.caller.id, recalled.stranger):
+            return frame.differs(earlier, request) or "edited_item"
+        return "edited_item" if recalled.answered else "unknown_reply"
+
+    def _extend(
+        self,
+        request: Request,
+        finished: Request,
+        recalled: Recalled,
+        frame: Frame,
+        chain: list[Link],
+    ) -> Grown | Miss:
+        last, end = chain[-1], recalled.span[1]
+        if miss := frame.differs(last.frame, request):
+            return miss
+        same_turn = all(isinstance(x, Result) or is_assistants(x) for x in request.items[end:])
+        if same_turn and frame.schema != last.frame.schema:
+            return "schema"
+        request = request if same_turn else finished  # The turn's schema is shown already.
+        model = self._model
+        at_risk = not (same_turn or request.thinking.keep) and self._has_thought(
+            request.items[:end]
+        )
+        if at_risk and drops_thoughts(model.template.choose(request.tools), request, end):
+            return "dropped_thoughts"
+        more = extension(model, request, recalled.span, last.output, bool(last.frame.tools))
+        if more is None:
+            return "template"
+        ids = TokenIds.join([TokenIds.of(more.output), self._encode(more.rest)])
+        text = model.tokenizer.decode(more.output) + well_formed(unescape(more.rest))
+        link = Link(last.serial, ids, text, replace(frame, tools=last.frame.tools))
+        links = [*chain, link]
+        whole = TokenIds.join(each.ids for each in links)
+        prompt = Prompt(whole, "".join(each.text for each in links), unescape(more.opening))
+        return Grown(prompt, recalled, link, len(whole) - len(ids) + len(more.output))
+
+    def _has_thought(self, items: Sequence[Item]) -> bool:
+        """Since the user last spoke. It is in the text if the client asked for it there."""
+        closers = reasoning.closers if (reasoning := self._model.formats.reasoning) else ()
+        for item in reversed(items):
+            if isinstance(item, Thought) and item.text.strip():
+                return True
+            if isinstance(item, Text) and item.role == "user":
+                return False
+            if isinstance(item, Text) and any(closer in item.text for closer in closers):
+                return True
+        return False

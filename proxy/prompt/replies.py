@@ -1,0 +1,157 @@
+"""The replies that workers wrote, and the exact tokens of the prompts that led to them.
+
+A reply is known by its caller, by all that came before it, and by what a client keeps of it: its
+words and its calls, however their JSON is spaced. So an edit leaves every later reply unknown. Its
+tokens are stored as what it added to an earlier reply's, so a conversation takes linear room.
+"""
+
+from array import array
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from itertools import count, groupby
+from sys import getsizeof
+
+import msgspec
+
+from proxy.core.items import Call, Item, Result, Text, Thought, Turn, is_assistants
+from proxy.core.request import Request
+from proxy.prompt.frame import Frame
+from proxy.prompt.ids import TokenIds
+from proxy.store.cache import Cache
+
+# JavaScript writes 1.0 as 1.
+_decode = msgspec.json.Decoder(
+    float_hook=lambda x: int(y) if (y := float(x)) % 1 == 0 else y
+).decode
+_encode = msgspec.json.Encoder(order="sorted").encode
+
+
+@dataclass(slots=True)
+class Link:
+    """One round: what its prompt added to that of its `parent`, and its output."""
+
+    parent: int | None
+    ids: TokenIds
+    text: str
+    frame: Frame
+    output: Sequence[int] = ()
+    serial: int = field(default_factory=count().__next__)
+
+
+@dataclass(frozen=True, slots=True)
+class _Known:
+    thought: str
+    link: int
+
+
+_ANSWERED = _Known("", -1)
+
+
+@dataclass(slots=True)
+class Recalled:
+    """What is known of one request's history."""
+
+    items: list[Item]
+    """With the thoughts that the client left out."""
+    key: int
+    """Of all that comes before the new reply."""
+    begun: Turn
+    """The start of the new reply, which a prefill gives."""
+    link: int | None = None
+    span: tuple[int, int] = (0, 0)
+    """The latest known reply, and its place in `items`."""
+    stranger: Turn | None = None
+    """The last reply, if it is not known."""
+    answered: bool = False
+    """A reply to what comes before the stranger is known, though."""
+
+
+class Replies:
+    def __init__(self, max_bytes: int) -> None:
+        self._cache = Cache[_Known | Link | Frame]("replies", max_bytes)
+
+    def recall(self, request: Request) -> Recalled:
+        caller, get = request.caller.id, self._cache.get
+        runs = [(own, [*run]) for own, run in groupby(request.items, is_assistants)]
+        prefill = runs.pop()[1] if runs and runs[-1][0] else []
+        found = Recalled([], 0, as_turn(prefill))
+        for own, run in runs:
+            if not own:
+                found.key = hash((found.key, *map(_hashable, run)))
+                found.items += run
+                continue
+            turn, start = as_turn(run), len(found.items)
+            # Most histories come from elsewhere, and their JSON need not be parsed to learn that.
+            found.answered = get((caller, found.key)) is not None
+            key = hash((found.key, _kept(turn))) if found.answered else 0
+            known = get((caller, key, hash(turn.thought.strip()))) if key else None
+            # Within one reply no client has had a say, so a missing thought is a plugin's edit.
+            edited = request.round.index and run is runs[-2][1] and not turn.thought
+            if isinstance(known, _Known) and not (edited and known.thought):
+                found.items += (
+                    [Thought(known.thought)] if known.thought and not turn.thought else []
+                )
+                found.key, found.link, found.stranger = key, known.link, None
+                found.span = start, len(found.items) + len(run)
+            else:
+                found.key, found.stranger = hash((found.key, *map(_hashable, run))), turn
+            found.items += run
+        found.items += prefill
+        return found
+
+    def chain(self, serial: int | None) -> list[Link]:
+        """A round and those that it extended, oldest first. Empty if any has been forgotten."""
+        links = []
+        while serial is not None:
+            if not isinstance(link := self._cache.get(serial), Link):
+                return []
+            links.append(link)
+            serial = link.parent
+        return links[::-1]
+
+    def frame_of(self, caller: str, turn: Turn) -> Frame | None:
+        """That of a reply like this one, whatever came before it. It only explains a miss."""
+        frame = self._cache.get((caller, hash(_kept(turn)), None))
+        return frame if isinstance(frame, Frame) else None
+
+    def remember(
+        self, caller: str, before: Recalled, link: Link, output: Sequence[int], reply: Turn
+    ) -> None:
+        begun, put = before.begun, self._cache.put
+        thought = begun.thought + reply.thought
+        kept = _kept(Turn("", begun.text + reply.text, begun.calls + reply.calls))
+        link.output = array("I", output)
+        size = 4 * (len(link.ids) + len(output)) + len(link.ids.varints) + getsizeof(link.text)
+        put(link.serial, link, size + link.frame.size)
+        put((caller, before.key), _ANSWERED, 0)
+        put((caller, hash(kept), None), link.frame, link.frame.size)
+        key, known = hash((before.key, kept)), _Known(thought, link.serial)
+        for sent_back in {thought.strip(), ""}:
+            put((caller, key, hash(sent_back)), known, getsizeof(thought))
+
+
+def as_turn(items: Sequence[Item]) -> Turn:
+    turn = Turn()
+    for item in items:
+        if isinstance(item, Call):
+            turn.calls += (item,)
+        elif isinstance(item, Thought):
+            turn.thought += item.text
+        else:
+            turn.text += item.text
+    return turn
+
+
+def _hashable(item: Item) -> Hashable:
+    return repr(item) if isinstance(item, Text | Result) and item.media else item
+
+
+def _kept(turn: Turn) -> Hashable:
+    return turn.text.strip(), *((x.id, x.name, _canonical(x.arguments)) for x in turn.calls)
+
+
+def _canonical(arguments: str) -> str | bytes:
+    try:
+        return _encode(_decode(arguments.strip() or "{}"))
+    except (ValueError, RecursionError):
+        return arguments
