@@ -113,7 +113,7 @@ class Thinking:
     budget: int | None = None
     """The most tokens that the model may think for in one round."""
     keep: bool | None = None
-    """Whether thoughts stay in the prompt after the user's next message. None is the model's way."""
+    """Whether thoughts stay in the prompt after the user's next message. None: as configured."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -72,12 +72,13 @@ def _after_text(model: Model, output: Sequence[int], rest: str) -> tuple[Sequenc
     """The model has written the end of its answer's wrapper, and perhaps of its turn. A turn that
     it ended with another token than the template's gets the template's."""
     tokenizer, wrapper = model.tokenizer, model.formats.wrapper
-    closer = wrapper.close.strip() if wrapper else ""
+    closers = tuple(x.strip() for x in (wrapper.close, *wrapper.others)) if wrapper else ()
     last = tokenizer.special_ids.get(output[-1], "") if output else ""
     if output and output[-1] in model.eos_ids:
         last = tokenizer.decode(output[-1:])
     written = tokenizer.decode(output[-_SLACK:]).removesuffix(last).rstrip()
-    if closer and written.endswith(closer) and rest.lstrip().startswith(closer):
+    closer = next(filter(rest.lstrip().startswith, closers), None)
+    if closer and written.endswith(closers):
         rest = rest.lstrip().removeprefix(closer)
     if last and rest.lstrip().startswith(last):
         return output, rest.lstrip().removeprefix(last)

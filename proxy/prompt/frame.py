@@ -40,7 +40,7 @@ class Frame:
         """`dated` says that the template writes today's date."""
         thinking = request.thinking
         return cls(
-            tuple((tool.name, _digest(tool)) for tool in request.tools),
+            tuple((tool.name, _digest(tool)) for tool in request.head),
             hash(tuple(item.text for item in head(request.items))),
             _digest((request.template_args, thinking.enabled, thinking.effort, thinking.keep)),
             date.today() if dated else None,

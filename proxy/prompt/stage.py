@@ -74,7 +74,7 @@ class PromptStage:
         if self._keeps and request.thinking.keep is None:
             request = replace(request, thinking=replace(request.thinking, keep=True))
         # A template that loses parts of tools is tried on each new one, which takes long.
-        slow = bool(request.tools) and self._model.template.with_tools.listing.lossy
+        slow = bool(request.head) and self._model.template.with_tools.listing.lossy
         return _run(request, self._checked, request, slow)
 
     def _checked(self, request: Request) -> Grown:

@@ -83,7 +83,7 @@ class _Edit(Struct):
 
 
 class _ContextManagement(Struct):
-    edits: tuple[_Edit, ...] = ()
+    edits: tuple[_Edit, ...] | None = None
 
 
 class MessagesBody(SharedBody, kw_only=True):
@@ -134,7 +134,7 @@ def decode(
             None if body.thinking is None else body.thinking.type != "disabled",
             body.output_config.effort,
             budget=body.thinking.budget_tokens if body.thinking else None,
-            keep=any(edit.keeps_thoughts for edit in body.context_management.edits) or None,
+            keep=any(edit.keeps_thoughts for edit in body.context_management.edits or ()) or None,
         ),
         prefill=type(history[-1]) is Text and history[-1].role == "assistant",
         template_args=body.chat_template_kwargs,
@@ -150,7 +150,7 @@ def _unhonoured(body: MessagesBody, incoming: Incoming) -> list[str]:
         raise invalid("n", "A message has one answer.")
     fields = unused(incoming.body, MessagesBody)
     names = [key[:80] for key, value in fields.items() if value and key not in _HINTS]
-    edits = (edit for edit in body.context_management.edits if not edit.keeps_thoughts)
+    edits = (edit for edit in body.context_management.edits or () if not edit.keeps_thoughts)
     names += [f"context_management ({edit.type[:80]})" for edit in edits][:8]
     if body.output_config.task_budget:
         names.append("output_config.task_budget")
