@@ -196,7 +196,7 @@ class Round:
     resumed: bool = False
     """Tools have run for this reply. After an approval that is so from the first round."""
     previous: Generation | None = None
-    """The round before, whose worker is tried first."""
+    """The round before, whose worker is tried first. None in a later round means a fresh render."""
     narrow: bool = True
     """False leaves the tools that `tool_choice` excludes in the prompt, for later rounds."""
     reserve: int = 0

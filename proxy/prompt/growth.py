@@ -91,6 +91,8 @@ class Growth:
         last, end = chain[-1], recalled.span[1]
         if miss := frame.differs(last.frame, request):
             return miss
+        if request.round.index and not request.round.previous:
+            return "edited_item"  # That is how a plugin asks for a fresh render.
         same_turn = all(isinstance(x, Result) or is_assistants(x) for x in request.items[end:])
         if same_turn and frame.schema != last.frame.schema:
             return "schema"

@@ -75,7 +75,9 @@ class Replies:
         runs = [(own, [*run]) for own, run in groupby(request.items, is_assistants)]
         prefill = runs.pop()[1] if runs and runs[-1][0] else []
         found = Recalled([], 0, as_turn(prefill))
-        for own, run in runs:
+        # No client has had a say in this reply's own rounds, so a missing thought is an edit.
+        rounds_from = len(runs) - 2 * request.round.index
+        for at, (own, run) in enumerate(runs):
             if not own:
                 found.key = hash((found.key, *map(_hashable, run)))
                 found.items += run
@@ -85,8 +87,7 @@ class Replies:
             found.answered = get((caller, found.key)) is not None
             key = hash((found.key, _kept(turn))) if found.answered else 0
             known = get((caller, key, hash(turn.thought.strip()))) if key else None
-            # Within one reply no client has had a say, so a missing thought is a plugin's edit.
-            edited = request.round.index and run is runs[-2][1] and not turn.thought
+            edited = at >= rounds_from and not turn.thought
             if isinstance(known, _Known) and not (edited and known.thought):
                 found.items += (
                     [Thought(known.thought)] if known.thought and not turn.thought else []

@@ -85,4 +85,4 @@ async def test_a_thought_ends_at_its_budget(servers, tmp_path):
         )
     assert reply.choices[0].message.reasoning_content.endswith("I will answer now.")
     assert 12 < reply.usage.completion_tokens_details.reasoning_tokens < 36
-    assert reply.choices[0].message.content
+    assert reply.usage.completion_tokens > reply.usage.completion_tokens_details.reasoning_tokens

@@ -135,6 +135,24 @@ async def test_a_thought_comes_before_a_forced_call(engine, client):
     assert reply.usage.completion_tokens_details.reasoning_tokens > 0
 
 
+async def test_a_thought_is_held_to_its_budget_before_a_forced_call(engine, client):
+    if not engine.thinks:
+        pytest.skip("this model has no thoughts")
+    ask = {"role": "user", "content": "What is the weather in Paris?"}
+    reply = await client.chat.completions.create(
+        model="demo",
+        messages=[*example("a", "Rome"), *example("b", "Oslo"), ask],
+        tools=[suite.WEATHER],
+        tool_choice="required",
+        parallel_tool_calls=False,
+        temperature=0,
+        max_tokens=120,
+        extra_body={"chat_template_kwargs": {"enable_thinking": True}, "thinking_token_budget": 4},
+    )
+    assert reply.choices[0].message.reasoning_content.endswith("I will answer now.")
+    assert reply.choices[0].finish_reason == "tool_calls"
+
+
 async def test_a_forced_call(client):
     await suite.check_call(client)
 

@@ -41,7 +41,7 @@ async def test_thinking_text_and_calls_go_out_and_come_back(rig):
     history = [user("Hi"), assistant(first.content), user(results)]
     second = await rig.message("Wet.", messages=history, tools=[WEATHER, CLOCK])
     assert second.stop_reason == "end_turn"
-    assert script.replace("sure.", "sure.\n") in rig.prompt
+    assert script in rig.prompt
     assert rig.prompt.index("rain") < rig.prompt.index("noon") < rig.prompt.index("Hurry.")
 
 

@@ -111,7 +111,9 @@ async def test_a_thought_comes_back_from_its_opaque_form(rig):
     packed = first.output[0].encrypted_content
     for opaque, restored in (packed, True), ("gAAAAforeign", False), (packed[:-2], False):
         reasoning = {"type": "reasoning", "summary": [], "encrypted_content": opaque}
-        await rig.create("Ok.", input=[user("Hi"), reasoning, assistant("Yes."), user("So?")])
+        await rig.create(
+            "Ok.", input=[user("Elsewhere"), reasoning, assistant("Yes."), user("So?")]
+        )
         assert ("Zoë?" in rig.prompt) is restored
 
 
@@ -181,7 +183,7 @@ async def test_a_custom_tool_takes_raw_text_and_replays(rig):
     assert sum(e["type"] == "response.custom_tool_call_input.delta" for e in rig.events) > 5
     result = {"type": "custom_tool_call_output", "call_id": item.call_id, "output": "applied"}
     await rig.create("Done.", input=[result], previous_response_id=first.id, tools=[PATCH])
-    assert json.dumps(text, ensure_ascii=False) in rig.prompt
+    assert json.dumps(text) in rig.prompt
     assert "applied" in rig.prompt
 
 

@@ -168,6 +168,7 @@ async def test_an_edit_between_rounds_reaches_the_model(model, harbour, before):
         "arguments": [],
         "nothing": [],
     }
+    first_stands = "nothing", "thought", "output"
     parts = {part for each in gone.values() for part in each}
     # Only a fresh render loses these spaces.
     first = call("echo", text="Ann r", times=2).replace('"times": ', '"times":   ')
@@ -179,4 +180,4 @@ async def test_an_edit_between_rounds_reaches_the_model(model, harbour, before):
             await s.chat(ask, extra_headers={"x-edit": what})
             prompt = s.worker.requests[-1].text
             assert {part for part in parts if part not in prompt} == {*missing}, what
-            assert ('"times":   ' in prompt) == (what == "nothing"), what
+            assert ('"times":   ' in prompt) == (what in first_stands), what
