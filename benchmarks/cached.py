@@ -10,6 +10,7 @@ drops the model's thoughts, and writes its arguments anew. Start vLLM with
 import argparse
 import json
 import secrets
+from itertools import pairwise
 
 from openai import OpenAI
 
@@ -61,7 +62,7 @@ def main() -> None:
         turns = loop(url, options.model, options.extra)
         prompts, cached, _ = map(sum, zip(*turns, strict=True))
         # An engine never computes the last token that it writes.
-        again = sum(max(a[0] + a[2] - 1 - b[1], 0) for a, b in zip(turns, turns[1:], strict=False))
+        again = sum(max(a[0] + a[2] - 1 - b[1], 0) for a, b in pairwise(turns))
         print(f"| {url} | {prompts} | {cached} | {again} |", turns, flush=True)
 
 

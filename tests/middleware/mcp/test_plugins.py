@@ -168,7 +168,7 @@ async def test_an_edit_between_rounds_reaches_the_model(model, harbour, before):
         "arguments": [],
         "nothing": [],
     }
-    first_stands = "nothing", "thought", "output"
+    first_stands = "nothing", "thought", "output", "result"
     parts = {part for each in gone.values() for part in each}
     # Only a fresh render loses these spaces.
     first = call("echo", text="Ann r", times=2).replace('"times": ', '"times":   ')
