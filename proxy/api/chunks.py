@@ -15,6 +15,7 @@ from proxy.core.errors import ProxyError
 from proxy.core.events import Choice, Event, Finish, Tally, Usage
 from proxy.core.request import Json, Request
 
+PROMPT_IDS = "prompt_token_ids"
 _DONE = b"data: [DONE]\n\n"
 _INDEXED = ("tool_calls", "mcp_calls")
 # The prefix of the id, and the `object` of an unstreamed body and of a chunk.
@@ -37,6 +38,7 @@ class ChunkEncoder:
         self._n = request.n
         self._new_writer = writer
         self._include_usage, self._tally = usage, request.tally
+        self._lifts_ids = request.token_ids and request.raw is None
         self._envelope = {
             "id": f"{prefix}-{request.id}",
             "object": chunk,
@@ -68,14 +70,24 @@ class ChunkEncoder:
 
     def feed(self, events: list[Event]) -> bytes:
         pieces = self._pieces(events)
-        if self._tally:
-            return b"".join(map(self._tallied, pieces))
+        if self._tally or self._lifts_ids:
+            return b"".join(map(self._chunk, pieces))
         return b"".join([b'%b"choices":[%b]}\n\n' % (self._head, encode(each)) for each in pieces])
 
-    def _tallied(self, piece: Json) -> bytes:
-        usage = self._usages.get(piece["index"])
-        so_far = None if usage is None else usage_body({0: usage}, 1)
-        return sse(self._envelope | {"choices": [piece], "usage": so_far})
+    def _chunk(self, piece: Json) -> bytes:
+        chunk = self._body([piece])
+        if self._tally or self._include_usage:
+            usage = self._usages.get(piece["index"]) if self._tally else None
+            chunk["usage"] = None if usage is None else usage_body({0: usage}, 1)
+        return sse(chunk)
+
+    def _body(self, choices: list[Json]) -> Json:
+        """A chat has one prompt, so its ids stand beside the choices."""
+        body = self._envelope | {"choices": choices}
+        for choice in choices:
+            if self._lifts_ids and PROMPT_IDS in choice:
+                body[PROMPT_IDS] = choice.pop(PROMPT_IDS)
+        return body
 
     async def end(self) -> bytes:
         if not self._include_usage:
@@ -92,7 +104,7 @@ class ChunkEncoder:
             pieces.setdefault(piece["index"], []).append(piece)
         choices = [self._writers[index].whole(_add(pieces[index])) for index in sorted(pieces)]
         usage = usage_body(self._usages, self._n)
-        return self._envelope | {"object": self._whole, "choices": choices, "usage": usage}
+        return self._body(choices) | {"object": self._whole, "usage": usage}
 
 
 def _add(values: list[Any], field: str = "") -> Any:

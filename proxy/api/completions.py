@@ -2,6 +2,7 @@
 
 from proxy.api.body import convert, invalid, unused
 from proxy.api.chunks import ChunkEncoder
+from proxy.api.ids import with_ids
 from proxy.api.openai import error_body, harmless, scored
 from proxy.api.operation import Exchange, Incoming, Operation
 from proxy.api.sampling import Alternatives, Length, SharedBody, TokenId
@@ -19,6 +20,7 @@ class _Body(SharedBody, kw_only=True):
     echo: bool = False
     best_of: int | None = None
     suffix: str = ""
+    return_token_ids: bool = False
 
 
 def operations(_: Gateway) -> list[Operation]:
@@ -50,11 +52,15 @@ async def _create(incoming: Incoming) -> Exchange:
             extra=extra,
             harmless=hints,
             tally=body.tally,
+            token_ids=body.return_token_ids,
         )
         for prompt in prompts
     ]
     echoes = [str(prompt) if body.echo else "" for prompt in prompts]
-    encoder = ChunkEncoder(requests[0], lambda i: _Writer(echoes[i // body.n]), body.include_usage)
+    first = requests[0]
+    encoder = ChunkEncoder(
+        first, lambda i: with_ids(first, _Writer(echoes[i // body.n])), body.include_usage
+    )
     return Exchange(requests, encoder, body.stream)
 
 

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias, TypeVar, get_args
 from proxy.app import length, plumbing
 from proxy.app.fan_out import fan_out
 from proxy.app.tally import tally
+from proxy.app.token_ids import token_ids
 from proxy.backends import Backend
 from proxy.core.request import Purpose
 from proxy.core.stream import Middleware, Next
@@ -73,6 +74,7 @@ STAGES = (
     # Below, only `max_tokens` and events are edited. A plugin here gets no raw spans.
     Stage("workers", True),
     Stage(make=lambda _: tally, purposes=("generate",)),
+    Stage(make=lambda _: token_ids, purposes=("generate",)),
     Stage(make=lambda _: length.prompt_only, purposes=("generate",)),
     Stage(make=_ceiling, completions=False, purposes=("generate",)),
     Stage(make=_recorder, completions=False, purposes=("generate",)),

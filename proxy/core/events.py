@@ -162,6 +162,17 @@ class Tally:
     more: Usage
 
 
+@dataclass(slots=True)
+class Ids:
+    """With `Request.token_ids`: a round's prompt, once, and what is new of its output."""
+
+    prompt: list[int] | None
+    output: list[int] | None
+    """None if the worker did not tell all of them."""
+    later: bool = False
+    """The round is not the reply's first. It is told whole, when it ends."""
+
+
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "content_filter"]
 
 
@@ -190,6 +201,7 @@ Event: TypeAlias = (
     | RoundBreak
     | Choice
     | Tally
+    | Ids
     | Finish
 )
 

@@ -239,6 +239,8 @@ class Request:
     """The keys of `extra` that get no warning, such as hints that change no answer."""
     tally: bool = False
     """The client wants the usage so far with every chunk."""
+    token_ids: bool = False
+    """The client wants the ids of the prompt and of the output."""
 
     @property
     def head(self) -> tuple[Tool, ...]:

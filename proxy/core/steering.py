@@ -4,13 +4,21 @@ The client sees one reply and one usage, however many workers wrote it. Whoever 
 back what it has passed on.
 """
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol
 
 from proxy.core.request import Grammar
 
 
 class Steering(Protocol):
+    provisional: bool
+    """The `ids` so far may yet change, so no client is told them before the end. Whoever may come
+    to use `keep` sets it at the start."""
+
+    @property
+    def ids(self) -> Sequence[int] | None:
+        """The output so far. None if the worker has left some out."""
+
     @property
     def tokens(self) -> int:
         """The length of the output so far."""

@@ -68,3 +68,11 @@ async def test_a_broken_first_call_is_asked_for_again(upstream, again, first):
     assert (message.content, len(upstream.bodies)) == ("So.", 1 + len(again))
     assert upstream.bodies[1]["tool_choice"]["function"] == {"name": "f"}
     assert "only a reply's first call" in raw.headers["x-proxy-warning"]
+
+
+async def test_token_ids_are_a_warning(upstream):
+    async with rigged(upstream) as rig:
+        create = rig.openai.chat.completions.with_raw_response.create
+        raw = await create(model="m", messages=HI, extra_body={"return_token_ids": True})
+    assert "token ids are not returned" in raw.headers["x-proxy-warning"]
+    assert "token_ids" not in raw.text

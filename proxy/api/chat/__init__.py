@@ -5,6 +5,7 @@ from proxy.api.chat.decoder import ChatBody, decode
 from proxy.api.chat.tools import Tools
 from proxy.api.chat.writer import ChatWriter
 from proxy.api.chunks import ChunkEncoder
+from proxy.api.ids import with_ids
 from proxy.api.openai import error_body
 from proxy.api.operation import Exchange, Incoming, Operation
 from proxy.app.gateway import Gateway
@@ -18,7 +19,9 @@ def operations(gateway: Gateway) -> list[Operation]:
         request = decode(body, incoming, tools, warnings)
         field = gateway.settings.middleware.reasoning.field if body.include_reasoning else None
         encoder = ChunkEncoder(
-            request, lambda _: ChatWriter(field, tools.custom), body.include_usage
+            request,
+            lambda _: with_ids(request, ChatWriter(field, tools.custom)),
+            body.include_usage,
         )
         fields = {"max_tokens": "max_completion_tokens"} if body.max_completion_tokens else {}
         return Exchange([request], encoder, body.stream, warnings, fields)

@@ -27,6 +27,7 @@ class ChatBody(SharedBody, kw_only=True):
     reasoning_effort: Effort | None = None
     separate_reasoning: bool = True
     include_reasoning: bool = True
+    return_token_ids: bool = False
     chat_template_kwargs: Json = {}
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
@@ -51,6 +52,8 @@ def decode(body: ChatBody, incoming: Incoming, tools: Tools, warnings: list[str]
     if not body.continue_final_message and not (items := answerable(items, "messages", warnings)):
         raise invalid("messages", "There is nothing to answer.")
     separate = body.separate_reasoning or not body.include_reasoning
+    if body.return_token_ids and not body.include_reasoning:
+        warnings.append("token ids are not returned without the reasoning, which they would spell")
     # It stays among the extra fields too, since a chat upstream may know it.
     budget = convert(extra[_BUDGET], Budget, _BUDGET) if _BUDGET in extra else None
     return Request(
@@ -72,5 +75,6 @@ def decode(body: ChatBody, incoming: Incoming, tools: Tools, warnings: list[str]
         caller=incoming.caller,
         extra=extra,
         tally=body.tally,
+        token_ids=body.return_token_ids and body.include_reasoning,
         harmless=harmless(extra) | {_BUDGET},
     )

@@ -46,6 +46,8 @@ class TokenDecoder:
         self.limit = self.count = self.reasoning = 0
         self.ids: list[int] = []
         """They spell the output. For a protocol that leaves some out, `count` may differ."""
+        self.exact = True
+        """False once some of `ids` are the tokenizer's guess, or are missing."""
         self._worker = ""
         self._before = self._cached = 0
         self._started = False
@@ -92,6 +94,7 @@ class TokenDecoder:
         """Let `ids` be the output so far. `read_with` must follow."""
         self.count = max(self.count + len(ids) - len(self.ids), 0) if ids else 0
         self.ids, self.reasoning = ids, min(self.reasoning, self.count)
+        self.exact = self.exact or not ids
 
     def decode(self, chunk: Chunk) -> list[Event]:
         events: list[Event] = []
@@ -157,6 +160,7 @@ class TokenDecoder:
         if tokens < 0:
             tokens = 0
         self.count += tokens
+        self.exact = self.exact and tokens == len(chunk.ids)
         self.ids += chunk.ids if tokens == len(chunk.ids) or not text else self._encode(text)
         if chunk.ids and chunk.ids[-1] in self._ends:
             self.end = "stop"

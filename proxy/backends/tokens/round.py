@@ -67,6 +67,7 @@ class TokenRound:
         self._appended: list[Event] = []
         self._broken: ProxyError | None = None
         self._sent = self._over = False
+        self.provisional = False
 
     async def start(self) -> None:
         self.lease = await self._site.pool.lease(self._hint, self._send_first)
@@ -107,6 +108,10 @@ class TokenRound:
 
     def caught_up(self) -> bool:
         return self._unread is None and self.lease.caught_up()
+
+    @property
+    def ids(self) -> Sequence[int] | None:
+        return self._decoder.ids if self._decoder.exact else None
 
     @property
     def tokens(self) -> int:
@@ -240,7 +245,9 @@ class TokenRound:
         return Attempt(chunks, self._decode, _has_output, chunks, self._site.movable)
 
     def _decode(self, chunk: Chunk) -> list[Event]:
-        if self._watched is not _NEVER and chunk.text is None:
+        if chunk.text is not None:
+            self.provisional = True
+        elif self._watched is not _NEVER:
             room = max(self._watched - self._decoder.count, 1)
             if len(chunk.ids) > room:
                 self._unread = replace(chunk, ids=chunk.ids[room:], logprobs=chunk.logprobs[room:])

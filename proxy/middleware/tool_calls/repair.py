@@ -24,6 +24,7 @@ class Repair(Holder):
     ) -> None:
         super().__init__(request, attempts)
         self._round, self._model = round, model
+        round.provisional = True
         tool = model.formats.tool
         self._tool = tool if isinstance(tool, ToolFormat) else None
         openers = "|".join(map(re.escape, self._tool.openers if self._tool else ())) or "(?!)"
