@@ -117,4 +117,6 @@ def mcp_source(tool: Json, path: str) -> McpSource:
         bool(allowed.read_only),
         ask,
         overrides,
+        defer=wire.defer_loading,
+        description=wire.server_description,
     )

@@ -1,40 +1,84 @@
-"""What Responses and Messages share in reading tools that their vendors would host."""
+"""What Responses and Messages share in reading tools."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from proxy.api.body import invalid
+from proxy.api.inventory import Inventory
 from proxy.config.mcp import HostedTool, HostedTools
 from proxy.core.request import McpSource
 
 _VERSION = re.compile(r"(_preview)?(_\d{8}|_\d{4}_\d\d_\d\d)?$")
+_STEP = 4
+"""What it costs to copy or to pass a name, in the characters that `Inventory.spend` counts."""
 
 
 @dataclass
 class Toolbox:
-    """The MCP servers that one request asks for, by name or through a hosted tool."""
+    """One request's own tools, and the MCP servers that it asks for by name or as hosted tools."""
 
     hosted: HostedTools
     warnings: list[str]
     named: list[McpSource] = field(default_factory=list)
+    own: Inventory = field(default_factory=Inventory)
     _stand_ins: dict[str, HostedTool] = field(default_factory=dict)
+    _declared: dict[str, McpSource] = field(default_factory=dict)
+    """The named servers as they were before any switch."""
 
     def host(self, kind: str) -> HostedTool | None:
         """Offer the stand-in for a hosted tool, or warn that it is left out."""
-        if stand_in := self.hosted.get(_family(kind)):
-            self._stand_ins[_family(kind)] = stand_in
+        if stand_in := self.hosted.get(family(kind)):
+            self._stand_ins[family(kind)] = stand_in
         else:
             self.warnings.append(f"tools: {kind[:80]} is not available and was left out")
         return stand_in
 
     def chosen(self, kind: str, forced: bool) -> list[tuple[str, str | None]]:
         """The stand-in for a hosted tool that `tool_choice` names, as `Mcp.choice` takes it."""
-        if stand_in := self.hosted.get(_family(kind)):
+        if stand_in := self.hosted.get(family(kind)):
             return [(stand_in.server, name) for name in stand_in.tools or [None]]
         if forced:
             advice = "Map it to an MCP server under [hosted_tools]."
             raise invalid("tool_choice", f"{kind[:80]} is not available. {advice}")
         return []
+
+    def unhost(self, kind: str) -> None:
+        self._stand_ins.pop(family(kind), None)
+
+    def attach(self, source: McpSource) -> None:
+        """In mid-conversation, where it replaces any server with its label."""
+        self.own.spend(_STEP * len(self.named))
+        self._declared.pop(source.label, None)
+        self.named = [*(each for each in self.named if each.label != source.label), source]
+
+    def switch(self, label: str, name: str, on: bool) -> None:
+        """Offer or withdraw a named server's tool, or without a `name` all, in mid-conversation."""
+        self.own.spend(_STEP * len(self.named))
+        if (source := next((x for x in self.named if x.label == label), None)) is None:
+            self.warnings.append(f"tools: a change to the undeclared {label[:80]} was left out")
+            return
+        self.own.spend(_STEP * (len(source.denied) + len(source.allowed or ())))
+        self.own.spend(_STEP * len(source.defer_overrides))
+        declared = self._declared.setdefault(label, source)
+        if not name:
+            changed = replace(declared, defer=False) if on else replace(source, allowed=())
+        elif on:
+            changed = replace(
+                source,
+                allowed=None if source.allowed is None else (*source.allowed, name),
+                denied=tuple(each for each in source.denied if each != name),
+                defer_overrides={**source.defer_overrides, name: False},
+            )
+        else:
+            changed = replace(source, denied=(*source.denied, name))
+        self.named = [changed if each is source else each for each in self.named]
+
+    def clear(self) -> dict[str, str]:
+        """Withdraw every tool. By name, gives the lines that say so of the client's own."""
+        self._stand_ins.clear()
+        for source in [*self.named]:
+            self.switch(source.label, "", on=False)
+        return {name: self.own.remove(name) for name in (*self.own.tools, *self.own.searches)}
 
     def sources(self) -> tuple[McpSource, ...]:
         """Each server once, though it may stand in for several tools."""
@@ -44,8 +88,10 @@ class Toolbox:
             allowed[stand_in.server] = None if before is None or more is None else before + more
         for source in self.named:
             allowed.pop(source.label, None)
-        return (*self.named, *(McpSource(label, allowed=names) for label, names in allowed.items()))
+        hosts = (McpSource(label, allowed=names, defer=False) for label, names in allowed.items())
+        return (*self.named, *hosts)
 
 
-def _family(kind: str) -> str:
+def family(kind: str) -> str:
+    """A hosted tool's type, less its version."""
     return _VERSION.sub("", kind[:80], count=1)

@@ -80,4 +80,10 @@ async def without_mcp(request: Request, call_next: Next) -> Stream:
     if request.mcp.sources or request.mcp.approvals:
         message = "MCP tools are turned off on this server (middleware.mcp.enabled)."
         raise InvalidRequest(message, param="tools", code="mcp_disabled")
-    return await call_next(request)
+    if request.mcp.search is None:
+        return await call_next(request)
+    tools = tuple(replace(tool, deferred=False) for tool in request.tools)
+    stream = await call_next(replace(request, tools=tools))
+    why = "deferred tools are offered at once: tool search needs middleware.mcp"
+    stream.warnings.append(why)
+    return stream

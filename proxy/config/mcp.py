@@ -84,6 +84,10 @@ class McpServerSettings(Table):
     enabled: bool = True
     required: bool = False
     attach: Literal["always", "on_request"] = "always"
+    defer: bool = False
+    """Keep its tools out of the prompt until the model has searched for them."""
+    description: str | None = None
+    """What the model is told that a deferred server is for."""
 
     allow: tuple[str, ...] = ("*",)
     ask: tuple[str, ...] = ()

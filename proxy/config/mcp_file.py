@@ -32,7 +32,7 @@ _RENAMED = {
     "disabledTools": "deny",
 }
 _EDITORS_OWN = {
-    *("alwaysAllow", "autoApprove", "description", "dev", "gallery", "icon", "name", "source"),
+    *("alwaysAllow", "autoApprove", "dev", "gallery", "icon", "name", "source"),
     *("trust", "version", "watchPaths"),
 }
 _LONGEST_SECONDS = 3600
@@ -86,6 +86,9 @@ def _translate(entry: Any, folder: Path) -> dict[str, Any]:
     table: dict[str, Any] = {}
     for key, value in entry.items():
         if key in _EDITORS_OWN or value is None:
+            continue
+        if key == "description":  # Prose, in which `${` is no variable.
+            table |= {key: value} if isinstance(value, str) else {}
             continue
         if (name := _RENAMED.get(key) or key) in table:
             raise ConfigError(f"{key} repeats another key, which also means {name}")

@@ -14,6 +14,7 @@ from proxy.core.items import Item, Turn
 
 Json: TypeAlias = dict[str, Any]
 Purpose: TypeAlias = Literal["generate", "count", "explain"]
+SearchKind: TypeAlias = Literal["query", "pattern"]
 GrammarKind: TypeAlias = Literal[
     "json_schema", "json_object", "regex", "choice", "grammar", "structural_tag"
 ]
@@ -43,9 +44,12 @@ class ToolChoice:
     """Set on a named choice, which forces the first call only: the choice for later rounds."""
     narrow: bool = True
     """The older name of `Round.narrow`."""
+    barred: frozenset[str] = frozenset()
+    """Tools that were removed in mid-conversation. They stay in the prompt's head."""
 
     def allows(self, name: str) -> bool:
-        return self.mode != "none" and (self.names is None or name in self.names)
+        named = self.names is None or name in self.names
+        return self.mode != "none" and named and name not in self.barred
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,6 +135,10 @@ class McpSource:
     ask_overrides: Mapping[str, bool] = field(default_factory=dict)
     """`ask` for single tools, by name."""
     denied: tuple[str, ...] = ()
+    defer: bool | None = None
+    """Whether its tools wait to be found by a search. None leaves that to the operator."""
+    defer_overrides: Mapping[str, bool] = field(default_factory=dict)
+    description: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,6 +148,18 @@ class Approval:
     id: str
     approved: bool
     reason: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Search:
+    """The client asks the proxy to search the deferred tools, and is shown each search."""
+
+    kinds: Mapping[str, SearchKind]
+    """By the name of each search tool, the argument that it takes."""
+    unseen: frozenset[str]
+    """Those of `Request.tools` that are still to be found. No round is offered them until then."""
+    groups: tuple[str, ...] = ()
+    """Lines on what the client's deferred tools are for."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,6 +174,7 @@ class Mcp:
     """The API has a way to ask for approval."""
     choice: tuple[tuple[str, str | None], ...] = ()
     """MCP tools to add to `ToolChoice.names`: a server's label, and one tool or None for all."""
+    search: Search | None = None
 
 
 @dataclass(frozen=True, slots=True)

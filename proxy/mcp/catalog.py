@@ -14,6 +14,7 @@ from typing import Literal
 from proxy.core.events import McpListed
 from proxy.core.request import McpSource, Tool
 from proxy.mcp.tools import Listed, Server
+from proxy.search.text import group
 
 _UNSAFE = re.compile(r"[^\w.-]")
 _UNASKABLE = "they need approval, which this API cannot ask for"
@@ -27,6 +28,7 @@ class Attached:
     source: McpSource
     tools: tuple[Listed, ...]
     error: str | None
+    purpose: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +53,8 @@ class Toolset:
     """Tools that the model may know of and cannot have, each with its server's label."""
     listings: list[McpListed] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    groups: list[str] = field(default_factory=list)
+    """A line on each server that has deferred tools. An outage does not change it."""
 
 
 def build_toolset(attached: Sequence[Attached], clients: Set[str], can_ask: bool) -> Toolset:
@@ -79,6 +83,9 @@ def build_toolset(attached: Sequence[Attached], clients: Set[str], can_ask: bool
                 taken.add(name)
                 toolset.offered[name] = offer
                 tools.append(offer.tool)
+        if names := [x.tool.name for x in offers if x.tool.deferred and _wanted(x, each.source)]:
+            purpose = each.source.description or each.server.settings.description or each.purpose
+            toolset.groups.append(group(label, purpose, names))
         toolset.listings.append(McpListed(label, tuple(tools), each.error))
         left_out["it has no such tools, or they are denied"] = _missing(each, offers)
         toolset.warnings += _warnings(each, left_out)
@@ -115,6 +122,7 @@ def policy(server: Server, name: str) -> Literal["allow", "ask", "deny"]:
 
 def _permitted(attached: Attached, toolset: Toolset) -> Iterator[Offered]:
     server, source = attached.server, attached.source
+    defer = server.settings.defer if source.defer is None else source.defer
     for listed in attached.tools:
         own = listed.tool.name
         name = server.settings.aliases.get(own) or _UNSAFE.sub("_", own)
@@ -124,7 +132,10 @@ def _permitted(attached: Attached, toolset: Toolset) -> Iterator[Offered]:
         spellings = (own, name, _prefix(server) + name)
         wishes = [source.ask_overrides[each] for each in spellings if each in source.ask_overrides]
         ask = rule == "ask" or (any(wishes) if wishes else source.ask)
-        tool = listed.tool if name == own else replace(listed.tool, name=name)
+        deferred = source.defer_overrides.get(own, source.defer_overrides.get(name, defer))
+        tool = listed.tool
+        if deferred or name != own:
+            tool = replace(tool, name=name, deferred=deferred)
         yield Offered(tool, server, own, listed.read_only, ask, listed.fault)
 
 

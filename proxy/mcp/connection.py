@@ -41,6 +41,7 @@ class Connection:
         self.server = server
         self.tools: tuple[Listed, ...] = ()
         """The last listing. It outlasts an outage, so that other tools keep their names."""
+        self.purpose: str | None = None
         self.error: str | None = "it is still starting"
         self.tried = asyncio.Event()
         """Set once the first attempt to connect has ended, either way."""
@@ -154,7 +155,7 @@ class Connection:
 
     async def _list(self, session: Session) -> None:
         self._doubt.clear()
-        tools = await session.list_tools()
+        tools, self.purpose = await session.list_tools(), session.purpose
         if tools != self.tools:  # Lower stages cache what they derive from the same objects.
             self.tools = tools
             if faults := {each.tool.name[:100]: each.fault for each in tools if each.fault}:

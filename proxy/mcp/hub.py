@@ -99,9 +99,11 @@ class Hub:
             # What went wrong may name the operator's files and hosts, so it stays in the log.
             if error and connection.tried.is_set() and not server.allowlist:
                 error = "the proxy's log has the cause"
-            attached.append(Attached(server, source, connection.tools, error))
+            attached.append(Attached(server, source, connection.tools, error, connection.purpose))
         # Most requests get the same tools as the one before.
-        inputs = (attached, {tool.name for tool in request.tools}, request.mcp.can_ask)
+        taken = {tool.name for tool in request.tools}
+        taken.update(request.mcp.search.kinds if request.mcp.search else ())
+        inputs = (attached, taken, request.mcp.can_ask)
         if inputs != self._latest[0]:
             self._latest = (inputs, build_toolset(*inputs))
         return self._latest[1]

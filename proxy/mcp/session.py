@@ -42,6 +42,12 @@ class Session:
         self._transport = transport
         self.used = False
 
+    @property
+    def purpose(self) -> str | None:
+        """What the server says that it is for."""
+        info = self._client.server_info
+        return (info and info.description) or self._client.instructions
+
     async def list_tools(self) -> tuple[Listed, ...]:
         """Every page, sorted by name: servers may list in any order, and prompts must not vary."""
         found: dict[str, Listed] = {}

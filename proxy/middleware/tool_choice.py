@@ -22,9 +22,13 @@ from proxy.telemetry import tracing
 
 async def filter_tool_choice(request: Request, call_next: Next) -> Stream:
     choice, narrow = request.tool_choice, request.round.narrow
-    if choice.mode != "none" and choice.names is None and choice.parallel:
+    if choice.mode != "none" and choice.names is None and choice.parallel and not choice.barred:
         return await call_next(request)
-    tools = tuple(tool for tool in request.tools if choice.allows(tool.name) or not narrow)
+    shows = replace(choice, barred=frozenset()).allows if choice.barred else choice.allows
+    tools = tuple(tool for tool in request.tools if shows(tool.name) or not narrow)
+    if all(tool.deferred for tool in tools):
+        # A template says how to write a call only if it has a tool to list.
+        tools = tuple(replace(tool, deferred=False) for tool in tools)
     return (await call_next(replace(request, tools=tools))).pipe(_Filter(choice))
 
 

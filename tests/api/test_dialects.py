@@ -149,7 +149,6 @@ async def test_responses_needs_no_model_where_there_is_one(rig, model):
 async def test_items_of_the_vendors_own_features_are_skipped_and_keep_no_secret(rig):
     secret = {"type": "mcp", "server_label": "x", "authorization": "hunter2"}
     items = [
-        {"type": "configuration_update", "tools": {"add": [secret]}},
         {"type": "current_time_reminder", "id": "a", "current_time": "2026-01-01T00:00:00Z"},
         {"type": "reasoning_deadline", "id": "b", "deadline": "2026-01-02T00:00:00Z"},
         {"type": "program", "id": "c", "call_id": "p", "code": "1", "fingerprint": "f"},
@@ -158,7 +157,8 @@ async def test_items_of_the_vendors_own_features_are_skipped_and_keep_no_secret(
     ]
     await rig.create("Noon.", input=[user("Hi")])
     prompt = rig.prompt
-    response = await rig.create("Noon.", input=[user("Hi"), *items])
+    update = {"type": "configuration_update", "tools": {"add": [secret]}}
+    response = await rig.create("Noon.", input=[user("Hi"), update, *items])
     assert rig.prompt == prompt
     assert all(f"{item['type']} items were left out" in rig.warnings for item in items)
     stored = await rig.openai.responses.input_items.with_raw_response.list(response.id)

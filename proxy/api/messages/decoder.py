@@ -5,15 +5,15 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
-from proxy.api.body import convert, invalid, unused
+from proxy.api.body import invalid, unused
 from proxy.api.history import answerable, paired
 from proxy.api.messages.blocks import message_items, system_items
+from proxy.api.messages.tools import Server, ToolRule, Tools
 from proxy.api.operation import Incoming
 from proxy.api.sampling import Length, SharedBody, Stops
-from proxy.api.toolbox import Toolbox
 from proxy.config.mcp import HostedTools
 from proxy.core.items import Text
-from proxy.core.request import Constraint, Json, Mcp, McpSource, Request, Thinking, Tool, ToolChoice
+from proxy.core.request import Constraint, Json, Mcp, Request, Thinking
 
 # Hints for the vendor's own routing, caching and accounts, which change no answer.
 _HINTS = frozenset({"cache_control", "inference_geo", "metadata", "service_tier", "speed"})
@@ -22,19 +22,6 @@ _HINTS = frozenset({"cache_control", "inference_geo", "metadata", "service_tier"
 class _Message(Struct):
     role: Literal["user", "assistant", "system"]
     content: str | list[Json]
-
-
-class _Tool(Struct):
-    name: str
-    input_schema: Json
-    description: str | None = None
-    strict: bool | None = None
-
-
-class _ToolRule(Struct):
-    type: Literal["auto", "any", "tool", "none"] = "auto"
-    name: str | None = None
-    disable_parallel_tool_use: bool | None = None
 
 
 class _Thinking(Struct):
@@ -52,25 +39,6 @@ class _OutputConfig(Struct):
     effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
     format: _Format | None = None
     task_budget: object = None
-
-
-class _Switch(Struct):
-    enabled: bool | None = None
-    allowed_tools: tuple[str, ...] | None = None
-
-
-class _Server(Struct, forbid_unknown_fields=True):
-    name: Annotated[str, Meta(min_length=1, max_length=128)]
-    type: Literal["url"] = "url"
-    url: str | None = None
-    authorization_token: str | None = None
-    tool_configuration: _Switch | None = None
-
-
-class _Toolset(Struct):
-    mcp_server_name: str
-    default_config: _Switch | None = None
-    configs: dict[str, _Switch] | None = None
 
 
 class _Edit(Struct):
@@ -91,8 +59,8 @@ class MessagesBody(SharedBody, kw_only=True):
     max_tokens: Length | None = None
     system: str | list[Json] = ""
     tools: tuple[Json, ...] = ()
-    tool_choice: _ToolRule = field(default_factory=_ToolRule)
-    mcp_servers: tuple[_Server, ...] = ()
+    tool_choice: ToolRule = field(default_factory=ToolRule)
+    mcp_servers: tuple[Server, ...] = ()
     stop_sequences: Stops = []
     thinking: _Thinking | None = None
     output_config: _OutputConfig = field(default_factory=_OutputConfig)
@@ -105,18 +73,18 @@ def decode(
     body: MessagesBody, incoming: Incoming, hosted: HostedTools
 ) -> tuple[Request, list[str]]:
     warnings = _unhonoured(body, incoming)
-    items = system_items(body.system, "system", warnings)
+    toolbox = Tools(body.tools, body.mcp_servers, hosted, warnings)
+    items = system_items(body.system, "system", toolbox)
     for index, message in enumerate(body.messages):
         path = f"messages[{index}].content"
-        items += message_items(message.role, message.content, path, warnings)
+        items += message_items(message.role, message.content, path, toolbox)
     if items and items[-1] == Text("assistant", ""):
         items.pop()
     history = answerable(tuple(paired(items, "messages")), "messages", warnings)
     if not history:
         raise invalid("messages", "There is nothing to answer.")
-    toolbox = Toolbox(hosted, warnings)
-    tools, kinds = _tools(body, toolbox)
-    choice, served = _choice(body.tool_choice, kinds, toolbox)
+    choice, served = toolbox.choice(body.tool_choice)
+    tools, choice, search = toolbox.own.settle(choice)
     sampling = body.sampling(body.max_tokens, None)
     stop = (*sampling.stop, *filter(None, body.stop_sequences))
     shape = body.output_config.format or body.output_format
@@ -139,7 +107,7 @@ def decode(
         prefill=type(history[-1]) is Text and history[-1].role == "assistant",
         template_args=body.chat_template_kwargs,
         # Only a client that asks for MCP can be expected to know its blocks.
-        mcp=Mcp(toolbox.sources(), visible=bool(toolbox.named), choice=served),
+        mcp=Mcp(toolbox.sources(), visible=bool(toolbox.named), choice=served, search=search),
         caller=incoming.caller,
     )
     return request, warnings
@@ -155,53 +123,3 @@ def _unhonoured(body: MessagesBody, incoming: Incoming) -> list[str]:
     if body.output_config.task_budget:
         names.append("output_config.task_budget")
     return [f"not supported, and ignored: {', '.join(names)}"] if names else []
-
-
-def _tools(body: MessagesBody, toolbox: Toolbox) -> tuple[tuple[Tool, ...], dict[str, str]]:
-    """The client's own tools, and the types of the hosted ones by name."""
-    tools, kinds = [], {}
-    toolsets: dict[str, _Toolset] = {}
-    for index, tool in enumerate(body.tools):
-        path = f"tools[{index}]"
-        match kind := convert(tool.get("type") or "custom", str, f"{path}.type"):
-            case "custom":
-                wire = convert(tool, _Tool, path)
-                tools.append(Tool(wire.name, wire.description, wire.input_schema, wire.strict))
-            case "mcp_toolset":
-                toolset = convert(tool, _Toolset, path)
-                if toolsets.setdefault(toolset.mcp_server_name, toolset) is not toolset:
-                    raise invalid(path, "An MCP server has one toolset.")
-            case _:
-                kinds[str(tool.get("name"))] = kind
-                toolbox.host(kind)
-    # A toolset alone names one of the operator's servers.
-    unlisted = toolsets.keys() - {server.name for server in body.mcp_servers}
-    for server in (*body.mcp_servers, *map(_Server, sorted(unlisted))):
-        toolbox.named.append(_source(server, toolsets.get(server.name)))
-    return tuple(tools), kinds
-
-
-def _source(server: _Server, toolset: _Toolset | None) -> McpSource:
-    older = server.tool_configuration or _Switch()
-    allowed = () if older.enabled is False else older.allowed_tools
-    configs = (toolset and toolset.configs) or {}
-    if toolset and toolset.default_config and toolset.default_config.enabled is False:
-        allowed = tuple(name for name, config in configs.items() if config.enabled)
-    denied = tuple(name for name, config in configs.items() if config.enabled is False)
-    token = server.authorization_token
-    headers = {"authorization": f"Bearer {token}"} if token else {}
-    return McpSource(server.name, server.url or None, headers, allowed, denied=denied)
-
-
-def _choice(
-    wire: _ToolRule, kinds: dict[str, str], toolbox: Toolbox
-) -> tuple[ToolChoice, tuple[tuple[str, str | None], ...]]:
-    if wire.type != "tool":
-        mode: Literal["none", "auto", "required"] = "required" if wire.type == "any" else wire.type
-        return ToolChoice(mode, None, not wire.disable_parallel_tool_use), ()
-    name = convert(wire.name, str, "tool_choice.name")
-    after = ToolChoice(parallel=not wire.disable_parallel_tool_use)
-    if name in kinds:
-        served = tuple(toolbox.chosen(kinds[name], forced=True))
-        return ToolChoice("required", (), parallel=False, after=after), served
-    return ToolChoice("required", (name,), parallel=False, after=after), ()

@@ -26,13 +26,16 @@ from proxy.core.events import (
     ThoughtDelta,
     Usage,
 )
+from proxy.core.items import Call
 from proxy.core.request import Json, Request
+from proxy.search.text import announced
 
 # For each block that takes deltas: the delta's type, and its field.
 _DELTAS = {
     "text": (b"text_delta", b"text"),
     "thinking": (b"thinking_delta", b"thinking"),
     "tool_use": (b"input_json_delta", b"partial_json"),
+    "server_tool_use": (b"input_json_delta", b"partial_json"),
     "mcp_tool_use": (b"input_json_delta", b"partial_json"),
 }
 _ENVELOPE = (
@@ -95,6 +98,8 @@ class MessageEncoder:
     def __init__(self, request: Request, hide_thoughts: bool) -> None:
         self._hide_thoughts = hide_thoughts
         self._show_mcp = request.mcp.visible
+        self._search_tools = request.mcp.search.kinds if request.mcp.search else {}
+        self._searches: set[str] = set()
         self._content: list[Json] = []
         self._message: Json = {
             "id": f"msg_{request.id}",
@@ -161,12 +166,15 @@ class MessageEncoder:
                 self._start({"type": "tool_use", "id": event.id, "name": event.name, "input": {}})
             case CallEnd():
                 self._end_call(event.complete)
+            case McpCall(call=call) if call.name in self._search_tools:
+                self._searches.add(call.id)
+                self._served({"type": "server_tool_use"}, call)
             case McpCall(call=call) if self._show_mcp:
-                use = {"id": call.id, "name": call.name, "server_name": event.server, "input": {}}
-                self._start({"type": "mcp_tool_use"} | use)
-                if value := _object(call.arguments):  # If they are broken, the result says so.
-                    self._content[-1]["input"] = value
-                    self._delta(call.arguments)
+                self._served({"type": "mcp_tool_use", "server_name": event.server}, call)
+            case McpResult(call_id=call_id) if call_id in self._searches:
+                self._searches.remove(call_id)
+                found = {"tool_use_id": call_id, "content": _found(event)}
+                self._start({"type": "tool_search_tool_result"} | found)
                 self._stop()
             case McpResult() if self._show_mcp:
                 result = {"tool_use_id": event.call_id, "is_error": event.is_error}
@@ -175,6 +183,13 @@ class MessageEncoder:
                 self._stop()
             case Finish():
                 self._finish(event)
+
+    def _served(self, fields: Json, call: Call) -> None:
+        self._start(fields | {"id": call.id, "name": call.name, "input": {}})
+        if value := _object(call.arguments):  # If they are broken, the result says so.
+            self._content[-1]["input"] = value
+            self._delta(call.arguments)
+        self._stop()
 
     def _start(self, block: Json) -> None:
         self._stop()
@@ -250,6 +265,14 @@ def _object(arguments: str) -> Json | None:
         return msgspec.json.decode(arguments, type=Json)
     except (msgspec.DecodeError, RecursionError):
         return None
+
+
+def _found(result: McpResult) -> Json:
+    if result.is_error:
+        why = {"error_code": "invalid_tool_input", "error_message": result.text}
+        return {"type": "tool_search_tool_result_error"} | why
+    references = [{"type": "tool_reference", "tool_name": x} for x in announced(result.text)]
+    return {"type": "tool_search_tool_search_result", "tool_references": references}
 
 
 def _usage(usage: Usage) -> Json:

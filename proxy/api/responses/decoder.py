@@ -6,12 +6,12 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from proxy.api.body import invalid, unused
+from proxy.api.body import convert, invalid, unused
 from proxy.api.history import answerable, paired
 from proxy.api.openai import HINTS, Budget, Effort, thinking
 from proxy.api.operation import Incoming
-from proxy.api.responses.items import InputReplay, added_tools
-from proxy.api.responses.tools import Target, Tools, flattened, without_secrets
+from proxy.api.responses.items import InputReplay
+from proxy.api.responses.tools import Tools, flattened, without_secrets
 from proxy.api.sampling import Alternatives, Count, SharedBody
 from proxy.config.mcp import HostedTools
 from proxy.core.items import Text
@@ -44,6 +44,11 @@ _KEEPS: dict[str | None, bool] = {"all_turns": True, "current_turn": False}
 class _Reasoning(Struct):
     effort: Effort | None = None
     context: str | None = None
+
+
+class _Update(Struct):
+    reasoning: Json | None = None
+    text: _Text | None = None
 
 
 class ResponsesBody(SharedBody, kw_only=True):
@@ -82,7 +87,7 @@ class Decoded:
     request: Request
     echo: Json
     """The fields of the response that repeat the request."""
-    targets: dict[str, Target]
+    tools: Tools
     show_thoughts: bool
     pack_thoughts: bool
     warnings: list[str]
@@ -99,7 +104,7 @@ def decode(
     history = [("previous_response_id", item) for item in earlier]
     history += ((f"input[{index}]", item) for index, item in enumerate(new))
     declared = [(f"tools[{index}]", tool) for index, tool in enumerate(body.tools)]
-    tools = Tools([*declared, *added_tools(history)], hosted, warnings)
+    tools = Tools(declared, hosted, warnings)
     conversation = InputReplay(history, tools, warnings)
     system = [Text("system", body.instructions)] if body.instructions else []
     items = (*system, *paired(conversation.items, "input"))
@@ -108,6 +113,8 @@ def decode(
     if not items:
         raise invalid("input", "There is nothing to answer.")
     choice, served = tools.choice(body.tool_choice, body.parallel_tool_calls)
+    offered, choice, search = tools.own.settle(choice)
+    body = _updated(body, history, warnings)
     # Codex and pydantic-ai drop MCP items that they did not ask for. They are still shown them,
     # but the loop has to keep the rounds.
     visible = bool(tools.named) or any(item.get("type") in _MCP_ITEMS for _, item in history)
@@ -116,7 +123,7 @@ def decode(
         incoming.id,
         body.model,
         items,
-        tools=tools.offered,
+        tools=offered,
         tool_choice=choice,
         constraint=body.constraint(_constraint(body.text.format)),
         sampling=body.sampling(
@@ -134,12 +141,33 @@ def decode(
             visible=visible,
             can_ask=visible or body.store,
             choice=served,
+            search=search,
         ),
         caller=incoming.caller,
     )
     pack_thoughts = "reasoning.encrypted_content" in body.include
     echo = _echo(body, tools)
-    return Decoded(request, echo, tools.targets, body.include_reasoning, pack_thoughts, warnings)
+    return Decoded(request, echo, tools, body.include_reasoning, pack_thoughts, warnings)
+
+
+def _updated(
+    body: ResponsesBody, history: list[tuple[str, Json]], warnings: list[str]
+) -> ResponsesBody:
+    """With the settings that the conversation's `configuration_update` items have given."""
+    reasoning, text = body.reasoning, body.text
+    for path, item in history:
+        if item.get("type") != "configuration_update":
+            continue
+        update = convert(item, _Update, path)
+        if effort := convert(update.reasoning or {}, _Reasoning, f"{path}.reasoning").effort:
+            reasoning = msgspec.structs.replace(reasoning, effort=effort)
+        if update.reasoning and update.reasoning.get("experimental"):
+            warnings.append("input: reasoning.experimental is not supported, and was ignored")
+        if update.text and update.text.format:
+            text = msgspec.structs.replace(text, format=update.text.format)
+    if reasoning is body.reasoning and text is body.text:
+        return body
+    return msgspec.structs.replace(body, reasoning=reasoning, text=text)
 
 
 def _unhonoured(body: ResponsesBody, incoming: Incoming) -> list[str]:

@@ -13,6 +13,7 @@ from proxy.api.history import pack
 from proxy.api.openai import error_body, logprob_body
 from proxy.api.operation import encode, sse
 from proxy.api.responses.decoder import Decoded
+from proxy.api.responses.searches import search_call, search_output
 from proxy.api.responses.tools import Target
 from proxy.core.errors import ProxyError
 from proxy.core.events import (
@@ -65,7 +66,8 @@ class ResponseEncoder:
         save: Callable[[Json], Awaitable[None]] | None,
     ) -> None:
         self._hex = decoded.request.id
-        self._targets = decoded.targets
+        self._tools = decoded.tools
+        self._listings: list[McpListed] = []
         self._show_thoughts = decoded.show_thoughts
         self._pack_thoughts = decoded.pack_thoughts
         self._clock = clock
@@ -140,6 +142,9 @@ class ResponseEncoder:
                 self._delta(self._open, "\n\n")  # A new item needs no blank line.
             case CallStart():
                 self._start_call(event)
+            case CallEnd(call=call) if self._target(call.name).kind == "tool_search":
+                item = search_call(call, "client", event.complete)
+                self._done(self._add("tool_search_call", "tsc", item))
             case CallEnd(complete=complete):
                 if self._open and self._open.reader:
                     self._delta(self._open, self._open.reader.finish(complete))
@@ -148,10 +153,15 @@ class ResponseEncoder:
                 self._score(event.tokens)
             case McpListed():
                 self._list_tools(event)
+            case McpCall(call=call) if call.name in self._tools.own.searches:
+                self._done(self._add("tool_search_call", "tsc", search_call(call, "server")))
             case McpCall():
                 self._start_mcp_call(event)
-            case McpResult():
+            case McpResult(call_id=call_id) if call_id in self._running:
                 self._end_mcp_call(event)
+            case McpResult():
+                item = search_output(event, self._tools, self._listings)
+                self._done(self._add("tool_search_output", "tso", item))
             case ApprovalNeeded():
                 item = {"id": event.id} | _served(event.server, event.call)
                 self._done(self._add("mcp_approval_request", "mcpr", item))
@@ -167,12 +177,17 @@ class ResponseEncoder:
         self._emit("content_part.added", current.place | {"part": _part(current, "")})
         return current
 
+    def _target(self, name: str) -> Target:
+        return self._tools.targets.get(name) or Target(name)
+
     def _start_call(self, event: CallStart) -> None:
-        target = self._targets.get(event.name) or Target(event.name)
+        target = self._target(event.name)
         fields = {"call_id": event.id, "name": target.name}
         if target.namespace:
             fields["namespace"] = target.namespace
-        if target.custom:
+        if target.kind == "tool_search":
+            self._close("completed")
+        elif target.kind == "custom":
             self._start("custom_tool_call", fields | {"input": ""}, {}).reader = InputReader()
         else:
             self._start("function_call", fields | {"arguments": ""}, {})
@@ -229,6 +244,10 @@ class ResponseEncoder:
         self._done(current.place)
 
     def _list_tools(self, event: McpListed) -> None:
+        self._listings.append(event)
+        listed = [tool for tool in event.tools if not tool.deferred]
+        if event.tools and not listed:
+            return
         place = self._add("mcp_list_tools", "mcpl", {"server_label": event.server, "tools": []})
         self._emit("mcp_list_tools.in_progress", place)
         self._output[-1]["error"] = event.error
@@ -238,7 +257,7 @@ class ResponseEncoder:
                 "description": tool.description,
                 "input_schema": tool.parameters or {"type": "object"},
             }
-            for tool in event.tools
+            for tool in listed
         ]
         self._emit("mcp_list_tools.failed" if event.error else "mcp_list_tools.completed", place)
         self._done(place)

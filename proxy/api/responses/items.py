@@ -1,6 +1,6 @@
 """Responses input items as a conversation."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
@@ -11,18 +11,20 @@ from proxy.api.history import joined, unpack
 from proxy.api.operation import encode
 from proxy.api.responses.records import kind_of
 from proxy.api.responses.tools import Tools
+from proxy.api.responses.updates import placed, update_tools
 from proxy.core.items import Call, Item, Media, Result, Text, Thought
 from proxy.core.request import Approval, Json
+from proxy.search.text import found
 
 # Like the calls of hosted tools, these belong to features that only the vendor has.
 _HOSTED = {
     "compaction_trigger",
-    "configuration_update",
     "current_time_reminder",
     "program",
     "program_output",
     "reasoning_deadline",
 }
+_FAILED = "Error: The search was not run."
 
 
 class _Part(Struct):
@@ -61,6 +63,13 @@ class _Output(Struct):
     output: str | list[_Part]
 
 
+class _SearchItem(Struct):
+    call_id: str | None = None
+    execution: Literal["server", "client"] | None = None
+    status: str | None = None
+    arguments: object = None
+
+
 class _McpCall(Struct):
     id: str
     name: str
@@ -75,13 +84,6 @@ class _Answer(Struct):
     reason: str | None = None
 
 
-def added_tools(items: list[tuple[str, Json]]) -> Iterator[tuple[str, Json]]:
-    for path, item in items:
-        if item.get("type") in ("additional_tools", "tool_search_output"):
-            for index, tool in enumerate(convert(item.get("tools"), list[Json], f"{path}.tools")):
-                yield f"{path}.tools[{index}]", tool
-
-
 class InputReplay:
     """A call that waits for approval is not among the items: the MCP loop keeps it."""
 
@@ -89,6 +91,8 @@ class InputReplay:
         self._tools = tools
         self._warnings = warnings
         self._asked: set[str] = set()
+        self._searches: list[str] = []
+        """The ids of the searches that have no output yet."""
         self.items: list[Item] = []
         self.approvals: dict[str, Approval] = {}
         """The answers given since the assistant last wrote."""
@@ -117,6 +121,7 @@ class InputReplay:
                 written = convert(item.get(key), str, f"{path}.{key}")
                 arguments = custom.arguments(written) if key == "input" else written or "{}"
                 name = self._tools.name(call.name, call.namespace)
+                self._tools.own.called(name)
                 self._wrote(Call(call.call_id, name, arguments))
             case "function_call_output" | "custom_tool_call_output":
                 output = convert(item, _Output, path)
@@ -134,7 +139,15 @@ class InputReplay:
                 approval = Approval(key, answer.approve, answer.reason)
                 if self.approvals.setdefault(key, approval).approved != answer.approve:
                     raise invalid(path, "This request is both approved and denied.")
-            case "mcp_list_tools" | "additional_tools" | "tool_search_output" | "item_reference":
+            case "tool_search_call":
+                self._search(convert(item, _SearchItem, path))
+            case "tool_search_output":
+                self._found(convert(item, _SearchItem, path), item, path)
+            case "additional_tools":
+                self._announce(self._tools.add(placed(item, path)))
+            case "configuration_update":
+                self._announce(update_tools(item, path, self._tools))
+            case "mcp_list_tools" | "item_reference":
                 pass
             case "compaction":
                 why = "A compaction stands for history that only its maker can read."
@@ -143,6 +156,27 @@ class InputReplay:
                 self._warnings.append(f"input: {kind[:80]} items were left out")
             case _:
                 raise invalid(f"{path}.type", f"Items of type {kind!r:.80} are not supported.")
+
+    def _search(self, wire: _SearchItem) -> None:
+        arguments = {} if wire.arguments is None else wire.arguments
+        written = arguments if isinstance(arguments, str) else encode(arguments).decode()
+        self._searches.append(wire.call_id or f"search_{len(self.items)}")
+        self._wrote(Call(self._searches[-1], self._tools.search_name, written))
+
+    def _found(self, wire: _SearchItem, item: Json, path: str) -> None:
+        lines = [*self._tools.found(placed(item, path), by_us=wire.execution != "client")]
+        # The vendor's own searches have no ids, and are answered in order.
+        call_id = wire.call_id or next(iter(self._searches), None)
+        if call_id is None or call_id not in self._searches:
+            self._announce(lines)
+            return
+        self._searches.remove(call_id)
+        failed = wire.status == "incomplete" and not lines
+        self.items.append(Result(call_id, _FAILED if failed else found(lines), failed))
+
+    def _announce(self, lines: Iterable[str]) -> None:
+        if text := "\n".join(filter(None, lines)):
+            self.items.append(Text("developer", text))
 
     def _wrote(self, item: Item) -> None:
         self._asked.clear()

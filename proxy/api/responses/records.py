@@ -15,6 +15,7 @@ from msgspec import Struct
 
 from proxy.api.body import convert, invalid
 from proxy.api.operation import encode
+from proxy.api.responses.tools import without_secrets
 from proxy.config.server import Limits
 from proxy.core.errors import InvalidRequest, NotFound, ProxyError, Unavailable
 from proxy.core.request import Caller, Json
@@ -115,12 +116,29 @@ def kind_of(item: Json) -> object:
 
 
 def _kept(item: Json) -> Json:
-    if item.get("type") == "configuration_update":  # Its tools are unused, and may hold secrets.
-        return {key: value for key, value in item.items() if key != "tools"}
-    if isinstance(tools := item.get("tools"), list) and item.get("type") != "mcp_list_tools":
-        own = ("function", "custom", "namespace")
-        return item | {"tools": [t for t in tools if isinstance(t, dict) and t.get("type") in own]}
+    """Without the MCP servers that an item declares, since they may hold secrets."""
+    kind, tools = item.get("type"), item.get("tools")
+    if kind == "tool_search_output" and item.get("execution") != "client":
+        return item | {"tools": [without_secrets(tool) for tool in item["tools"]]}
+    if kind == "configuration_update" and isinstance(tools, dict):
+        lists = {
+            key: tools[key] for key in ("add", "remove", "replace") if tools.get(key) is not None
+        }
+        return item | {"tools": {key: [*filter(None, map(_entry, x))] for key, x in lists.items()}}
+    if isinstance(tools, list) and kind != "mcp_list_tools":
+        return item | {"tools": [tool for tool in tools if _is_own(tool)]}
     return item
+
+
+def _is_own(tool: object) -> bool:
+    own = ("function", "custom", "namespace", "tool_search")
+    return isinstance(tool, dict) and tool.get("type") in own
+
+
+def _entry(entry: Json) -> Json | None:
+    if entry.get("definition"):
+        return {"definition": entry["definition"]} if _is_own(entry["definition"]) else None
+    return {"reference": without_secrets(entry["reference"])} if entry.get("reference") else None
 
 
 def listed(record: Record) -> list[Json]:

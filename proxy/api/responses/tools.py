@@ -1,12 +1,15 @@
 """A Responses request's tools as the flat list of functions that a model is offered.
 
-A namespaced tool keeps its own name unless another tool shares it (`namespace__tool`).
+A namespaced tool keeps its own name unless another tool shares it (`namespace__tool`). A name never
+changes once it is given, whatever the conversation adds later.
 """
 
 from collections import Counter
-from dataclasses import dataclass
-from typing import Annotated, Literal
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Annotated, Literal, TypeAlias
 
+import msgspec
 from msgspec import Meta, Struct
 
 from proxy.api import custom
@@ -15,21 +18,29 @@ from proxy.api.openai import mcp_source
 from proxy.api.toolbox import Toolbox
 from proxy.config.mcp import HostedTools
 from proxy.core.request import Json, Tool, ToolChoice
+from proxy.search import text
+
+Placed: TypeAlias = tuple[str, Json]
+"""An object, after its place in the body."""
+_Key: TypeAlias = tuple[str | None, str]
 
 _MCP_SECRETS = ("authorization", "headers", "server_url")
+_SEARCH = "", "tool_search"
+"""Its key. No function has it, since one without a namespace has None."""
 
 
 class _Format(custom.Grammar, kw_only=True):
     type: Literal["text", "grammar"]
 
 
-class _Function(Struct):
+class _Function(Struct, omit_defaults=True):
     type: Literal["function", "custom"]
     name: str
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
     format: _Format | None = None
+    defer_loading: bool | None = None
 
 
 class _Namespace(Struct):
@@ -38,7 +49,13 @@ class _Namespace(Struct):
     description: str | None = None
 
 
-class _Chosen(Struct):
+class _Search(Struct):
+    execution: Literal["server", "client"] | None = None
+    description: str | None = None
+    parameters: Json | None = None
+
+
+class Reference(Struct):
     type: str
     name: str | None = None
     namespace: str | None = None
@@ -47,7 +64,7 @@ class _Chosen(Struct):
 
 class _Allowed(Struct):
     mode: Literal["auto", "required"]
-    tools: list[_Chosen]
+    tools: list[Reference]
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,40 +73,101 @@ class Target:
 
     name: str
     namespace: str | None = None
-    custom: bool = False
+    kind: Literal["function", "custom", "tool_search"] = "function"
 
     @property
     def qualified(self) -> str:
         return f"{self.namespace.rstrip('_')}__{self.name}" if self.namespace else self.name
 
 
+@dataclass(slots=True)
+class _Entry:
+    path: str
+    key: _Key
+    wire: _Function
+    space: _Namespace | None = None
+
+
 class Tools(Toolbox):
     def __init__(
-        self, declared: list[tuple[str, Json]], hosted: HostedTools, warnings: list[str]
+        self, declared: Iterable[Placed], hosted: HostedTools, warnings: list[str]
     ) -> None:
-        """`declared` has each tool with its place in the body."""
         super().__init__(hosted, warnings)
         self.echo: list[Json] = []
         """The tools in use, for the response."""
-        self._own: dict[tuple[str | None, str], tuple[Target, Tool]] = {}
-        for path, tool in declared:
-            self._read(path, tool)
-        shared = Counter(name for _, name in self._own)
-        self._names = {
-            key: target.qualified if shared[target.name] > 1 else target.name
-            for key, (target, _) in self._own.items()
-        }
-        self.offered = tuple(
-            Tool(self._names[key], tool.description, tool.parameters, tool.strict)
-            for key, (_, tool) in self._own.items()
-        )
-        self.targets = {target.qualified: target for target, _ in self._own.values()}
+        self.targets: dict[str, Target] = {}
         """By every name that a model may call them."""
-        self.targets |= {self._names[key]: target for key, (target, _) in self._own.items()}
+        self._names: dict[_Key, str] = {}
+        self._spaces: dict[str | None, list[str]] = {}
+        self._entries: dict[str, _Entry] = {}
+        self.add(declared)
 
     def name(self, name: str, namespace: str | None) -> str:
         """What the model calls a tool that the client names."""
         return self._names.get((namespace or None, name), name)
+
+    @property
+    def search_name(self) -> str:
+        return self._names.get(_SEARCH, _SEARCH[1])
+
+    def add(self, declared: Iterable[Placed]) -> list[str]:
+        """Offer more tools, and give the lines that announce them. The first go in the head."""
+        first = self.own.headless
+        entries = self._named(x for path, tool in declared for x in self._read(path, tool))
+        findable = _SEARCH in self._names
+        lines, waiting = [], []
+        described: set[str | None] = set()
+        for name, entry in entries.items():
+            deferred = findable and bool(entry.wire.defer_loading)
+            tool = self._tool(name, entry, None if deferred else described)
+            if deferred and (known := self.own.tools.get(name)) and known.deferred:
+                self.own.tools[name] = replace(tool, deferred=True)  # It stays found, if it was.
+            elif deferred or first:
+                self.own.declare(replace(tool, deferred=True) if deferred else tool)
+                waiting += [(name, entry)] if deferred else []
+            else:
+                lines.append(self.own.add(tool))
+        if first:
+            self.own.groups += _groups(waiting)
+        return lines
+
+    def found(self, listed: Iterable[Placed], by_us: bool) -> Iterator[str]:
+        """Load what a search found, and give the lines of its result."""
+        described: set[str | None] = set()
+        for path, tool in listed:
+            if tool.get("type") == "mcp" and by_us:
+                yield from map(text.reference, mcp_source(tool, path).allowed or ())
+                continue
+            before = len(self.echo)
+            entries = [*self._read(path, tool)]
+            del self.echo[before:]
+            for entry in entries:
+                name = self._names.get(entry.key, "")
+                if (known := self._entries.get(name)) and _same(known.wire, entry.wire):
+                    yield self.own.load(name)
+                else:
+                    [name] = self._named([entry])
+                    yield self.own.add(self._tool(name, entry, None if by_us else described))
+
+    def listed(self, name: str) -> Json | None:
+        """One of the client's tools, as a search's output has it."""
+        if (entry := self._entries.get(name)) is None:
+            return None
+        tool: Json = msgspec.to_builtins(entry.wire)
+        if (space := entry.space) is None:
+            return tool
+        about = {"name": space.name, "description": space.description or ""}
+        return {"type": "namespace"} | about | {"tools": [tool]}
+
+    def change(self, wire: Reference, path: str, on: bool) -> list[str]:
+        """Restore or remove what a reference selects, and give the lines that say so."""
+        names = self._selected(wire, path)
+        if wire.type == "mcp":
+            label = convert(wire.server_label, str, f"{path}.server_label")
+            self.switch(label, wire.name or "", on)
+        elif names is None:
+            (self.host if on else self.unhost)(wire.type)
+        return [*map(self.own.load if on else self.own.remove, names or ())]
 
     def choice(
         self, wire: Literal["none", "auto", "required"] | Json, parallel: bool
@@ -100,58 +178,122 @@ class Tools(Toolbox):
         after = None
         if named := wire.get("type") != "allowed_tools":
             after = ToolChoice(parallel=parallel)
-            allowed = _Allowed("required", [convert(wire, _Chosen, "tool_choice")])
+            allowed = _Allowed("required", [convert(wire, Reference, "tool_choice")])
             parallel = parallel and allowed.tools[0].name is None
         else:
             allowed = convert(wire, _Allowed, "tool_choice")
         names: list[str] = []
-        spaces: set[str] = set()
         served: list[tuple[str, str | None]] = []
+        spaces: dict[str, None] = {}
         for tool in allowed.tools:
-            if tool.type in ("function", "custom"):
-                name = convert(tool.name, str, "tool_choice.name")
-                names.append(self.name(name, tool.namespace))
-            elif tool.type == "namespace":
-                spaces.add(convert(tool.name, str, "tool_choice.name"))
+            if tool.type == "namespace":
+                spaces[convert(tool.name, str, "tool_choice.name")] = None
+            elif (own := self._selected(tool, "tool_choice")) is not None:
+                names += own
             elif tool.type == "mcp":
                 label = convert(tool.server_label, str, "tool_choice.server_label")
                 served.append((label, tool.name))
             else:
                 served += self.chosen(tool.type, forced=named)
-        names += (name for (space, _), name in self._names.items() if space in spaces)
+        names += (name for space in spaces for name in self._spaces.get(space, ()))
         return ToolChoice(allowed.mode, tuple(names), parallel, after), tuple(served)
 
-    def _read(self, path: str, tool: Json) -> None:
+    def _selected(self, wire: Reference, path: str) -> list[str] | None:
+        """None for a hosted or an MCP tool."""
+        if wire.type == "tool_search":
+            return [self.search_name]
+        if wire.type not in ("function", "custom", "namespace"):
+            return None
+        name = convert(wire.name, str, f"{path}.name")
+        if wire.type == "namespace":
+            return self._spaces.get(name, [])
+        return [self.name(name, wire.namespace)]
+
+    def _read(self, path: str, tool: Json) -> Iterator[_Entry]:
         match kind := convert(tool.get("type"), str, f"{path}.type"):
             case "function" | "custom":
-                self._add(path, convert(tool, _Function, path), None, "")
+                wire = convert(tool, _Function, path)
+                yield _Entry(path, (None, wire.name), wire)
             case "namespace":
                 space = convert(tool, _Namespace, path)
-                note = f"[{space.name}] {space.description or ''}"
-                for function in space.tools:
-                    self._add(path, function, space.name, note)
-                    note = f"[{space.name}]"  # Once is enough for the description.
+                yield from (_Entry(path, (space.name, x.name), x, space) for x in space.tools)
                 tool = tool | {"description": space.description or ""}
-            case "mcp":
+            case "tool_search":
+                yield from self._search(path, convert(tool, _Search, path))
+            case "mcp" if path.startswith("tools"):
                 self.named.append(mcp_source(tool, path))
+            case "mcp":
+                self.attach(mcp_source(tool, path))
             case _:
                 if (stand_in := self.host(kind)) is None:
                     return
                 tool = {"type": "mcp", "server_label": stand_in.server}
         self.echo.append(without_secrets(tool))
 
-    def _add(self, path: str, wire: _Function, namespace: str | None, note: str) -> None:
-        key = namespace, wire.name
-        # A tool that the input adds may be declared again; the later one holds.
-        if key in self._own and path.startswith("tools"):
-            raise invalid(path, f"Two tools are named {wire.name[:80]!r}.")
-        lines = [note.strip(), wire.description]
+    def _search(self, path: str, wire: _Search) -> Iterator[_Entry]:
+        usual = text.search_tool(_SEARCH[1], "query", ())
+        description = wire.description or usual.description
+        own = _Function("function", usual.name, description, wire.parameters or usual.parameters)
+        if wire.execution == "client":
+            yield _Entry(path, _SEARCH, own)
+        else:
+            self.own.searches[self._names.setdefault(_SEARCH, self._free(_SEARCH[1]))] = "query"
+
+    def _named(self, entries: Iterable[_Entry]) -> dict[str, _Entry]:
+        """The entries by the names that the model sees. Of two in the input, the later holds."""
+        batch: dict[_Key, _Entry] = {}
+        for entry in entries:
+            if entry.key in batch and entry.path.startswith("tools"):
+                raise invalid(entry.path, f"Two tools are named {entry.wire.name[:80]!r}.")
+            batch[entry.key] = entry
+        shared = Counter(name for _, name in batch)
+        named = {}
+        for key, entry in batch.items():
+            space, name = key
+            kind = "tool_search" if key == _SEARCH else entry.wire.type
+            target = Target(name, space or None, kind)
+            if key not in self._names:
+                clash = shared[name] > 1 or self._taken(name)
+                self._names[key] = self._free(target.qualified if clash else name)
+                self._spaces.setdefault(space, []).append(self._names[key])
+            name = self._names[key]
+            self.targets.setdefault(target.qualified, target)
+            self.targets[name] = target
+            named[name] = self._entries[name] = entry
+        return named
+
+    def _taken(self, name: str) -> bool:
+        return name in self._entries or name in self.own.searches
+
+    def _free(self, name: str) -> str:
+        numbered = (f"{name}_{n}" for n in range(2, len(self._entries) + 4))
+        return next(x for x in numbered if not self._taken(x)) if self._taken(name) else name
+
+    def _tool(self, name: str, entry: _Entry, described: set[str | None] | None) -> Tool:
+        """Once is enough for a namespace's description. Without `described`, it is left out."""
+        wire, space, note = entry.wire, entry.space, None
+        if space:
+            note = f"[{space.name}]"
+            if described is not None and space.name not in described:
+                described.add(space.name)
+                note = f"{note} {space.description or ''}".strip()
+        lines = [note, wire.description]
         if wire.format and wire.format.type == "grammar":
             lines.append(custom.shown(wire.name, wire.format, self.warnings))
-        is_custom = wire.type == "custom"
-        parameters = custom.PARAMETERS if is_custom else wire.parameters
-        tool = Tool(wire.name, "\n".join(filter(None, lines)) or None, parameters, wire.strict)
-        self._own[key] = Target(wire.name, namespace, is_custom), tool
+        parameters = custom.PARAMETERS if wire.type == "custom" else wire.parameters
+        return Tool(name, "\n".join(filter(None, lines)) or None, parameters, wire.strict)
+
+
+def _same(one: _Function, other: _Function) -> bool:
+    return msgspec.structs.replace(one, defer_loading=other.defer_loading) == other
+
+
+def _groups(waiting: list[tuple[str, _Entry]]) -> Iterator[str]:
+    spaces: dict[tuple[str, str | None], list[str]] = {}
+    for name, entry in waiting:
+        about = (entry.space.name, entry.space.description) if entry.space else ("functions", None)
+        spaces.setdefault(about, []).append(name)
+    return (text.group(*about, names) for about, names in spaces.items())
 
 
 def flattened(wire: Json) -> Json:

@@ -96,7 +96,8 @@ def _constraint(request: Request, dialect: Dialect) -> Json:
 
 
 def _tools(request: Request, dialect: Dialect) -> Json:
-    choice, tools = request.tool_choice, request.tools
+    choice = request.tool_choice
+    tools = tuple(tool for tool in request.tools if tool.name not in choice.barred)
     only = choice.names[0] if choice.names and len(choice.names) == 1 else None
     named = only if choice.mode == "required" and not choice.parallel else None
     by_name = bool(named) and dialect.named_choice

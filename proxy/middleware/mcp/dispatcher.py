@@ -16,12 +16,15 @@ from proxy import Call, Context, Request, ToolRun
 from proxy.mcp import Hub, Offered, Outcome, Toolset
 from proxy.middleware.mcp.nulls import without_nulls
 from proxy.middleware.mcp.runner import fault, run_call
+from proxy.middleware.mcp.search import SERVER, Searcher
 from proxy.middleware.mcp.transcript import Clipped
 from proxy.schema.validation import TRUNCATED
 from proxy.telemetry import tracing
 from proxy.telemetry.metrics import MCP_TOOL_CALLS, MCP_TOOL_DURATION
 
 log = structlog.get_logger(__name__)
+
+_UNREAD = "The call was not run. Read the tool's definition, and call it again if it fits."
 
 
 @dataclass(slots=True)
@@ -44,15 +47,27 @@ class Ticket:
         return self.task is None and self.result is None
 
     @property
+    def is_search(self) -> bool:
+        return self.offer is not None and self.offer.server is SERVER
+
+    @property
     def needs_approval(self) -> bool:
         return self.waiting and self.offer is not None and self.offer.ask
 
 
 class Dispatcher:
-    def __init__(self, hub: Hub, context: Context, toolset: Toolset, request: Request) -> None:
+    def __init__(
+        self,
+        hub: Hub,
+        context: Context,
+        toolset: Toolset,
+        request: Request,
+        searcher: Searcher | None,
+    ) -> None:
         settings = context.config.middleware.mcp
         self._run_call = partial(run_call, hub, context)
         self._toolset = toolset
+        self._searcher = searcher
         self._request = request
         self._max_chars = settings.max_result_chars
         self._clients = {tool.name for tool in request.tools}
@@ -79,6 +94,8 @@ class Dispatcher:
         ticket = Ticket(call, server, offer)
         if offer is None or not allowed:
             self.refuse(ticket, "not_offered", f"No tool named {call.name} is available")
+        elif definition := self._searcher and self._searcher.unread(call.name):
+            self._conclude(ticket, Outcome(f"{_UNREAD}\n{definition}", "not_loaded"), 0.0)
         elif not complete:
             why = fault(offer, ticket.arguments)
             self.refuse(ticket, "incomplete", f"The arguments are invalid: {why or TRUNCATED}")
@@ -114,7 +131,10 @@ class Dispatcher:
                 arguments = msgspec.json.decode(ticket.arguments)
                 run = ToolRun(offer.server.label, offer.name, arguments, self._request.caller)
                 approved = ticket.approval_id is not None
-                outcome = await self._run_call(offer, run, approved, self._deadline)
+                if self._searcher and ticket.is_search:
+                    outcome = await self._searcher.run(offer.name, arguments)
+                else:
+                    outcome = await self._run_call(offer, run, approved, self._deadline)
             finally:
                 seconds = time.monotonic() - started
                 MCP_TOOL_DURATION.labels(_labels(offer)[0]).observe(seconds)

@@ -21,6 +21,7 @@ from proxy.middleware.mcp import hidden
 from proxy.middleware.mcp.dispatcher import Dispatcher
 from proxy.middleware.mcp.execution import Execution
 from proxy.middleware.mcp.rounds import Rounds
+from proxy.middleware.mcp.search import Searcher
 from proxy.middleware.mcp.transcript import Transcript
 
 
@@ -46,10 +47,14 @@ class McpLoop:
         await self._hub.aclose()
 
     async def __call__(self, request: Request, call_next: Next) -> Stream:
-        if not self._hub.concerns(request):
+        if not (self._hub.concerns(request) or request.mcp.search):
             return await call_next(request)
         toolset = await self._hub.offer(request)
         request = replace(request, tool_choice=_resolve_choice(request, toolset))
+        searcher = None
+        if toolset.groups or request.mcp.search:
+            searcher = Searcher(request, toolset)
+            toolset, call_next = searcher.toolset, searcher.before(call_next)
         usable = [
             each for name, each in toolset.offered.items() if request.tool_choice.allows(name)
         ]
@@ -71,7 +76,7 @@ class McpLoop:
             transcript = Transcript(request.items)
         rounds = Rounds(request, toolset, transcript, self._settings, call_next)
         if request.purpose == "generate":
-            dispatcher = Dispatcher(self._hub, self._context, toolset, request)
+            dispatcher = Dispatcher(self._hub, self._context, toolset, request, searcher)
             stream = await Execution(request, toolset, dispatcher, rounds, self._store).open()
         else:  # No tool runs, and no approval is used up.
             stream = await rounds.start()
