@@ -35,6 +35,8 @@ class Ticket:
     approval_id: str | None = None
     task: asyncio.Task[None] | None = None
     result: Clipped | None = None
+    only_looks: bool = False
+    """It is a search, or stands for one: a call to a tool that the model had not seen."""
 
     @property
     def arguments(self) -> str:
@@ -92,9 +94,11 @@ class Dispatcher:
         offer = self._toolset.offered.get(call.name)
         server = offer.server.label if offer else self._toolset.withheld.get(call.name, "")
         ticket = Ticket(call, server, offer)
+        definition = self._searcher and self._searcher.unread(call.name)
+        ticket.only_looks = ticket.is_search or bool(definition)
         if offer is None or not allowed:
             self.refuse(ticket, "not_offered", f"No tool named {call.name} is available")
-        elif definition := self._searcher and self._searcher.unread(call.name):
+        elif definition:
             self._conclude(ticket, Outcome(f"{_UNREAD}\n{definition}", "not_loaded"), 0.0)
         elif not complete:
             why = fault(offer, ticket.arguments)

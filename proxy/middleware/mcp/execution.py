@@ -24,7 +24,7 @@ from proxy import (
     Unavailable,
 )
 from proxy.mcp import Toolset
-from proxy.middleware.mcp import approvals, hidden
+from proxy.middleware.mcp import approvals, hidden, shown
 from proxy.middleware.mcp.dispatcher import Dispatcher, Ticket
 from proxy.middleware.mcp.output import Output
 from proxy.middleware.mcp.rounds import Rounds
@@ -77,7 +77,8 @@ class Execution:
                 for ticket in tickets:
                     yield await self._collect(ticket)
                 if tickets and not reason:
-                    self._stream = await self.rounds.resume(self.dispatcher.spent)
+                    searched = all(ticket.only_looks for ticket in tickets)
+                    self._stream = await self.rounds.resume(self.dispatcher.spent, searched)
                 yield self._report()
                 if reason or self._stream is None:
                     break
@@ -154,6 +155,8 @@ class Execution:
 
     async def _remember(self, calls: list[Call]) -> None:
         reply = self.rounds.transcript.reply()
+        if shown.is_all_shown(reply, calls, self.request):
+            return
         try:
             await hidden.save(self.store, self.request, self.toolset, reply, calls)
         except Unavailable as error:

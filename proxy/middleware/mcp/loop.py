@@ -17,7 +17,7 @@ from proxy.config.mcp import McpLoopSettings
 from proxy.config.server import is_loopback
 from proxy.config.settings import Settings
 from proxy.mcp import Hub, Toolset
-from proxy.middleware.mcp import hidden
+from proxy.middleware.mcp import hidden, shown
 from proxy.middleware.mcp.dispatcher import Dispatcher
 from proxy.middleware.mcp.execution import Execution
 from proxy.middleware.mcp.rounds import Rounds
@@ -65,11 +65,14 @@ class McpLoop:
                 param="n",
             )
         warnings = list(toolset.warnings)
+        bare = shown.without_searches(request)
         try:
-            transcript = Transcript(await hidden.restore(self._store, request, toolset))
+            served = self._hub.concerns(request)
+            entries = await hidden.restore(self._store, bare, toolset) if served else [*bare.items]
+            transcript = Transcript(shown.with_searches(entries, request))
         except Unavailable:
             # A plain answer says what was done. A call to the client does not.
-            called = any(isinstance(item, Call) for item in request.items)
+            called = any(isinstance(item, Call) for item in bare.items)
             if called and not all(offer.read_only for offer in usable):
                 raise  # Unaware of what it has done, the model could repeat a side effect.
             warnings.append("any earlier MCP calls are left out: the store is unavailable")
@@ -77,7 +80,7 @@ class McpLoop:
         rounds = Rounds(request, toolset, transcript, self._settings, call_next)
         if request.purpose == "generate":
             dispatcher = Dispatcher(self._hub, self._context, toolset, request, searcher)
-            stream = await Execution(request, toolset, dispatcher, rounds, self._store).open()
+            stream = await Execution(bare, toolset, dispatcher, rounds, self._store).open()
         else:  # No tool runs, and no approval is used up.
             stream = await rounds.start()
         stream.warnings += warnings

@@ -29,10 +29,13 @@ class Rounds:
         self.usage = Usage()
         self.resumed = False
 
-    async def resume(self, calls_spent: bool) -> Stream | None:
+    async def resume(self, calls_spent: bool, only_searched: bool) -> Stream | None:
         """The round that follows results, or None if the context or `max_tokens` is used up."""
         self.resumed = True
-        self.choice = ToolChoice("none") if calls_spent or self._spent() else self._relaxed()
+        if calls_spent or self._spent():
+            self.choice = ToolChoice("none")
+        elif self.choice.after or not only_searched:  # A search is a required call only if named.
+            self.choice = self._relaxed()
         try:
             return None if self.tokens_left() == 0 else await self.start()
         except ContextOverflow:
