@@ -64,6 +64,13 @@ async def test_the_proxy_searches(rig, search, arguments):
     assert_grows(rig.worker.requests[-3:])
 
 
+async def test_a_search_that_is_chosen_by_name_is_forced_once(rig):
+    choice = {"type": "tool", "name": BM25["name"]}
+    script = call(BM25["name"], query="rain"), "Wet."
+    await rig.message(*script, tools=[BM25, *LATER], tool_choice=choice)
+    assert [each.grammar is None for each in rig.worker.requests[-2:]] == [False, True]
+
+
 async def test_a_bad_pattern_is_the_searchs_error(rig):
     tools, messages = [REGEX, *LATER], [user("Bad")]
     await turn(rig, messages, tools, unspaced(REGEX["name"], pattern="(a"), "Sorry.")

@@ -103,8 +103,6 @@ async def test_a_required_call_is_still_due_after_a_search_and_only_found_tools_
     await rig.create(*script, input="Hi", tools=[SEARCH, *LATER], tool_choice="required")
     before, after = (each.grammar.value for each in rig.worker.requests[-2:])
     assert "get_weather" not in before and "get_weather" in after and "bookHotel" not in after
-    await rig.create(script[0], "Wet.", input="Hi", tools=[SEARCH, *LATER], tool_choice=SEARCH)
-    assert rig.worker.requests[-1].grammar is None
 
 
 @pytest.mark.parametrize("search", [SEARCH, OWN_SEARCH])

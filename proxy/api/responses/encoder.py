@@ -264,6 +264,7 @@ class ResponseEncoder:
 
     def _start_mcp_call(self, event: McpCall) -> None:
         fields = _served(event.server, event.call) | {
+            "call_id": event.call.id,  # Not OpenAI's field. With it, the reply is known again.
             "arguments": "",
             "status": "in_progress",
             "approval_request_id": event.approval_id,

@@ -76,6 +76,10 @@ class _McpCall(Struct):
     arguments: str
     output: str | None = None
     error: str | Json | None = None
+    call_id: str | None = None
+
+    def __post_init__(self) -> None:
+        self.id = self.call_id or self.id
 
 
 class _Answer(Struct):

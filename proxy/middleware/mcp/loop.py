@@ -1,5 +1,6 @@
 """The middleware: settles which tools a request gets and what its history is, then replies."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from proxy import (
@@ -22,7 +23,7 @@ from proxy.middleware.mcp.dispatcher import Dispatcher
 from proxy.middleware.mcp.execution import Execution
 from proxy.middleware.mcp.rounds import Rounds
 from proxy.middleware.mcp.search import Searcher
-from proxy.middleware.mcp.transcript import Transcript
+from proxy.middleware.mcp.transcript import Entry, Transcript
 
 
 class McpLoop:
@@ -67,8 +68,9 @@ class McpLoop:
         warnings = list(toolset.warnings)
         bare = shown.without_searches(request)
         try:
-            served = self._hub.concerns(request)
-            entries = await hidden.restore(self._store, bare, toolset) if served else [*bare.items]
+            entries: Sequence[Entry] = bare.items
+            if self._hub.concerns(request):
+                entries = await hidden.restore(self._store, bare, toolset)
             transcript = Transcript(shown.with_searches(entries, request))
         except Unavailable:
             # A plain answer says what was done. A call to the client does not.

@@ -15,7 +15,7 @@ def without_searches(request: Request) -> Request:
     return replace(request, items=tuple(item for item, search in _sorted(request) if not search))
 
 
-def with_searches(restored: list[Entry], request: Request) -> list[Entry]:
+def with_searches(restored: Sequence[Entry], request: Request) -> Sequence[Entry]:
     """Put back the searches that no stored reply has brought, each before the item it preceded."""
     if request.mcp.search is None:
         return restored
