@@ -124,7 +124,8 @@ class ServedModel:
         await self.pool.expect(self.model)
         if self.pool.ready:  # The worker that came up first may be out by now.
             info = await self.pool.info()
-        if prepared and changes_prompts(self.settings, info.launch):
+        unchecked = info.sample and (self.settings.tokenizer or "").lower().endswith(".gguf")
+        if prepared and (unchecked or changes_prompts(self.settings, info.launch)):
             await self._load(prepared.source, info)
         settings, info = with_backend(self.settings, info)
         for gap in filter(None, (self.template_gap, backend_gap(settings, info.launch))):
@@ -143,7 +144,7 @@ class ServedModel:
                     return await self._load(str(folder), info)
                 except ConfigError:
                     # What is sent may lack the very file that holds the vocabulary.
-                    if not info.tokenizer or (folder / "tokenizer.json").exists():
+                    if not info.tokenizer or info.sample or (folder / "tokenizer.json").exists():
                         raise
         advice = f"model {self.settings.name!r}: set tokenizer to a hub id or a folder"
         if info.tokenizer is None:
@@ -160,7 +161,7 @@ class ServedModel:
             load_following,
             self.settings.model_copy(update={"served_name": name}),
             info.launch,
-            lambda settings: load_model(settings, source, self._registry),
+            lambda settings: load_model(settings, source, self._registry, info.sample),
         )
 
     async def generate(self, request: Request) -> Stream:

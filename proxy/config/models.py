@@ -45,7 +45,7 @@ class ModelSettings(Table):
     served_name: str | None = None
     """The model's name at the workers. Left out: ask them."""
     tokenizer: str | None = None
-    """A hub id or a folder. Left out: ask the workers."""
+    """A hub id, a folder or a GGUF file. Left out: ask the workers."""
     chat_template: LocalFile | None = None
     chat_template_kwargs: dict[str, Any] = {}
     show_response_schema: bool = True
@@ -75,8 +75,8 @@ class ModelSettings(Table):
         if value is None:
             return None
         folder = resolve(Path(value))
-        if folder.is_dir():
+        if folder.is_dir() or (folder.suffix.lower() == ".gguf" and folder.is_file()):
             return str(folder)
         if value.startswith(("/", ".", "~")) or folder.exists():
-            raise ValueError(f"there is no folder at {folder}")
+            raise ValueError(f"there is no folder at {folder}, nor a GGUF file")
         return value

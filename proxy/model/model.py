@@ -86,7 +86,7 @@ def load_model(
     tokenizer = _load_tokenizer(files, sample)
     _release_memory()
     tokens = _named_tokens(files, tokenizer)
-    plain, with_tools = _compile(settings, files, tokenizer, tokens)
+    plain, with_tools = _compile(settings, files, tokenizer, tokens, bool(files.gguf or sample))
     configured = settings.chat_template_kwargs
     if reserved := plain.reserved.intersection(configured).difference(tokens):
         raise ConfigError(f"chat_template_kwargs cannot set {', '.join(sorted(reserved))}")
@@ -151,7 +151,11 @@ def _load_tokenizer(files: ModelFiles, sample: Sample | None = None) -> Tokenize
 
 
 def _compile(
-    settings: ModelSettings, files: ModelFiles, tokenizer: Tokenizer, tokens: Mapping[str, str]
+    settings: ModelSettings,
+    files: ModelFiles,
+    tokenizer: Tokenizer,
+    tokens: Mapping[str, str],
+    led: bool,
 ) -> tuple[Jinja, Jinja]:
     path = settings.chat_template
     sources = {"default": read_text(path)} if path else files.templates
@@ -160,8 +164,8 @@ def _compile(
         raise ConfigError(f"the chat template {path} is empty")
     if not path and (own := bundled_template(files.config, default, tokenizer.added_ids.values())):
         default, sources = own, {}
-    # llama.cpp adds the first token itself, so a GGUF file's template may leave it out.
-    lead = tokenizer.decode(tokenizer.encode("", framed=True)) if files.gguf else ""
+    # llama.cpp adds the first token itself, so a template that is meant for it may lack that.
+    lead = tokenizer.decode(tokenizer.encode("", framed=True)) if led else ""
     plain = Jinja(default, tokens, lead)
     return plain, Jinja(sources["tool_use"], tokens, lead) if "tool_use" in sources else plain
 

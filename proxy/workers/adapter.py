@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal, Protocol
 
 from proxy.core.request import Grammar, GrammarKind, Json, Prompt, Sampling
+from proxy.model.sample import Sample
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +49,8 @@ class WorkerInfo:
     dialect: str = "openai"
     """Which kind of chat upstream it is."""
     launch: Launch = field(default_factory=Launch)
+    sample: Sample | None = None
+    """How it tokenizes, for a worker whose files leave that open."""
 
 
 @dataclass(slots=True)

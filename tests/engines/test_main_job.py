@@ -17,12 +17,15 @@ from proxy.cli import demo
 from tests import harness
 from tests.engines import sglang, suite
 from tests.engines.engine import (
+    CONTEXT,
     DIR,
     SMALL,
     VLLM_ENGINE,
     VLLM_ENV,
     VLLM_SERVING,
     Engine,
+    fetch,
+    need,
     running_by_loads,
     running_by_metrics,
     started,
@@ -81,11 +84,39 @@ def sglang_native():
         yield Worker({"workers": [sglang.GRPC]}, sglang.running)
 
 
+@contextmanager
+def llamacpp(router):
+    """The proxy can read the router's files, but not the other's, whose path is relative."""
+    port, file = 21052, DIR / f"{SMALL.name}.gguf"
+    need(file)
+    with TemporaryDirectory() as folder:
+        for name in "demo", "other":
+            Path(folder, f"{name}.gguf").symlink_to(file)
+        command = [
+            *("env", "--chdir", folder, DIR / "llama/bin/llama-server", "--host", "127.0.0.1"),
+            *("--port", port, "--ctx-size", CONTEXT, "--parallel", 1),
+            *("--chat-template-file", thinking_model() / "chat_template.jinja"),
+            *(("--models-dir", folder) if router else ("--model", "demo.gguf", "--alias", "demo")),
+        ]
+
+        def running():
+            slots = json.loads(fetch(port, "/slots?model=demo"))
+            return sum(slot["is_processing"] for slot in slots)
+
+        with started("main-llamacpp", command, running):
+            # It takes no structural tags, so a forced call has no thought before it.
+            question = "What time is it in the Asia/Tokyo timezone?"
+            workers = {"workers": [f"http://127.0.0.1:{port}"]}
+            yield Worker(workers, running, thinks=False, question=question)
+
+
 ENGINES = {
     "vllm-grpc": partial(vllm, "grpc"),
     "vllm-http": partial(vllm, "http"),
     "sglang-http": sglang_http,
     "sglang-native": sglang_native,
+    "llamacpp-gguf": partial(llamacpp, router=False),
+    "llamacpp-router": partial(llamacpp, router=True),
 }
 
 

@@ -50,6 +50,7 @@ class Engine(Adapter, Generic[Transport]):
     def __init__(self, transport: Transport, settings: ModelSettings) -> None:
         self._transport: Transport = transport
         self._settings = settings
+        self._served_name = settings.served_name
 
     @property
     def dropped(self) -> bool | None:
@@ -84,7 +85,7 @@ class HttpEngine(Engine[HttpTransport]):
     async def spell(self, ids: Sequence[int]) -> str | None:
         if ids in self._refused:
             return None
-        name = self._settings.served_name
+        name = self._served_name
         body = {"tokens": ids, **self._spelling, **({"model": name} if name else {})}
         try:
             match await self._transport.post("/detokenize", body):

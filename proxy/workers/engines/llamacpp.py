@@ -4,15 +4,19 @@ Its stream skips the ids of tokens that end inside a character, so chunks carry 
 """
 
 import math
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from proxy.core.errors import InvalidRequest
+from proxy.config.models import ModelSettings
+from proxy.core.errors import InvalidRequest, WorkerFailed
 from proxy.core.request import Grammar
 from proxy.workers.adapter import Chunk, Chunks, Job, TokenLogprob, WorkerInfo
 from proxy.workers.engines import fields, gbnf
-from proxy.workers.engines.base import DecodedChunks, HttpEngine, cards, stated
+from proxy.workers.engines.base import DecodedChunks, HttpEngine, stated
+from proxy.workers.engines.llamacpp_model import Props, RemoteModel
 from proxy.workers.transport.http import HttpTransport
 
 _A_TILDE = Grammar("grammar", 'root ::= "a~"')
@@ -41,33 +45,104 @@ class _Event(msgspec.Struct):
     error: Any = None
 
 
-class _Slot(msgspec.Struct):
-    n_ctx: int = 0
+class _Status(msgspec.Struct):
+    value: str = ""
+    args: tuple[str, ...] = ()
+    """The command of the process that a router starts for the model, each time on a new port."""
 
 
-class _Props(msgspec.Struct):
-    default_generation_settings: _Slot = msgspec.field(default_factory=_Slot)
+class _Card(msgspec.Struct):
+    id: str
+    aliases: tuple[str, ...] = ()
+    meta: dict[str, Any] | None = None
+    status: _Status = msgspec.field(default_factory=_Status)
+
+
+class _Listing(msgspec.Struct):
+    data: list[_Card] | None = None
 
 
 _parse = msgspec.json.Decoder(_Event).decode
 
 
 class LlamaCpp(HttpEngine):
+    """A router loads the model that it is asked about, and unloads the one that it was asked about
+    longest ago. So a model of a router is examined only once for each time that it is loaded."""
+
+    def __init__(self, transport: HttpTransport, settings: ModelSettings) -> None:
+        super().__init__(transport, settings)
+        self._router = self._reloaded = False
+        self._model: RemoteModel | None = None
+        self._process: tuple[str, ...] = ()
+        self._readings: dict[tuple[int, ...], str | None] = {}
+
+    @property
+    def dropped(self) -> bool | None:
+        return self._reloaded or super().dropped
+
     async def describe(self) -> WorkerInfo:
-        props = await stated(self._transport, _Props, "/props")
-        card = next(iter(await cards(self._transport)), None)
+        props = await stated(self._transport, Props, "/props")
+        self._router, cards = props.role == "router", await self._cards()
+        card = self._choose(cards) if self._router else next(iter(cards), None)
+        if not self._router:
+            self._model = await RemoteModel.ask(self._transport, self._served_name, props)
+        elif card is None:
+            return WorkerInfo("llamacpp")
+        elif not self._model or self._is_reloaded(card):
+            self._model = await RemoteModel.ask(self._transport, card.id)
+            self._served_name, self._readings = card.id, {}
+            card = next((each for each in await self._cards() if each.id == card.id), card)
+            self._process, self._reloaded = card.status.args, False
+        props = self._model.props
         return WorkerInfo(
             "llamacpp",
-            model=self._settings.served_name or (card.id if card else None),
+            model=self._served_name or (card.id if card else None),
+            tokenizer=props.model_path or None,
             context_length=props.default_generation_settings.n_ctx or None,
             vocab_size=card.meta.get("n_vocab") if card and card.meta else None,
             grammar_start="first_token",
             grammars=fields.ALL_GRAMMARS - {"regex", "structural_tag"},
             unsupported=frozenset({"min_tokens"}),
+            launch=props.launch,
+            sample=self._model.sample,
         )
 
     async def check(self) -> None:
         await self._transport.get("/health", "/props", "/v1/models")
+        if self._router and (card := self._choose(await self._cards())):
+            self._reloaded = self._is_reloaded(card)
+
+    async def fetch_tokenizer(self, folder: Path) -> bool:
+        return self._model is not None and await self._model.write_header(folder)
+
+    async def spell(self, ids: Sequence[int]) -> str | None:
+        if not self._router:
+            return await super().spell(ids)
+        if (key := tuple(ids)) not in self._readings:
+            self._readings[key] = await super().spell(ids)
+        return self._readings[key]
+
+    async def _cards(self) -> list[_Card]:
+        return (await stated(self._transport, _Listing, "/v1/models")).data or []
+
+    def _choose(self, cards: list[_Card]) -> _Card | None:
+        """Which of a router's models this is. None if it stands for them all."""
+        settings = self._settings
+        by_name = {name: card for card in cards for name in (*card.aliases, card.id)}
+        if settings.open_ended:
+            self.offered = {name: card.id for name, card in by_name.items()}
+        if chosen := by_name.get(self._served_name or settings.name):
+            return chosen
+        if len(cards) == 1 and not self._served_name:
+            return cards[0]
+        if cards and settings.open_ended:
+            return None
+        names = ", ".join(card.id for card in cards) or "no model"
+        wanted = self._served_name or settings.name
+        raise WorkerFailed(f"The router has {names}, and not {wanted!r}; check served_name.")
+
+    def _is_reloaded(self, card: _Card) -> bool:
+        return card.status.value == "loaded" and card.status.args != self._process
 
     async def generate(self, job: Job) -> Chunks:
         sampling = job.sampling
@@ -85,8 +160,8 @@ class LlamaCpp(HttpEngine):
             **fields.given(sampling, repeat_penalty="repetition_penalty"),
             **(_constraint(job.grammar) if job.grammar else {}),
         }
-        if self._settings.served_name:
-            body["model"] = self._settings.served_name
+        if self._served_name:
+            body["model"] = self._served_name
         if job.grammar and job.grammar.kind == "grammar":
             await self._try_grammar(body, job)
         # The fields that feed a grammar are internal, so they are tried first.
