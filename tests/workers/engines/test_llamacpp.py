@@ -14,7 +14,7 @@ from proxy.testing import running_proxy, write_model
 from proxy.testing.model import TEMPLATE
 from proxy.testing.script import Failure
 from tests.harness import ASK, TIDE, call, clients, eventually
-from tests.model.ggufs import by_pieces, byte_level, write_gguf
+from tests.model.ggufs import MARKERS, by_pieces, byte_level, write_gguf
 from tests.model.models import CHATML, Served
 from tests.workers.engines.http_servers import LlamaCpp
 
@@ -74,8 +74,9 @@ class Server(LlamaCpp):
 
 @asynccontextmanager
 async def serving(folder, vocabulary, *replies, kind=Server, **attributes):
-    # The script's own tokenizer writes the replies, in ids that the text beside them overrides.
-    worker = kind(write_model(folder / "script", tokens=[f"<{n}>" for n in range(20)]), *replies)
+    # The script writes its replies with a tokenizer of its own, whose markers have the same ids.
+    tokens = [*(f"<{n}>" for n in range(7)), *MARKERS]
+    worker = kind(write_model(folder / "script", tokens=tokens), *replies)
     worker.file = worker.path = write_gguf(folder / "m.gguf", vocabulary)
     vars(worker).update(attributes)
     async with worker:
