@@ -53,7 +53,7 @@ def random_tool(seed):
             lambda: reference(depth - 1),
             lambda: {"type": "array", "items": schema(depth - 1), "maxItems": number()},
             lambda: {"type": "array", "prefixItems": [schema(depth - 1), schema(0)]},
-            lambda: {"anyOf": [reference(depth - 1), {"type": "null"}], "default": None},
+            lambda: {"anyOf": [reference(depth - 1), {"type": "null"}]},
             lambda: {dice.choice(["anyOf", "oneOf", "allOf"]): [record(depth - 1), schema(0)]},
             lambda: {"type": "object", "additionalProperties": schema(depth - 1)},
             lambda: {"type": "array", "items": {"$ref": "#"}},

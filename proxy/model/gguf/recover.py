@@ -16,14 +16,19 @@ RECOVERED = "gguf_header.json"
 """The file in a model's folder that holds such a header."""
 
 _TO_BYTE_LEVEL = {byte: letter for letter, byte in FROM_BYTE_LEVEL.items()}
-_MARKER = re.compile(r"[A-Za-z].*[>\]|｜]")
-"""Text is cut between a word and a bracket, so no such token was learned."""
+_MARKER = re.compile(r"[A-Za-z].*(?:[>\]|]|｜)".encode())
+
+
+def markers(pieces: Sequence[bytes]) -> dict[int, str]:
+    """The tokens that cannot have been learned, since text is cut between a word and a bracket."""
+    return {id: p.decode(errors="replace") for id, p in enumerate(pieces) if _MARKER.search(p)}
 
 
 def recover(
-    pieces: Sequence[bytes], controls: Mapping[int, str], named: Mapping[str, str], sample: Sample
+    pieces: Sequence[bytes], added: Mapping[int, str], named: Mapping[str, str], sample: Sample
 ) -> Json:
-    """`pieces` has each id's bytes, but none for `controls`. `named` has `bos` and `eos`."""
+    """`pieces` has each id's bytes, but none for a control token. `added` has those, and the other
+    tokens that are found in a text before it is cut. `named` has `bos` and `eos`."""
     # SentencePiece has a token for each byte, beside those for its characters.
     by_pieces = pieces.count(b"a") > 1
     bytes_from = pieces.index(b"\0") if by_pieces else -256
@@ -31,10 +36,10 @@ def recover(
     for id, piece in enumerate(pieces):
         text, type = piece.decode(errors="replace"), NORMAL
         if not piece:
-            text, type = controls.get(id, ""), CONTROL
+            text, type = added.get(id, ""), CONTROL
         elif 0 <= id - bytes_from < 256:
             text, type = f"<0x{piece[0]:02X}>", BYTE
-        elif _MARKER.search(text):
+        elif id in added:
             type = USER_DEFINED
         elif by_pieces:
             text = text.replace(" ", "▁")

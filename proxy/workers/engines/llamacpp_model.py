@@ -15,7 +15,7 @@ import msgspec
 
 from proxy.core.errors import InvalidRequest, WorkerFailed
 from proxy.core.request import Json
-from proxy.model.gguf.recover import RECOVERED, recover
+from proxy.model.gguf.recover import RECOVERED, markers, recover
 from proxy.model.sample import Sample, sample_text
 from proxy.workers.adapter import Launch
 from proxy.workers.engines.base import stated
@@ -95,11 +95,14 @@ class RemoteModel:
             return False
         if not (pieces := await self._pieces()):
             return False
-        controls = await self._spell([id for id, piece in enumerate(pieces) if not piece])
+        added = await self._spell([id for id, piece in enumerate(pieces) if not piece])
+        maybe = await asyncio.to_thread(markers, pieces)
+        found = await self._tokenize("\n".join(["a", *maybe.values()]), framed=False)
+        added |= {id: maybe[id] for id in maybe.keys() & found}
 
         def write() -> None:
             named = {"bos": props.bos_token, "eos": props.eos_token}
-            header = recover(pieces, controls, named, sample) | {"general.name": props.model_path}
+            header = recover(pieces, added, named, sample) | {"general.name": props.model_path}
             if props.chat_template_tool_use:  # One template alone travels as `launch`.
                 header["tokenizer.chat_template"] = props.template
                 header["tokenizer.chat_template.tool_use"] = props.chat_template_tool_use
