@@ -15,7 +15,8 @@ from proxy.schema.document import MAX_BYTES, MAX_DEPTH, deeper_than
 _LEAD = "Give your final answer as JSON that fits this schema, and follow its descriptions:"
 
 
-def with_schema(request: Request) -> Request:
+def with_schema(request: Request, joined: bool = False) -> Request:
+    """`joined` is for a template that may refuse a user's message after a result."""
     asked = request.constraint
     if not (asked and asked.kind == "json_schema" and isinstance(asked.value, dict)):
         return request
@@ -29,15 +30,15 @@ def with_schema(request: Request) -> Request:
     items = request.items
     begun = len([*takewhile(is_assistants, reversed(items))]) if request.prefill else 0
     end = len(items) - begun
-    return replace(request, items=(*_ending_in(items[:end], note), *items[end:]))
+    return replace(request, items=(*_ending_in(items[:end], note, joined), *items[end:]))
 
 
-def _ending_in(items: tuple[Item, ...], note: str) -> tuple[Item, ...]:
+def _ending_in(items: tuple[Item, ...], note: str, joined: bool) -> tuple[Item, ...]:
     last = items[-1] if items else None
     since_asked = takewhile(lambda item: not _is_users(item), reversed(items))
     # After a new message of the user's, templates would drop the thoughts that led to a result.
-    thought = isinstance(last, Result) and any(isinstance(item, Thought) for item in since_asked)
-    if isinstance(last, Text | Result) and (thought or _is_users(last)):
+    joined = joined or any(isinstance(item, Thought) for item in since_asked)
+    if isinstance(last, Text | Result) and (joined if type(last) is Result else _is_users(last)):
         return (*items[:-1], replace(last, text=f"{last.text}\n\n{note}"))
     return (*items, Text("user", note))
 

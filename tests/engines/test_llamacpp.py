@@ -1,11 +1,14 @@
 """llama.cpp's `/completion`."""
 
+import asyncio
 import json
 
 import pytest
+from openai import AsyncOpenAI
 
+from tests import harness
 from tests.engines import suite
-from tests.engines.engine import CONTEXT, DIR, SMALL, TEMPLATE, Engine, fetch, started
+from tests.engines.engine import CONTEXT, DIR, SMALL, TEMPLATE, Engine, fetch, need, started
 
 PORT = 21001
 
@@ -38,3 +41,41 @@ class TestBasics(suite.Basics):
         assert await suite.constrained(client, "Say", grammar='root ::= "a" [0-9]') in {
             f"a{digit}" for digit in range(10)
         }
+
+
+async def test_a_router_with_room_for_one_model_serves_two(tmp_path):
+    port, file, models = 21002, DIR / f"{SMALL.name}.gguf", tmp_path / "models"
+    need(file)
+    models.mkdir()
+    for name in "one", "two":
+        (models / f"{name}.gguf").symlink_to(file)
+    command = [
+        *(DIR / "llama/bin/llama-server", "--models-dir", models, "--models-max", 1),
+        *("--host", "127.0.0.1", "--port", port, "--ctx-size", 512, "--parallel", 1),
+    ]
+    config = f"""
+        [[models]]
+        name = "default"
+        workers = ["http://127.0.0.1:{port}"]
+        pool.health_interval = 0.2
+    """
+
+    def loaded():
+        cards = json.loads(fetch(port, "/v1/models"))["data"]
+        return [card["id"] for card in cards if card["status"]["value"] != "unloaded"]
+
+    with started("llamacpp-router", command, loaded):
+        async with (
+            harness.server(tmp_path, config=config) as proxy,
+            AsyncOpenAI(base_url=f"{proxy.url}/v1", api_key="none") as client,
+        ):
+            assert sorted([model.id async for model in client.models.list()]) == ["one", "two"]
+            assert loaded() == []
+            for name in "one", "two", "one":
+                ask = [{"role": "user", "content": "What is the capital of France?"}]
+                reply = await client.chat.completions.create(
+                    model=name, messages=ask, temperature=0, max_tokens=12
+                )
+                assert reply.model == name and "Paris" in reply.choices[0].message.content
+                await asyncio.sleep(6)  # Idle connections close, and many health checks pass.
+                assert loaded() == [name]

@@ -20,6 +20,7 @@ from tests.engines.engine import (
     CONTEXT,
     DIR,
     SMALL,
+    TEMPLATE,
     VLLM_ENGINE,
     VLLM_ENV,
     VLLM_SERVING,
@@ -95,7 +96,7 @@ def llamacpp(router):
         command = [
             *("env", "--chdir", folder, DIR / "llama/bin/llama-server", "--host", "127.0.0.1"),
             *("--port", port, "--ctx-size", CONTEXT, "--parallel", 1),
-            *("--chat-template-file", thinking_model() / "chat_template.jinja"),
+            *("--chat-template-file", TEMPLATE),
             *(("--models-dir", folder) if router else ("--model", "demo.gguf", "--alias", "demo")),
         ]
 

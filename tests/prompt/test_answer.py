@@ -7,6 +7,8 @@ import pytest
 from proxy.core.items import Thought
 from proxy.core.request import Constraint
 from proxy.testing import write_model
+from tests.backends.test_chat import upstream as upstream
+from tests.backends.test_dialects import being
 from tests.harness import ASK, stack
 from tests.model.conversations import ROUND, WEATHER, assistant, system, user
 from tests.model.models import Served, needs_public
@@ -30,6 +32,15 @@ async def test_the_schema_ends_the_prompt_unless_the_operator_says_no(folder, sh
         [sent] = proxy.worker.requests
     end = json.dumps(SCHEMA) if shown else ASK[0]["content"]
     assert sent.text.endswith(f"{end}<|im_end|>\n<|im_start|>assistant\n")
+
+
+@pytest.mark.parametrize("server", ["vllm", "ollama", "openai"])
+async def test_an_engines_chat_api_is_shown_it_too(upstream, server):
+    shape = {"type": "json_schema", "json_schema": {"name": "tide", "schema": SCHEMA}}
+    async with being(upstream, server) as client:
+        await client.chat.completions.create(model="m", messages=ASK, response_format=shape)
+    [message] = upstream.bodies[-1]["messages"]
+    assert message["content"].endswith(json.dumps(SCHEMA)) == (server != "openai")
 
 
 async def test_only_a_description_calls_for_it(folder):

@@ -19,6 +19,7 @@ from proxy.core.items import Call, Text
 from proxy.core.request import GrammarKind, Json, Request
 from proxy.core.stream import Middleware, Stream, replay, usage_of
 from proxy.formats import Formats, Scanner
+from proxy.prompt.answer import with_schema
 from proxy.workers.adapter import WorkerInfo
 from proxy.workers.engines.chat import ChatAdapter
 from proxy.workers.lease import Attempt
@@ -82,7 +83,10 @@ class ChatBackend:
         if request.raw is not None:
             body = completion_body(request, model, dialect)
         else:
-            body = chat_body(request, model, dialect)
+            # A hosted API shows its model the schema itself; an engine only enforces it.
+            shown = self._settings.show_response_schema and upstream.dialect != "openai"
+            asked = with_schema(request, joined=True) if shown else request
+            body = chat_body(asked, model, dialect)
             scanner = self._scanner(request, dialect, len(call_ids))
             if self._formats and dialect.engine_fields:
                 body.setdefault("skip_special_tokens", False)
