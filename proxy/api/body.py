@@ -1,5 +1,6 @@
 """From bytes to a typed body, with errors that name the field."""
 
+import gc
 import re
 from collections.abc import Sequence
 from typing import TypeVar
@@ -9,13 +10,11 @@ import msgspec
 from proxy.config.server import Limits
 from proxy.core.errors import InvalidRequest
 from proxy.core.request import Json, Request
-from proxy.schema.document import deeper_than
 
 T = TypeVar("T")
 
 _FAULT = re.compile(r"(.*?)(?: - at (?:`key` in )?`\$(.*)`)?", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(.*)`")
-_SHORT = 4096
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,256}")
 
 
@@ -36,11 +35,18 @@ def parse(data: bytes, limits: Limits) -> Json:
     for field, key in ("messages", "messages"), ("input", "messages"), ("tools", "tools"):
         if isinstance(body.get(field), list) and len(body[field]) > getattr(limits, key):
             raise _over(key, key, getattr(limits, key), field)
-    # A short body has too few brackets to be deep, and the walk would be 2% of its request.
-    shallow = len(data) < _SHORT and data.count(b"[") + data.count(b"{") <= limits.nesting
-    if not shallow and deeper_than(body, limits.nesting):
+    if _deeper_than(body, limits.nesting):
         raise _over("levels of nesting", "nesting", limits.nesting)
     return {key: value for key, value in body.items() if value is not None}
+
+
+def _deeper_than(body: Json, limit: int) -> bool:
+    level: list[object] = [body]
+    for _ in range(limit):
+        # These are the members of all its objects and arrays, ten times as fast as by a loop.
+        if not (level := gc.get_referents(*level)):
+            return False
+    return any(isinstance(member, dict | list) for member in level)
 
 
 def convert(value: object, shape: type[T], path: str = "") -> T:

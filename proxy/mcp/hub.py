@@ -7,6 +7,7 @@ passes between callers. Only the configuration can name a command.
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
 
@@ -39,7 +40,7 @@ class Hub:
         self._private: dict[Hashable, Connection] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._grace_ends = 0.0
-        self._latest: tuple[object, Toolset] = (None, Toolset())
+        self._latest: deque[tuple[object, Toolset]] = deque(maxlen=8)
 
     async def start(self) -> None:
         """Begin to connect, and wait for the required servers only."""
@@ -100,13 +101,14 @@ class Hub:
             if error and connection.tried.is_set() and not server.allowlist:
                 error = "the proxy's log has the cause"
             attached.append(Attached(server, source, connection.tools, error, connection.purpose))
-        # Most requests get the same tools as the one before.
+        # Most requests get the same tools as a recent one.
         taken = {tool.name for tool in request.tools}
         taken.update(request.mcp.search.kinds if request.mcp.search else ())
         inputs = (attached, taken, request.mcp.can_ask)
-        if inputs != self._latest[0]:
-            self._latest = (inputs, build_toolset(*inputs))
-        return self._latest[1]
+        toolset = next((built for given, built in self._latest if given == inputs), None)
+        if toolset is None:
+            self._latest.appendleft((inputs, toolset := build_toolset(*inputs)))
+        return toolset
 
     async def call(self, offer: Offered, arguments: Json, seconds: float) -> Outcome:
         """Run a tool for at most `seconds`, or its server's timeout. Failures are outcomes."""

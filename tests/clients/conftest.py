@@ -73,3 +73,32 @@ async def run(tmp_path, project):
 
     async with dead_end:
         yield run
+
+
+@pytest.fixture
+def claude_code(rig, run, installed):
+    return lambda task, *options: run(
+        installed("lib/*/site-packages/claude_agent_sdk/_bundled/claude"),
+        *("--print", task, "--permission-mode", "acceptEdits", *options),
+        ANTHROPIC_BASE_URL=rig.url,
+        ANTHROPIC_API_KEY="alice",
+        ANTHROPIC_MODEL="m",
+        ANTHROPIC_DEFAULT_HAIKU_MODEL="m",
+        CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC="1",
+        DISABLE_TELEMETRY="1",
+        DISABLE_AUTOUPDATER="1",
+    )
+
+
+@pytest.fixture
+def python_agent(rig, run, installed):
+    return lambda agent: run(
+        installed("bin/python"),
+        Path(__file__).with_name("python_agents.py"),
+        agent,
+        OPENAI_BASE_URL=f"{rig.url}/v1",
+        OPENAI_API_KEY="alice",
+        OPENAI_AGENTS_DISABLE_TRACING="1",
+        ANTHROPIC_BASE_URL=rig.url,
+        ANTHROPIC_API_KEY="alice",
+    )

@@ -18,10 +18,11 @@ def weather(city: str) -> str:
     return {"Tromso": "sleet"}[city]
 
 
-async def openai_agents(**chaining):
-    from agents import Agent, Runner, function_tool
+async def openai_agents(deferred=False, **chaining):
+    from agents import Agent, Runner, ToolSearchTool, function_tool
 
-    agent = Agent("helper", model="m", tools=[function_tool(home), function_tool(weather)])
+    tools = [function_tool(each, defer_loading=deferred) for each in (home, weather)]
+    agent = Agent("helper", model="m", tools=[*tools, ToolSearchTool()] if deferred else tools)
     run = Runner.run_streamed(agent, TASK, **chaining)
     async for _ in run.stream_events():
         pass
@@ -38,6 +39,7 @@ async def pydantic_ai(model):
 AGENTS = {
     "agents": openai_agents,
     "agents-stored": lambda: openai_agents(auto_previous_response_id=True),
+    "agents-searching": lambda: openai_agents(deferred=True),
     "pydantic-chat": lambda: pydantic_ai("openai-chat:m"),
     "pydantic-responses": lambda: pydantic_ai("openai-responses:m"),
     "pydantic-messages": lambda: pydantic_ai("anthropic:m"),

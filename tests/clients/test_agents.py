@@ -3,8 +3,6 @@
 Every task starts with a round that the proxy's own MCP server answers.
 """
 
-from pathlib import Path
-
 import pytest
 
 from tests.api.rig import think
@@ -23,23 +21,14 @@ def assert_remembered(rig, *texts):
 @pytest.mark.parametrize(
     "agent", ["agents", "agents-stored", "pydantic-chat", "pydantic-responses", "pydantic-messages"]
 )
-async def test_python_agents(rig, run, installed, agent):
+async def test_python_agents(rig, python_agent, agent):
     rig.worker.queue(
         ADD,
         think("First her city.") + call("home", person="Ann"),
         call("weather", city="Tromso"),
         "Ann has sleet.",
     )
-    answer = await run(
-        installed("bin/python"),
-        Path(__file__).with_name("python_agents.py"),
-        agent,
-        OPENAI_BASE_URL=f"{rig.url}/v1",
-        OPENAI_API_KEY="alice",
-        OPENAI_AGENTS_DISABLE_TRACING="1",
-        ANTHROPIC_BASE_URL=rig.url,
-        ANTHROPIC_API_KEY="alice",
-    )
+    answer = await python_agent(agent)
     assert answer == "Ann has sleet."
     assert_remembered(rig, "sum=42", "First her city.", "\nTromso\n", "\nsleet\n")
 
@@ -82,21 +71,6 @@ async def test_codex(rig, run, installed, project, tmp_path, model, write):
     assert await run(codex, "exec", *options, "Copy word.txt.", PROXY_KEY="alice") == "Copied."
     assert_remembered(rig, "sum=42", "First the word.", "PELICAN")
     assert (project / "copy.txt").read_text() == "pelican\n"
-
-
-@pytest.fixture
-def claude_code(rig, run, installed):
-    return lambda task: run(
-        installed("lib/*/site-packages/claude_agent_sdk/_bundled/claude"),
-        *("--print", task, "--permission-mode", "acceptEdits"),
-        ANTHROPIC_BASE_URL=rig.url,
-        ANTHROPIC_API_KEY="alice",
-        ANTHROPIC_MODEL="m",
-        ANTHROPIC_DEFAULT_HAIKU_MODEL="m",
-        CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC="1",
-        DISABLE_TELEMETRY="1",
-        DISABLE_AUTOUPDATER="1",
-    )
 
 
 async def test_claude_code(rig, claude_code, project):

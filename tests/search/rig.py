@@ -34,7 +34,7 @@ def assert_grows(requests):
     assert len(requests) > 1
     for before, after in pairwise(requests):
         seen = before.ids + before.output
-        assert after.text.startswith(before.text)
+        assert after.text[: len(before.text)] == before.text
         assert after.ids[: len(seen)] == seen
 
 

@@ -82,6 +82,16 @@ async def test_the_proxy_searches(rig, stored):
     assert_grows(rig.worker.requests[-3:])
 
 
+async def test_a_found_function_without_a_namespace_is_its_own(rig):
+    tools = [SEARCH, *LATER]
+    script = unspaced("tool_search", query="room"), unspaced("bookHotel", city="Oslo")
+    first = await rig.create(*script, input="A bed", tools=tools)
+    made = first.output[-1]
+    assert made.namespace == made.name == "bookHotel"
+    await rig.create("Ok.", input=[result(made)], previous_response_id=first.id, tools=tools)
+    assert_grows(rig.worker.requests[-3:])
+
+
 async def test_the_vendors_own_searches_have_no_ids(rig):
     both = {"call_id": None, "execution": "server"}
     search = {"type": "tool_search_call", "arguments": {"query": "rain"}} | both

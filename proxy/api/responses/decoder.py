@@ -201,7 +201,7 @@ def _constraint(shape: _Format | None) -> Constraint | None:
 def _echo(body: ResponsesBody, tools: Tools) -> Json:
     choice = body.tool_choice
     if isinstance(choice, dict):
-        choice = without_secrets(choice)
+        choice = {**without_secrets(choice)}
         if choice["type"] == "allowed_tools":
             choice["tools"] = [without_secrets(tool) for tool in choice["tools"]]
     text = {"format": {"type": "text"}} | msgspec.to_builtins(body.text)

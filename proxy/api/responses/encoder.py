@@ -14,7 +14,6 @@ from proxy.api.openai import error_body, logprob_body
 from proxy.api.operation import encode, sse
 from proxy.api.responses.decoder import Decoded
 from proxy.api.responses.searches import search_call, search_output
-from proxy.api.responses.tools import Target
 from proxy.core.errors import ProxyError
 from proxy.core.events import (
     ApprovalNeeded,
@@ -142,7 +141,7 @@ class ResponseEncoder:
                 self._delta(self._open, "\n\n")  # A new item needs no blank line.
             case CallStart():
                 self._start_call(event)
-            case CallEnd(call=call) if self._target(call.name).kind == "tool_search":
+            case CallEnd(call=call) if self._tools.target(call.name).kind == "tool_search":
                 item = search_call(call, "client", event.complete)
                 self._done(self._add("tool_search_call", "tsc", item))
             case CallEnd(complete=complete):
@@ -177,11 +176,8 @@ class ResponseEncoder:
         self._emit("content_part.added", current.place | {"part": _part(current, "")})
         return current
 
-    def _target(self, name: str) -> Target:
-        return self._tools.targets.get(name) or Target(name)
-
     def _start_call(self, event: CallStart) -> None:
-        target = self._target(event.name)
+        target = self._tools.target(event.name)
         fields = {"call_id": event.id, "name": target.name}
         if target.namespace:
             fields["namespace"] = target.namespace

@@ -6,7 +6,7 @@ changes once it is given, whatever the conversation adds later.
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Annotated, Literal, TypeAlias
 
 import msgspec
@@ -75,10 +75,6 @@ class Target:
     namespace: str | None = None
     kind: Literal["function", "custom", "tool_search"] = "function"
 
-    @property
-    def qualified(self) -> str:
-        return f"{self.namespace.rstrip('_')}__{self.name}" if self.namespace else self.name
-
 
 @dataclass(slots=True)
 class _Entry:
@@ -86,6 +82,10 @@ class _Entry:
     key: _Key
     wire: _Function
     space: _Namespace | None = None
+
+    @property
+    def qualified(self) -> str:
+        return f"{self.space.name.rstrip('_')}__{self.wire.name}" if self.space else self.wire.name
 
 
 class Tools(Toolbox):
@@ -95,16 +95,30 @@ class Tools(Toolbox):
         super().__init__(hosted, warnings)
         self.echo: list[Json] = []
         """The tools in use, for the response."""
-        self.targets: dict[str, Target] = {}
-        """By every name that a model may call them."""
         self._names: dict[_Key, str] = {}
         self._spaces: dict[str | None, list[str]] = {}
         self._entries: dict[str, _Entry] = {}
+        self._qualified: dict[str, _Entry] = {}
+        """A model may write the namespace where it need not."""
         self.add(declared)
 
     def name(self, name: str, namespace: str | None) -> str:
         """What the model calls a tool that the client names."""
-        return self._names.get((namespace or None, name), name)
+        plain = self._names.get((None, name), name) if namespace in (None, "", name) else name
+        return self._names.get((namespace or None, name), plain)
+
+    def target(self, name: str) -> Target:
+        """What the client calls a tool that the model names."""
+        if (entry := self._entries.get(name) or self._qualified.get(name)) is None:
+            return Target(name)
+        wire, namespace = entry.wire, entry.key[0]
+        if entry.key == _SEARCH:
+            return Target(wire.name, None, "tool_search")
+        # OpenAI gives a function that its search loaded a namespace of that function's name, and
+        # the Agents SDK knows it by no other.
+        if self.own.searches and wire.defer_loading and wire.type == "function":
+            namespace = namespace or wire.name
+        return Target(wire.name, namespace, wire.type)
 
     @property
     def search_name(self) -> str:
@@ -121,9 +135,9 @@ class Tools(Toolbox):
             deferred = findable and bool(entry.wire.defer_loading)
             tool = self._tool(name, entry, None if deferred else described)
             if deferred and (known := self.own.tools.get(name)) and known.deferred:
-                self.own.tools[name] = replace(tool, deferred=True)  # It stays found, if it was.
+                self.own.tools[name] = tool  # It stays found, if it was.
             elif deferred or first:
-                self.own.declare(replace(tool, deferred=True) if deferred else tool)
+                self.own.declare(tool)
                 waiting += [(name, entry)] if deferred else []
             else:
                 lines.append(self.own.add(tool))
@@ -250,15 +264,13 @@ class Tools(Toolbox):
         named = {}
         for key, entry in batch.items():
             space, name = key
-            kind = "tool_search" if key == _SEARCH else entry.wire.type
-            target = Target(name, space or None, kind)
             if key not in self._names:
                 clash = shared[name] > 1 or self._taken(name)
-                self._names[key] = self._free(target.qualified if clash else name)
+                self._names[key] = self._free(entry.qualified) if clash else name
                 self._spaces.setdefault(space, []).append(self._names[key])
             name = self._names[key]
-            self.targets.setdefault(target.qualified, target)
-            self.targets[name] = target
+            if entry.space:
+                self._qualified[entry.qualified] = entry
             named[name] = self._entries[name] = entry
         return named
 
@@ -266,11 +278,15 @@ class Tools(Toolbox):
         return name in self._entries or name in self.own.searches
 
     def _free(self, name: str) -> str:
-        numbered = (f"{name}_{n}" for n in range(2, len(self._entries) + 4))
-        return next(x for x in numbered if not self._taken(x)) if self._taken(name) else name
+        free, number = name, 1
+        while self._taken(free):
+            number += 1
+            free = f"{name}_{number}"
+        return free
 
     def _tool(self, name: str, entry: _Entry, described: set[str | None] | None) -> Tool:
-        """Once is enough for a namespace's description. Without `described`, it is left out."""
+        """Once is enough for a namespace's description. A deferred tool, which has no `described`,
+        goes without: the search tool's description has it."""
         wire, space, note = entry.wire, entry.space, None
         if space:
             note = f"[{space.name}]"
@@ -281,7 +297,9 @@ class Tools(Toolbox):
         if wire.format and wire.format.type == "grammar":
             lines.append(custom.shown(wire.name, wire.format, self.warnings))
         parameters = custom.PARAMETERS if wire.type == "custom" else wire.parameters
-        return Tool(name, "\n".join(filter(None, lines)) or None, parameters, wire.strict)
+        return Tool(
+            name, "\n".join(filter(None, lines)) or None, parameters, wire.strict, described is None
+        )
 
 
 def _same(one: _Function, other: _Function) -> bool:
@@ -308,4 +326,6 @@ def flattened(wire: Json) -> Json:
 
 def without_secrets(tool: Json) -> Json:
     """An MCP server's address counts as one, since some hold a key."""
+    if tool.keys().isdisjoint(_MCP_SECRETS):
+        return tool
     return {key: value for key, value in tool.items() if key not in _MCP_SECRETS}
