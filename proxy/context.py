@@ -32,6 +32,8 @@ class ModelFacts:
     """The kinds of grammar that its workers take."""
     grammar_start: Literal["first_token", "after_reasoning"] | None = None
     """When its workers say that they begin to apply one."""
+    grammar_dialect: Literal["current", "legacy"] = "current"
+    """The structural tags that their engine is known to compile."""
 
 
 @dataclass(frozen=True, slots=True)

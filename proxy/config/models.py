@@ -53,6 +53,8 @@ class ModelSettings(Table):
     tool_format: str = "auto"
     reasoning_format: str = "auto"
     grammar_backend: Literal["xgrammar", "guidance", "outlines"] = "xgrammar"
+    grammar_dialect: Literal["auto", "current", "legacy"] = "auto"
+    """`legacy` is for workers with xgrammar before 0.2.1. `auto` goes by their protocol."""
     grammar_start: Literal["auto", "first_token", "after_reasoning"] = "auto"
     """When the workers begin to apply a grammar. `auto` asks them."""
     context_length: PositiveInt | None = None

@@ -80,6 +80,8 @@ class Grammar:
     rest: Callable[[str], Awaitable[Grammar | None]] | None = field(default=None, compare=False)
     """Gives the grammar for what follows this output, since an engine starts one afresh. None from
     it means that the rest is checked instead. Without it, a round cannot go on in mid-grammar."""
+    warnings: tuple[str, ...] = field(default=(), kw_only=True)
+    """What it leaves unenforced of a strict schema."""
 
 
 @dataclass(frozen=True)

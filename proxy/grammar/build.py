@@ -8,6 +8,7 @@ never moves, and only a tag can bound whitespace and leave room for a thought.
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -17,6 +18,7 @@ from proxy.core.request import Constraint, Grammar, GrammarKind, Json
 from proxy.formats import Formats, ToolFormat
 from proxy.grammar import tags
 from proxy.grammar.arguments import arguments, expressible
+from proxy.grammar.legacy import MAX_COUNT, Legacy
 from proxy.grammar.reply import ReplyShape, call_starts
 from proxy.grammar.rest import spells_the_thought
 from proxy.grammar.tags import Piece
@@ -32,7 +34,8 @@ from proxy.schema.document import (
     levels,
     read,
 )
-from proxy.schema.fit import Budget, Fitted
+from proxy.schema.enforcement import Budget
+from proxy.schema.fit import Fitted
 from proxy.schema.validation import unusable
 
 MAX_TEXT = 100_000
@@ -48,9 +51,15 @@ class Builder:
     """Its methods block, and raise `InvalidRequest`."""
 
     def __init__(
-        self, formats: Formats, backend: str, kinds: Collection[GrammarKind], max_calls: int
+        self,
+        formats: Formats,
+        backend: str,
+        kinds: Collection[GrammarKind],
+        max_calls: int,
+        legacy_tags: bool = False,
     ) -> None:
         """`kinds` are those that the workers' protocol can carry."""
+        self._legacy = legacy_tags
         self._formats = formats
         self._kinds = kinds
         self._max_calls = max_calls
@@ -66,8 +75,10 @@ class Builder:
 
     def build(self, wanted: Wanted) -> Grammar | None:
         screen(wanted)
+        budget = Budget()
         try:
-            return (self._tag if self.tagged else self._plain)(wanted, Budget())
+            grammar = (self._tag if self.tagged else self._plain)(wanted, budget)
+            return grammar and replace(grammar, warnings=tuple(budget.warnings))
         except InvalidRequest:
             if looser := wanted.looser():
                 return self.build(looser)
@@ -98,7 +109,8 @@ class Builder:
         else:
             return None
         tag = {"type": "structural_tag", "format": reply.whole(tags.either(options))}
-        return _grammar("structural_tag", tag, wanted, as_json)
+        grammar = _grammar("structural_tag", tag, wanted, as_json)
+        return _in_legacy(grammar, wanted, budget) if self._legacy else grammar
 
     def _calls(self, reply: ReplyShape, tool: ToolFormat, wanted: Wanted, budget: Budget) -> Piece:
         pieces = {}
@@ -118,16 +130,16 @@ class Builder:
                 return tags.either(answer.value)
             case "grammar":
                 syntax = {} if "::=" in answer.value else {"syntax": "lark"}
-                return {"type": "grammar", "grammar": answer.value, **syntax}
+                return tags.opaque({"type": "grammar", "grammar": answer.value, **syntax})
         tag = self._client_tag(answer, budget)
         if "structures" not in tag:
-            return {"type": "or", "elements": [tag["format"]]}  # So that nothing here looks inside.
+            return tags.opaque(tag["format"])
         listed = [
             {"type": "tag", "begin": x["begin"], "content": tags.json_value(x["schema"])}
             | {"end": x["end"]}
             for x in tag["structures"]
         ]
-        return {"type": "triggered_tags", "triggers": tag["triggers"], "tags": listed}
+        return tags.opaque({"type": "triggered_tags", "triggers": tag["triggers"], "tags": listed})
 
     def _plain(self, wanted: Wanted, budget: Budget) -> Grammar | None:
         answer = wanted.answer
@@ -184,12 +196,16 @@ class Builder:
         return {"anyOf": options, "$defs": defs}
 
     def _parameters(self, callee: Callee, budget: Budget) -> Fitted:
-        return Fitted(callee.schema, self._backend, budget, strict=callee.strict, kind="object")
+        warn = partial(budget.warn, f"the schema of the tool {callee.name!r}")
+        return Fitted(
+            callee.schema, self._backend, budget, strict=callee.strict, kind="object", warn=warn
+        )
 
     def _schema(self, answer: Constraint, budget: Budget) -> Json:
         schema = answer.value if answer.kind == "json_schema" else {"type": "object"}
+        warn = partial(budget.warn, "the schema")
         with _blaming(answer):
-            return Fitted(schema, self._backend, budget, strict=answer.strict).document()
+            return Fitted(schema, self._backend, budget, strict=answer.strict, warn=warn).document()
 
     def _regex(self, pattern: str, answer: Constraint) -> str:
         if piece := patterns.obstacle(pattern, unicode_classes=self._backend is not XGRAMMAR):
@@ -279,6 +295,20 @@ def _grammar(kind: GrammarKind, value: Json, wanted: Wanted, as_json: bool) -> G
         if size > _MAX_SIZE:
             raise refusal(f"The grammar would hold more than {_MAX_SIZE} values", wanted.param)
     return Grammar(kind, _encode(value), "json" if as_json else None)
+
+
+def _in_legacy(grammar: Grammar, wanted: Wanted, budget: Budget) -> Grammar:
+    """It takes a finished grammar, since that is known to be within the limits."""
+    tag, legacy = msgspec.json.decode(grammar.value), Legacy()
+    try:
+        tag["format"] = legacy.piece(tag["format"])
+    except SchemaError as error:
+        raise refusal(f"A schema {error}", wanted.param) from None
+    strict = any(x and x.strict for x in (wanted.answer, *wanted.callees))
+    if legacy.loosened and strict:
+        what = f"has a length above {MAX_COUNT}, which only the final check enforces"
+        budget.warn("a schema", what)
+    return replace(grammar, value=_encode(tag))
 
 
 @contextmanager

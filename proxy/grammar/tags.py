@@ -29,6 +29,11 @@ def either(pieces: Iterable[Piece]) -> Json:
     return elements[0] if len(elements) == 1 else {"type": "or", "elements": elements}
 
 
+def opaque(piece: Json) -> Json:
+    """A client's own piece, so wrapped that nothing here takes it for one of ours."""
+    return {"type": "or", "elements": [piece]}
+
+
 def optional(*pieces: Piece) -> Piece:
     return {"type": "optional", "content": sequence(*pieces)} if any(pieces) else ""
 
@@ -55,7 +60,10 @@ def regex(pattern: str) -> Json:
 
 
 def text(excludes: Iterable[str]) -> Json:
-    return {"type": "any_text", "excludes": list(dict.fromkeys(filter(None, excludes)))}
+    given = dict.fromkeys(filter(None, excludes))
+    # One that starts with another says nothing more, and xgrammar 0.1.32 cannot compile the pair.
+    needed = [x for x in given if not any(x[:cut] in given for cut in range(1, len(x)))]
+    return {"type": "any_text", "excludes": needed}
 
 
 def json_value(schema: Json) -> Json:

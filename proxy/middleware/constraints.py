@@ -87,7 +87,10 @@ class Constrainer:
         self._gated = start == "after_reasoning"
         kinds = facts.grammars & {"json_schema"} if facts.chat else facts.grammars
         self._json_calls = facts.chat and bool(kinds)
-        self._builder = Builder(self.formats, model.grammar_backend, kinds, settings.max_calls)
+        dialect = model.grammar_dialect.replace("auto", facts.grammar_dialect)
+        self._builder = Builder(
+            self.formats, model.grammar_backend, kinds, settings.max_calls, dialect == "legacy"
+        )
         self.native = self._builder.native
         """The model's call format, if calls can be held to it."""
         self._built: Cache[tuple[Grammar | None]] = Cache("grammars")
@@ -209,7 +212,7 @@ class Constrainer:
         return grammar
 
     def _warnings(self, wanted: Wanted, grammar: Grammar | None) -> list[str]:
-        warnings = []
+        warnings = list(grammar.warnings if grammar else ())
         if grammar is None and not self._chat and any(x.strict for x in wanted.callees):
             warnings.append("strict tools are checked but not enforced on this model")
         if grammar and _bare(grammar) and wanted.start in ("open", "undecided"):

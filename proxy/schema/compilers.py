@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from proxy.schema.formats import PATTERNS
+
 
 @dataclass(frozen=True, slots=True)
 class Compiler:
@@ -27,9 +29,7 @@ _ADDRESSES = frozenset(["email", "uri", "hostname", "ipv4", "ipv6", "duration"])
 
 XGRAMMAR = Compiler(
     "xgrammar",
-    _TIMES
-    | _ADDRESSES
-    | {"uri-reference", "uri-template", "json-pointer", "relative-json-pointer"},
+    frozenset(PATTERNS),
     _INTEGERS
     | _NUMBERS
     | _COUNTS

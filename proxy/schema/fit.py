@@ -2,114 +2,92 @@
 
 Compilers skip keywords silently, and most of all those beside `$ref`, `enum`, `anyOf` or `allOf`.
 So each subschema becomes one of: a `$ref`, an `enum`, an `anyOf`, or a single type with keywords
-that the backend knows. What does not fit is an error when strict, and is otherwise left out, in a
-way that only lets more through.
+that the backend knows. What does not fit is left out, in a way that only lets more through. When
+strict, that is an error, unless the grammar still gives the value its shape and the final check can
+hold the rest.
 """
 
-import re
-from dataclasses import dataclass
-from math import ceil, floor
+from collections.abc import Callable
+from typing import cast
 
 import msgspec
 
 from proxy.core.request import Json
-from proxy.schema import patterns
+from proxy.schema import patterns, scalars
 from proxy.schema.algebra import (
+    COUNTS,
+    KEYWORDS,
     admits,
     all_of,
     any_of,
-    disjoint,
     join,
+    kinds_of,
+    matches,
     member,
     opened,
-    own_keys,
     type_of,
     without,
 )
-from proxy.schema.compilers import BOUNDS, GUIDANCE, OUTLINES, XGRAMMAR, Compiler
-from proxy.schema.document import MAX_DEPTH, TYPES, Node, SchemaError, export, levels, read
+from proxy.schema.compilers import GUIDANCE, OUTLINES, XGRAMMAR, Compiler
+from proxy.schema.document import MAX_DEPTH, Node, SchemaError, export, levels, read
+from proxy.schema.enforcement import Budget, Enforcement
+from proxy.schema.exclusion import Exclusion
+from proxy.schema.spelling import spelled
 from proxy.schema.validation import fitting
 
-MAX_STEPS = 50_000
-
-_LENGTHS = ("minLength", "maxLength")
-_COUNTS = ("minProperties", "maxProperties")
-_NUMERIC = (*BOUNDS, "multipleOf")
-_KEYWORDS = {
-    "object": (
-        *("properties", "required", "additionalProperties", "unevaluatedProperties"),
-        *("patternProperties", "propertyNames", "dependentRequired", "dependentSchemas", *_COUNTS),
-    ),
-    "array": (
-        *("prefixItems", "items", "unevaluatedItems", "minItems", "maxItems"),
-        *("uniqueItems", "contains"),
-    ),
-    "string": ("pattern", "format", *_LENGTHS),
-    "number": _NUMERIC,
-    "integer": _NUMERIC,
-}
-_LABELS = frozenset(["path", "file-path", "directory-path", "binary", "password"])
-"""pydantic's formats for strings that may be anything."""
-_UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-V[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
+_KEYED = "patternProperties"
+_DEPENDENT = ("dependentRequired", "dependentSchemas")
+_MAX_DEPENDENCIES = 4
+"""Each one doubles an object's grammar."""
 _DECIMAL = r"^(?!^[-+.]*$)[+-]?0*"
 """How the pattern starts that some versions of pydantic write for a `Decimal` in a string."""
-_URL_LENGTH = 2083
-"""pydantic bounds every URL by this, which no real value of any format comes near."""
-_LINE_LENGTH = 256
-_INT64 = 2**63 - 1024
 
 
-@dataclass(slots=True)
-class Budget:
-    """The work left for one request. Joining branches can multiply a small schema."""
-
-    steps: int = MAX_STEPS
-
-    def spend(self, steps: int = 1) -> None:
-        self.steps -= steps
-        if self.steps < 0:
-            raise SchemaError(f"takes the request past {MAX_STEPS} subschemas, once expanded")
-
-
-class Fitted:
+class Fitted(Enforcement):
     """One schema, fitted to a backend. Its methods raise `SchemaError`."""
 
     def __init__(
-        self, document: Node, backend: Compiler, budget: Budget, *, strict: bool, kind: str = ""
+        self,
+        document: Node,
+        backend: Compiler,
+        budget: Budget,
+        *,
+        strict: bool,
+        kind: str = "",
+        warn: Callable[[str], None] | None = None,
     ) -> None:
         """`kind` is a type that the value must have in any case."""
+        super().__init__(backend, budget, strict, warn)
         schema = read(document)
         if strict and schema.faults:
             raise SchemaError(schema.faults[0])
         self._given = dict(schema.defs)
-        self._backend = backend
-        self.budget = budget
-        self._strict = strict
         self._defs: dict[str, Node] = {}
         self._loops: dict[bytes, str] = {}
         self._open: list[tuple[Node, str]] = []
+        self._cause = ""
         root = self._fit(all_of({"type": kind} if kind else True, schema.root), "#")
         if root is False and strict:
-            raise SchemaError(f"allows no {kind or 'value'} at all")
+            raise SchemaError(f"allows no {kind or 'value'} at all{self._cause}")
         self.root = root or ({"type": kind} if kind else {})
 
     def document(self, node: Node | None = None, prefix: str = "d") -> Json:
         """A fitted subschema, or the whole, with the definitions that it needs."""
         document = export(self.root if node is None else node, self.definition, prefix)
         self.budget.spend(sum(map(len, levels(document.get("$defs")))))
+        if self.backend is XGRAMMAR:
+            document = cast(Json, spelled(document, self.lenient))
+            for level in levels(document):
+                self.budget.spend(len(level) // 10)
         return document
 
     def definition(self, pointer: str) -> Node:
         if pointer not in self._defs:
             self._defs[pointer] = self._fit(self._given[pointer], pointer)
             if self._defs[pointer] is False:
-                self.cannot("a `$ref` to a schema that no value fits", pointer)
+                self.defer("a `$ref` to a schema that no value fits", pointer)
         self.budget.spend()
         return self._defs[pointer] or {}
-
-    def cannot(self, what: str, path: str) -> None:
-        if self._strict:
-            raise SchemaError(f"uses {what} at {path}, which {self._backend.name} cannot enforce")
 
     def _fit(self, node: Node, path: str) -> Node:
         """False if no value fits."""
@@ -135,20 +113,26 @@ class Fitted:
             return node
         if node.get("not") in (True, {}):
             return False
-        parts = list(node.get("allOf", ()))
-        if "$ref" in node:
-            parts.append(self._given[node["$ref"]])
-        if "const" in node:
-            parts.append({"enum": [node["const"]]})
+        self.budget.spend(len(node.get("properties", ())) * len(node.get(_KEYED, ())) // 10)
         own = without(node, "allOf", "$ref", "const")
         if isinstance(own.get("type"), str):
             own["type"] = [own["type"]]
-        flat: Node = own
+        parts: list[Node] = []
+        for key in node:  # Keys are written in the order in which the schema's text names them.
+            if key == "properties":
+                parts.append(own)
+            elif key == "allOf":
+                parts += (self._flatten(part, path) for part in node[key])
+            elif key == "$ref":
+                parts.append(self._flatten(self._given[node[key]], path))
+            elif key == "const":
+                parts.append({"enum": [node[key]]})
+        flat: Node = True if "properties" in node else own
         for part in parts:
             flat = join(
                 flat,
-                self._flatten(part, path),
-                lambda key: self.cannot(f"two `{key}` for one value, as with `allOf`,", path),
+                part,
+                lambda key: self.defer(f"two `{key}` for one value, as with `allOf`,", path),
             )
         return flat
 
@@ -157,18 +141,35 @@ class Fitted:
             return {} if node else False
         if "enum" in node:
             return self._values(node)
-        for key in ("not", "if"):
-            if self._drop(node, key, path):
-                node = opened(node)
-        node = without(node, "then", "else")
-        for key in ("anyOf", "oneOf"):
-            if key in node:
-                branches = [all_of(without(node, key), branch) for branch in _usable(node[key])]
-                if key == "oneOf" and len(branches) > 1:
-                    branches = self._exclusive(branches, path)
-                return any_of(self._fit(b, f"{path}/{key}/{at}") for at, b in enumerate(branches))
-        kinds = node.get("type") or [k for k in _KEYWORDS if node.keys() & _KEYWORDS[k]][:1]
+        if "if" in node and node.keys() & {"then", "else"}:
+            self.defer("`if`", path)
+            node = opened(node)
+        node = without(node, "if", "then", "else")
+        if key := next((key for key in ("anyOf", "oneOf") if key in node), None):
+            return self._branches(node, key, path)
+        if self.strict and (expanded := _dependencies(node)):
+            return self._fit(expanded, path)
+        if "not" in node:
+            exclusion, rest = self._exclusion(path), without(node, "not")
+            narrowed = exclusion.none_of(rest, node["not"])
+            if exclusion.exact:
+                return self._fit(narrowed, path)
+            self.defer("`not`", path)
+            node = opened(rest)
+        kinds = kinds_of(node)
         return any_of(self._typed(kind, node, path) for kind in kinds) if kinds else {}
+
+    def _branches(self, node: Json, key: str, path: str) -> Node:
+        rest = without(node, key)
+        first = "properties" in node and [*node].index(key) < [*node].index("properties")
+        branches = [all_of(x, rest) if first else all_of(rest, x) for x in _usable(node[key])]
+        if key == "oneOf" and len(branches) > 1:
+            branches = (exclusion := self._exclusion(path)).one_of(branches)
+            if all(branch is False for branch in branches):
+                self._cause = f": what fits one branch of the `oneOf` at {path} fits another"
+            if not exclusion.exact:
+                self.defer("`oneOf` with branches that may overlap", path)
+        return any_of(self._fit(x, f"{path}/{key}/{at}") for at, x in enumerate(branches))
 
     def _values(self, node: Json) -> Node:
         self.budget.spend(len(node["enum"]) // 10)
@@ -183,116 +184,29 @@ class Fitted:
             "enum": values
         }
 
-    def _exclusive(self, branches: list[Node], path: str) -> list[Node]:
-        """`oneOf` is `anyOf` where no value fits two branches."""
-        flat = [self._flatten(branch, path) for branch in branches]
-        if disjoint(flat):
-            return branches
-        tagged = [isinstance(node, dict) and "properties" in node for node in flat]
-        objects = [node for node in flat if isinstance(node, dict) and "properties" in node]
-        kinds = {"type": [kind for kind in TYPES if any(admits(node, kind) for node in objects)]}
-        if objects and disjoint([kinds, *(n for n, t in zip(flat, tagged, strict=True) if not t)]):
-            if own_keys(objects):
-                return branches
-            for name in objects[0]["properties"]:
-                if disjoint(self._flatten(member(node, name), path) for node in objects):
-                    # pydantic leaves a discriminator optional when it has a default.
-                    return [
-                        all_of(branch, {"required": [name]} if tag else True)
-                        for branch, tag in zip(branches, tagged, strict=True)
-                    ]
-        self.cannot("`oneOf` with branches that may overlap", path)
-        return branches
+    def _exclusion(self, path: str) -> Exclusion:
+        return Exclusion(lambda node: self._flatten(node, path), self.budget, self.strict)
 
     def _typed(self, kind: str, given: Json, path: str) -> Node:
-        node = {"type": kind} | {key: given[key] for key in _KEYWORDS.get(kind, ()) if key in given}
+        keys = KEYWORDS.get(kind.replace("integer", "number"), ())
+        node = {"type": kind} | {key: given[key] for key in keys if key in given}
         match kind:
             case "object":
                 return self._object(node, path)
             case "array":
                 return self._array(node, path)
             case "string":
-                return self._string(node, path)
+                return scalars.string(self, node, path)
             case "integer" | "number":
-                return self._number(node, path)
-        return node
-
-    def _drop(self, node: Json, key: str, path: str, where: str = "") -> bool:
-        if key not in node:
-            return False
-        self.cannot(f"`{key}`{where}", path)
-        del node[key]
-        return True
-
-    def _drop_unknown(self, node: Json, keys: tuple[str, ...], path: str) -> None:
-        for key in keys:
-            if f"{node['type']}.{key}" not in self._backend.keywords:
-                self._drop(node, key, path)
-
-    def _number(self, node: Json, path: str) -> Node:
-        if node["type"] == "integer":
-            _whole_bounds(node)
-            if node.get("multipleOf") == 1:
-                del node["multipleOf"]
-            if not self._backend.keywords:
-                # zod writes JavaScript's safe range on every integer.
-                node = {k: v for k, v in node.items() if k not in BOUNDS or abs(v) < 2**53 - 1}
-        self._drop_unknown(node, _NUMERIC, path)
-        lows = [node[key] for key in ("minimum", "exclusiveMinimum") if key in node]
-        highs = [node[key] for key in ("maximum", "exclusiveMaximum") if key in node]
-        if self._backend is XGRAMMAR:
-            step = node.get("multipleOf", 1)
-            if lows or highs or step > 1024 or step % 1:
-                self._drop(node, "multipleOf", path, " beside a bound, or above 1024,")
-        if lows and highs:
-            if max(lows) > min(highs):
-                return False
-            if max(lows) == min(highs):
-                return False if node.keys() & BOUNDS[2:] else {"enum": [max(lows)]}
-            if min(highs) - max(lows) < 1e-5:  # xgrammar writes six decimals.
-                self.cannot("a `minimum` and a `maximum` this close", path)
-                return without(node, *BOUNDS)
-        return node
-
-    def _string(self, node: Json, path: str) -> Node:
-        if node.get("minLength", 0) > node.get("maxLength", _INT64):
-            return False
-        full = self._backend.full_patterns
-        name = node.pop("format", None)
-        if "pattern" not in node and re.fullmatch(r"uuid[1-8]", name or ""):
-            node["pattern"] = _UUID.replace("V", name[-1])
-        if "pattern" in node:
-            piece = patterns.obstacle(node["pattern"], unicode_classes=full, in_json=not full)
-            # zod spells out each format as a pattern beside it, so either of the two will do.
-            if piece and name in self._backend.formats:
-                del node["pattern"]
-            elif piece:
-                self._drop(node, "pattern", path, f" with {piece}")
-            elif not full:
-                node["pattern"] = patterns.anchored(node["pattern"])
-        if name and "pattern" not in node and name not in _LABELS:
-            if name in self._backend.formats:
-                node["format"] = name
-            else:
-                self.cannot(f"`format` {name!r}", path)
-        least, most = node.get("minLength", 0), node.get("maxLength", _URL_LENGTH)
-        if not least:
-            node.pop("minLength", None)
-        if "format" in node and least <= 1 and most >= _URL_LENGTH:
-            return without(node, *_LENGTHS)
-        # In xgrammar a string with a length can hold no escape, so no quote and no line break.
-        prose = not self._strict and most > _LINE_LENGTH
-        if not full and (prose or node.keys() & {"pattern", "format"}):
-            for key in _LENGTHS:
-                self._drop(node, key, path, " beside `pattern` or `format`")
+                return scalars.number(self, node, path)
         return node
 
     def _array(self, node: Json, path: str) -> Node:
         if node.get("maxItems", 2) < 2:
             node.pop("uniqueItems", None)
-        self._drop(node, "uniqueItems", path)
+        self.drop(node, "uniqueItems", path)
         rest = node.pop("unevaluatedItems", True)
-        rest = node.pop("items", self._drop(node, "contains", path) or rest)
+        rest = node.pop("items", self.drop(node, "contains", path) or rest)
         first: list[Node] = []
         for at, given in enumerate(node.pop("prefixItems", [])[: node.get("maxItems")]):
             first.append(self._fit(given, f"{path}/prefixItems/{at}"))
@@ -301,27 +215,28 @@ class Fitted:
                 break
         items = self._fit(rest, f"{path}/items")
         if items is False:
-            node["maxItems"] = min(len(first), node.get("maxItems", _INT64))
-        if node.get("minItems", 0) > node.get("maxItems", _INT64):
+            node["maxItems"] = min(len(first), node.get("maxItems", scalars.INT64))
+        if node.get("minItems", 0) > node.get("maxItems", scalars.INT64):
             return False
         if first:
             node["prefixItems"] = first
         if not first or node.get("maxItems") != len(first):
             node["items"] = items or {}
-        if first and "array.rest" not in self._backend.keywords:
+        if first and "array.rest" not in self.backend.keywords:
             if node.get("minItems", 0) > len(first):
-                self._drop(node, "prefixItems", path, " with more items after them")
+                self.drop(node, "prefixItems", path, " with more items after them")
                 return node | {"items": {}}
             return without(node, "items")
         return node
 
     def _object(self, node: Json, path: str) -> Node:
-        for key in ("dependentRequired", "dependentSchemas"):
-            if self._drop(node, key, path):
+        for key in _DEPENDENT:
+            if node.pop(key, None):
+                self.defer(f"`{key}` for more than {_MAX_DEPENDENCIES} keys", path)
                 node = opened(node)
         if "unevaluatedProperties" in node:
             node.setdefault("additionalProperties", node.pop("unevaluatedProperties"))
-        self._keys(node, path)
+        self._names(node, path)
         declared, required = node.get("properties", {}), node.get("required", ())
         members = {
             name: self._fit(member(node, name), f"{path}/properties/{name}")
@@ -331,54 +246,96 @@ class Fitted:
         if least > node.get("maxProperties", least) or any(members[x] is False for x in required):
             return False
         node["properties"] = {name: value for name, value in members.items() if value is not False}
+        keyed = node.pop(_KEYED, None)
         # xgrammar allows no other keys unless it is told to, which would leave a map empty.
-        if not declared or node.get("minProperties", 0) > len(members):
-            node.setdefault("additionalProperties", "patternProperties" not in node)
+        if not node["properties"].keys() & declared or least > len(node["properties"]):
+            node.setdefault("additionalProperties", not keyed)
         if isinstance(node.get("additionalProperties"), dict):
             others = self._fit(node["additionalProperties"], f"{path}/additionalProperties")
             node["additionalProperties"] = others or others is not False
-        shut = node.get("additionalProperties") is False and "patternProperties" not in node
-        if shut:
+        if keyed:
+            self._keyed(node, keyed, path)
+        if node.get("additionalProperties", False) is False:
             node.pop("propertyNames", None)
-            if least > len(node["properties"]):
-                return False
-        elif not node["properties"]:
-            node.setdefault("additionalProperties", False)
-        self._drop_unknown(node, _COUNTS, path)
+        elif len(members) > len(node["properties"]) or (members and "propertyNames" in node):
+            self.defer("a rule for a named key beside one for any key", path)
+        shut = node.get("additionalProperties") is False and _KEYED not in node
+        if shut and least > len(node["properties"]):
+            return False
+        self.drop_unknown(node, COUNTS, path)
         if len(members) > 100:  # The compiler's work grows with their product.
-            for key in _COUNTS:
-                self._drop(node, key, path, " beside over 100 properties")
-        if self._backend is GUIDANCE and len(members) > len(required):
-            for key in _COUNTS:
-                self._drop(node, key, path, " beside optional properties")
-        if self._backend is OUTLINES:  # It forgets to bracket the alternatives of an empty schema.
+            for key in COUNTS:
+                self.drop(node, key, path, " beside over 100 properties")
+        if self.backend is GUIDANCE and len(members) > len(required):
+            for key in COUNTS:
+                self.drop(node, key, path, " beside optional properties")
+        if self.backend is OUTLINES:  # It forgets to bracket the alternatives of an empty schema.
             node["properties"] = {k: v or {"anyOf": [v]} for k, v in node["properties"].items()}
         # outlines takes `properties`, even empty, for all the keys there are.
         return node if shut or node["properties"] else without(node, "properties")
 
-    def _keys(self, node: Json, path: str) -> None:
-        named = bool(node.get("properties") or node.get("required"))
+    def _names(self, node: Json, path: str) -> None:
         keys = self._flatten(node.pop("propertyNames", True), path)
-        if isinstance(keys, dict) and "enum" in keys and "patternProperties" not in node:
-            node["properties"] = {
-                key: member(node, key) for key in keys["enum"] if type(key) is str
-            }
+        if keys in (True, {}, {"type": ["string"]}):
+            return
+        listed = keys.get("enum") if isinstance(keys, dict) else None
+        named = [*node.get("properties", ()), *node.get("required", ())]
+        names = [name for name in listed or named if type(name) is str]
+        allowed = fitting(export(keys, self._given.__getitem__), names)
+        node["properties"] = {name: member(node, name) for name in allowed}
+        node["properties"] |= {name: False for name in named if name not in node["properties"]}
+        rule = not listed and self._fit(all_of(keys, {"type": "string"}), path)
+        if rule is False:
+            if node.pop(_KEYED, None):
+                self.defer(f"`{_KEYED}` beside `propertyNames`", path)
             node["additionalProperties"] = False
-        elif keys not in (True, {}, {"type": ["string"]}):
-            node["propertyNames"] = self._fit(all_of(keys, {"type": "string"}), path)
-            if named or "patternProperties" in node or node["propertyNames"] is False:
-                self._drop(node, "propertyNames", path, " beside other rules for keys")
-            self._drop_unknown(node, ("propertyNames",), path)
-        if given := node.pop("patternProperties", None):
-            (pattern, value), *more = given.items()
-            piece = patterns.obstacle(pattern, unicode_classes=False, in_json=True)
-            known = "object.patternProperties" in self._backend.keywords
-            value = self._fit(value, f"{path}/patternProperties/{pattern}")
-            if more or named or piece or not known or value is False:
-                self.cannot("`patternProperties`", path)
-                node["additionalProperties"] = True
-            else:
-                node["patternProperties"] = {patterns.anchored(pattern): value}
+        elif _KEYED in node or not self._takes("propertyNames", node):
+            self.defer("`propertyNames`", path)
+        else:
+            node["propertyNames"] = rule
+
+    def _keyed(self, node: Json, given: Json, path: str) -> None:
+        """A compiler takes a key for any one of the rules that it matches, not for them all."""
+        others = node.get("additionalProperties", False)
+        rules = {key: self._fit(rule, f"{path}/{_KEYED}/{key}") for key, rule in given.items()}
+        usable = {key: rule for key, rule in rules.items() if rule is not False}
+        if not self._takes(_KEYED, node) or any(
+            patterns.obstacle_to_rewriting(key, escapes=True) for key in usable
+        ):
+            self.defer(f"`{_KEYED}`", path)
+            node["additionalProperties"] = any_of([*usable.values(), _node(others)])
+            return
+        declared = any(matches(key, name) for key in rules for name in node["properties"])
+        if len(rules) > 1 or others is not False or declared:
+            self.defer(f"`{_KEYED}` beside other rules for the same keys", path)
+        if usable:
+            node[_KEYED] = {self.anchored(key): rule for key, rule in usable.items()}
+            if others is not False and not node["properties"]:  # xgrammar would overlook it.
+                node[_KEYED].setdefault(self.anchored(""), _node(others))
+
+    def _takes(self, key: str, node: Json) -> bool:
+        """Before 0.2.1, xgrammar forgets `properties` beside a rule for keys. Only the final check
+        would notice."""
+        alone = not (node.get("properties") or node.get("required"))
+        return f"object.{key}" in self.backend.keywords and (alone or self.checked)
+
+
+def _node(rule: Node) -> Node:
+    return {} if rule is True else rule
+
+
+def _dependencies(node: Json) -> Node:
+    """A node with a few dependencies as alternatives: a key is absent, or has what it needs."""
+    needs = [(key, {"required": names}) for key, names in node.get(_DEPENDENT[0], {}).items()]
+    needs += node.get(_DEPENDENT[1], {}).items()
+    if not 0 < len(needs) <= _MAX_DEPENDENCIES:
+        return False
+    (key, need), *_ = needs
+    kind = next(kind for kind in _DEPENDENT if node.get(kind))
+    rest = without(node, kind) | ({kind: others} if (others := without(node[kind], key)) else {})
+    present = all_of({"type": "object", "required": [key]}, need)
+    absent = {"type": kinds_of(node), "properties": {key: False}}
+    return {"anyOf": [all_of(rest, present), all_of(rest, absent)]}
 
 
 def _usable(branches: list[Node]) -> list[Node]:
@@ -388,16 +345,3 @@ def _usable(branches: list[Node]) -> list[Node]:
         return branches
     spelled = [node for node in nodes if node.get("pattern", "").startswith(_DECIMAL)]
     return [False if branch in spelled else branch for branch in branches]
-
-
-def _whole_bounds(node: Json) -> None:
-    """Compilers want an integer's bounds whole, and within 64 bits."""
-    if "exclusiveMinimum" in node:
-        least = floor(node.pop("exclusiveMinimum")) + 1
-        node["minimum"] = max(least, node.get("minimum", least))
-    if "exclusiveMaximum" in node:
-        most = ceil(node.pop("exclusiveMaximum")) - 1
-        node["maximum"] = min(most, node.get("maximum", most))
-    for key, whole in (("minimum", ceil), ("maximum", floor)):
-        if key in node:
-            node[key] = max(-_INT64, min(_INT64, whole(node[key])))

@@ -42,6 +42,8 @@ class WorkerInfo:
     grammar_start: Literal["first_token", "after_reasoning"] | None = None
     grammars: frozenset[GrammarKind] = frozenset()
     """The kinds of grammar that the protocol can carry."""
+    grammar_dialect: Literal["current", "legacy"] = field(default="current", kw_only=True)
+    """`legacy` if the engine pins an xgrammar before 0.2.1."""
     unsupported: frozenset[str] = frozenset()
     """The fields of `Sampling` that the protocol cannot carry."""
     chat: bool = False

@@ -23,6 +23,8 @@ def _load():
 
 
 xgr = _load()
+DIALECT = "current" if hasattr(xgr.structural_tag, "OptionalFormat") else "legacy"
+"""The engine tests run these tests again on xgrammar 0.1.32."""
 END = 256
 _compiler = xgr.GrammarCompiler(
     xgr.TokenizerInfo([*(bytes([b]) for b in range(256)), b"<END>"], stop_token_ids=[END]),

@@ -18,7 +18,7 @@ from proxy.formats.pattern import fill
 from proxy.middleware.constraints import Constrainer
 from proxy.schema.validation import violation
 from tests.formats.reading import take_recoveries
-from tests.grammar.oracle import Oracle
+from tests.grammar.oracle import DIALECT, Oracle
 
 DECLARED = {
     "own_json": {"block": ("<<call>>", "<</call>>"), "name_key": "tool"},
@@ -70,7 +70,7 @@ ANSWER = Constraint("json_schema", BERTH, "response_format")
 def constraints(formats, *, kinds=KINDS, gate=None, level="auto", **model):
     toggles = MiddlewareSettings(constraints={"strict_level": level, "max_calls": 3})
     settings = ModelSettings(name="m", workers=("grpc://127.0.0.1:1",), **model)
-    facts = ModelFacts(settings, formats, False, None, kinds, gate)
+    facts = ModelFacts(settings, formats, False, None, kinds, gate, DIALECT)
     return Constrainer(toggles, facts)
 
 

@@ -130,6 +130,7 @@ async def test_the_tool_choice_holds_with_or_without_its_middleware(model, filte
 async def test_what_cannot_be_enforced_is_refused_before_a_worker_is_asked(model):
     unique = {"type": "object", "properties": {"ids": {"type": "array", "uniqueItems": True}}}
     tag = {"type": "structural_tag", "format": {"type": "json_schema", "json_schema": unique}}
+    unchecked = tag | {"format": {"type": "json_schema", "json_schema": {"multipleOf": 0.5}}}
     large = {"type": "object", "description": "x" * 2**20}
     started = [{"role": "user", "content": "?"}, {"role": "assistant", "content": '{"port"'}]
     prefill = {"messages": started, "extra_body": {"continue_final_message": True}}
@@ -137,6 +138,8 @@ async def test_what_cannot_be_enforced_is_refused_before_a_worker_is_asked(model
         ({"response_format": answer(unique)}, "`uniqueItems` at #/properties/ids"),
         ({"tools": [strict(unique)]}, "tool 'go' uses `uniqueItems` at #/properties/ids"),
         ({"response_format": tag}, "at /format/json_schema uses `uniqueItems`"),
+        ({"response_format": unchecked}, "uses `multipleOf`"),
+        ({"response_format": answer({"oneOf": [PORT, PORT]})}, "fits another"),
         ({"response_format": answer({"$ref": "other.json"})}, "is not local"),
         ({"response_format": answer({"$ref": "other.json"}, strict=False)}, "is not local"),
         ({"response_format": answer({"type": "str"}, strict=False)}, "unusable `type` at #"),
@@ -160,8 +163,39 @@ async def test_what_cannot_be_enforced_is_refused_before_a_worker_is_asked(model
         await p.chat(response_format=answer(unique, strict=False))
 
 
+async def test_what_only_the_final_check_holds_is_accepted_with_a_warning(model):
+    def open_object(key):
+        return {"type": "object", "properties": {key: {"type": "integer"}}, "required": [key]}
+
+    number, text = {"type": "number"}, {"type": "string"}
+    keyed = {"patternProperties": {"^x-": number}, "additionalProperties": text}
+    cases = [
+        ({**text, "format": "email", "maxLength": 9}, "a@b.co", "abcdef@b.co", "`maxLength`"),
+        ({**text, "pattern": "^a+b+$", "minLength": 3}, "abb", "ab", "`minLength`"),
+        ({**number, "multipleOf": 0.25}, 1.75, 1.8, "`multipleOf`"),
+        ({**text, "format": "regex"}, "a+", "(", "`format` 'regex'"),
+        ({**text, "not": {"const": "a"}}, "b", "a", "`not`"),
+        ({"oneOf": [number, {"type": "integer"}]}, 1.5, 1, "`oneOf`"),
+        (keyed, {"x-a": 1, "b": "c"}, {"x-a": "c"}, "`patternProperties`"),
+        ({**text, "format": "sku"}, "a", 1, "'sku' at #/properties/v, which nothing enforces"),
+        ({**number, "multipleOf": 1}, 2, 2.5, None),
+        ({**text, "minLength": 1}, '"\n', "", None),
+        ({"oneOf": [open_object("a"), open_object("b")]}, {"b": 1}, {"a": 1, "b": 1}, None),
+    ]
+    async with stack(model, middleware=QUICK) as p:
+        create = p.client.chat.completions.with_raw_response.create
+        for part, good, bad, warning in cases:
+            asked = {"response_format": answer({"properties": {"v": part}})}
+            p.worker.queue(written := json.dumps({"v": good}), json.dumps({"v": bad}))
+            reply = await create(model="m", messages=[{"role": "user", "content": "?"}], **asked)
+            assert Oracle(sent(p)).accepts(written), part
+            warned = reply.headers.get("x-proxy-warning")
+            assert warning in warned if warning else warned is None, part
+            assert (await refusal(p.chat(**asked), 502))["code"] == "constraint_violated"
+
+
 async def test_a_loose_tool_that_does_not_compile_keeps_only_its_name(model):
-    odd = tool("odd", x={"type": "string", "pattern": "^a{2$"})
+    odd = tool("odd", x={"type": "string", "pattern": "^[z-a]$"})
     async with stack(model, call("odd", x="b")) as p:
         await p.chat(tools=[odd], tool_choice="required")
         assert Oracle(sent(p)).accepts(call("odd", x="b"))

@@ -12,11 +12,14 @@ import pydantic
 import pytest
 
 from proxy.core.request import Grammar
+from proxy.grammar import tags
+from proxy.grammar.legacy import Legacy
 from proxy.schema.compilers import BASIC, GUIDANCE, OUTLINES, XGRAMMAR
 from proxy.schema.document import SchemaError
-from proxy.schema.fit import Budget, Fitted
+from proxy.schema.enforcement import Budget
+from proxy.schema.fit import Fitted
 from proxy.schema.validation import violation
-from tests.grammar.oracle import Oracle
+from tests.grammar.oracle import DIALECT, Oracle
 
 INT, STR = {"type": "integer"}, {"type": "string"}
 
@@ -30,8 +33,9 @@ def fit(schema, backend=XGRAMMAR, strict=True):
 
 
 def oracle(schema, strict=True):
-    content = {"type": "json_schema", "json_schema": fit(schema, strict=strict)}
-    tag = {"type": "structural_tag", "format": content | {"max_whitespace_cnt": 1}}
+    content = tags.json_value(fit(schema, strict=strict)) | {"max_whitespace_cnt": 1}
+    content = Legacy().piece(content) if DIALECT == "legacy" else content
+    tag = {"type": "structural_tag", "format": content}
     return Oracle(Grammar("structural_tag", json.dumps(tag)))
 
 
@@ -76,6 +80,9 @@ ZOD = obj(
 TREE = {"properties": {"next": {"type": "object", "anyOf": [{"$ref": "#"}, obj(end=INT)]}}}
 DECIMAL = r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,3}|(?=[\d.]{1,6}0*$)\d{0,3}\.\d{0,2}0*$)"
 SHUT = {"additionalProperties": False}
+LAX = {"required": [], **SHUT}
+MOVE, HALT = obj(to=STR, kind={"const": "move"}) | SHUT, obj(kind={"const": "halt"}) | SHUT
+ONE_KEY = [{"required": ["a"]}, {"required": ["b"]}]
 
 ENFORCED = [
     (Home.model_json_schema(), HOME, HOME | {"floor": 0}),
@@ -109,6 +116,24 @@ ENFORCED = [
     ({"pattern": r"^[\w-.]{1,4}\d-$"}, "a-b.1-", "a/1-"),
     ({"anyOf": [{"type": "number"}, {**STR, "pattern": DECIMAL}, {"type": "null"}]}, 1.25, "+"),
     ({"type": "integer", "format": "int32", "pattern": "(?=a)"}, 1, "a"),
+    ({"oneOf": [MOVE, HALT]}, {"kind": "halt"}, {"kind": "move"}),
+    ({"oneOf": [obj(id=INT) | SHUT, {**obj(name=STR, city=STR), **LAX}]}, {}, {"id": "a"}),
+    ({"oneOf": [obj(path=STR, text=STR) | SHUT, obj(path=STR) | SHUT]}, {"path": "a"}, {}),
+    ({"oneOf": [obj(a=INT), obj(b=INT)]}, {"b": 1}, {"a": 1, "b": 1}),
+    ({**obj(a=INT, b=INT), **LAX, "oneOf": ONE_KEY}, {"b": 1}, {"a": 1, "b": 1}),
+    ({**obj(a=INT, b=INT), **LAX, "not": {"required": ["a", "b"]}}, {"b": 1}, {"a": 1, "b": 1}),
+    ({**obj(a=INT, b=INT), **LAX, "dependentRequired": {"a": ["b"]}}, {"b": 1}, {"a": 1}),
+    ({"allOf": [obj(a=INT)], **obj(b=INT)}, {"a": 1, "b": 2}, {"b": 2, "a": 1}),
+    ({**STR, "minLength": 1}, 'a "b"\n\\', ""),
+    ({"pattern": '^a"b.$'}, 'a"b\t', 'a"b'),
+    ({"pattern": r"^[\^_]$"}, "^", "a"),
+    ({"pattern": "(^|,)a"}, "b,a", "ba"),
+    ({"pattern": "^a[0-9]+$", "minLength": 3, "maxLength": 4}, "a123", "a1234"),
+    ({"format": "uuid", "maxLength": 36}, str(uuid.UUID(int=1)), "1"),
+    ({"type": "number", "multipleOf": 1}, 2, 1.5),
+    ({"type": "integer", "multipleOf": 15, "minimum": -20, "maximum": 59}, -15, 20),
+    ({"prefixItems": [INT, STR], "items": False}, [1], ["a"]),
+    ({"const": {"a": [1, "b"]}}, {"a": [1, "b"]}, {"a": [1]}),
 ]
 
 
@@ -136,6 +161,33 @@ def test_the_formats_of_pydantic_and_zod_are_enforced():
     assert not email.accepts('"a"')
 
 
+FORMATS = {
+    "date": ("2024-02-29", "2026-02-29"),
+    "time": ("23:59:59.5+01:00", "24:00:00Z"),
+    "date-time": ("2026-12-31T00:00:00Z", "2026-11-31T00:00:00Z"),
+    "duration": ("P1Y2MT3H", "P1H"),
+    "uuid": (str(uuid.UUID(int=171)), "171"),
+    "email": ("o'neil+a@x.y-z.org", "a..b@c"),
+    "hostname": ("Example.com", "a-.com"),
+    "ipv4": ("10.0.0.255", "10.0.0.01"),
+    "ipv6": ("2001:db8::1", "1::2::3"),
+    "uri": ("s3://a@[::1]:9/b%20c?d=/#e", "/a"),
+    "uri-reference": ("https://a.b/c", "a b"),
+    "uri-template": ("/a/{b}{?c,d*}", "{a"),
+    "json-pointer": ('/a "b"/~0', "a"),
+    "relative-json-pointer": ("1/a", "/a"),
+}
+
+
+@pytest.mark.parametrize("name", sorted(XGRAMMAR.formats))
+def test_a_format_takes_its_values_and_no_others(name):
+    grammar, (good, bad) = oracle({**STR, "format": name}), FORMATS[name]
+    assert grammar.accepts(json.dumps(good))
+    assert not grammar.accepts(json.dumps(bad))
+    assert violation({"format": name}, json.dumps(good), formats=True) is None
+
+
+NEEDS = {key: ["b"] for key in "acdef"}
 IGNORED = [
     ("multipleOf", {"type": "number", "multipleOf": 0.5}, 1.5),
     ("multipleOf", {"type": "integer", "multipleOf": 2, "minimum": 1}, 4),
@@ -143,15 +195,14 @@ IGNORED = [
     ("contains", {"type": "array", "contains": INT}, ["a", 1]),
     ("not", {"type": "string", "not": {"const": "a"}}, "b"),
     ("if", {**obj(a=INT), "if": obj(a=INT), "then": obj(b=INT)}, {"a": 1, "b": 2}),
-    ("dependentRequired", {**obj(a=INT), "dependentRequired": {"a": ["b"]}}, {"a": 1, "b": 2}),
+    ("dependentRequired", {**obj(a=INT), "dependentRequired": NEEDS}, {"a": 1, "b": 2}),
     ("oneOf", {"oneOf": [INT, {"type": "number"}]}, 1.5),
     ("allOf", {"allOf": [{"pattern": "^a"}, {"pattern": "b$"}]}, "ab"),
     ("format", {"type": "string", "format": "iri"}, "http://é"),
-    ("maxLength", {"pattern": "^a+$", "maxLength": 3}, "aa"),
+    ("maxLength", {"pattern": "^a+b+$", "maxLength": 3}, "ab"),
     ("maxLength", {"format": "email", "maxLength": 10}, "a@b.co"),
     ("pattern", {"pattern": "^(?!a).$"}, "b"),
     ("pattern", {"pattern": r"^\p{L}$"}, "é"),
-    ("pattern", {"pattern": '^a"b$'}, 'a"b'),
     ("pattern", {"pattern": "(?i)^a$"}, "A"),
     ("maximum", {"type": "number", "minimum": 0.5, "maximum": 10**400}, 1),
     ("minimum", {"type": "number", "minimum": 1e-9, "maximum": 1e-8}, 5e-9),
@@ -165,7 +216,7 @@ IGNORED = [
 
 
 @pytest.mark.parametrize(("keyword", "part", "good"), IGNORED, ids=lambda x: json.dumps(x)[:40])
-def test_what_would_be_ignored_is_refused_when_strict_and_else_loosened(keyword, part, good):
+def test_what_nothing_would_hold_is_refused_when_strict_and_else_loosened(keyword, part, good):
     schema = obj(x={"$ref": "#/$defs/X"}, n=INT) | {"$defs": {"X": obj(y=part)}}
     with pytest.raises(SchemaError) as refusal:
         fit(schema)
@@ -193,7 +244,7 @@ def test_names_and_values_that_look_like_keywords_are_left_alone():
     ("part", "backends"),
     [
         ({"type": "number", "multipleOf": 0.5}, [GUIDANCE]),
-        ({"pattern": "^a+$", "maxLength": 3}, [GUIDANCE]),
+        ({"pattern": "^a+b+$", "maxLength": 3}, [GUIDANCE]),
         ({"type": "number", "minimum": 1}, [XGRAMMAR, GUIDANCE]),
         ({"type": "integer", "minimum": 1}, [XGRAMMAR, GUIDANCE, BASIC]),
         ({"patternProperties": {"a": INT}}, [XGRAMMAR]),

@@ -21,8 +21,9 @@ from proxy.workers.pool import Pool
 class TokenBackend:
     def __init__(self, pool: Pool, model: Model, info: WorkerInfo, settings: ModelSettings) -> None:
         self._model, self._settings = model, settings
-        context, start = self._context(info), info.grammar_start
-        self.facts = ModelFacts(settings, model.formats, False, context, info.grammars, start)
+        context = self._context(info)
+        grammars = info.grammars, info.grammar_start, info.grammar_dialect
+        self.facts = ModelFacts(settings, model.formats, False, context, *grammars)
         self.protocol = info.protocol
         stage = PromptStage(model, settings, context)
         self.prompt: Middleware | None = stage

@@ -8,9 +8,9 @@ from proxy.formats import ElementSyntax, GemmaSyntax, ParameterSyntax, PythonSyn
 from proxy.formats.syntax import JsonSyntax
 from proxy.grammar import tags
 from proxy.grammar.arguments.elements import Elements
-from proxy.grammar.arguments.literals import Literals
+from proxy.grammar.arguments.literals import literals
 from proxy.grammar.arguments.parameters import parameters
-from proxy.grammar.arguments.parts import roots
+from proxy.grammar.parts import roots
 from proxy.schema.fit import Fitted
 
 
@@ -24,15 +24,8 @@ def arguments(tool: ToolFormat, schema: Fitted) -> tags.Piece:
     match tool.syntax:
         case ParameterSyntax() as syntax:
             return tags.either(parameters(syntax, schema, node) for node in roots(schema))
-        case PythonSyntax() as syntax:
-            return tags.either(map(Literals(syntax, schema, sort=False).arguments, roots(schema)))
-        case GemmaSyntax() as syntax:
-            # Gemma's template sorts keys. A model held to another order would have to skip some.
-            declared, ordered = (
-                tags.either(map(Literals(syntax, schema, sort).arguments, roots(schema)))
-                for sort in (False, True)
-            )
-            return declared if declared == ordered else tags.either([declared, ordered])
+        case PythonSyntax() | GemmaSyntax() as syntax:
+            return literals(syntax, schema)
         case ElementSyntax() as syntax:
             elements, closer = Elements(syntax, schema), (tool.tail + tool.block[1]) or tool.closing
             return tags.either(elements.members(node, closer) for node in roots(schema))

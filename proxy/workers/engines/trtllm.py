@@ -37,6 +37,7 @@ class Trtllm(SmgEngine):
             tokenizer=model.model_id or None,
             context_length=model.max_seq_len if stated else None,
             grammar_start="first_token",
+            grammar_dialect="legacy",  # Up to 1.4 at least, it pins xgrammar 0.1.32.
             grammars=fields.ALL_GRAMMARS,
             unsupported=frozenset({"logit_bias"}),
         )
