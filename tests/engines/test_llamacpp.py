@@ -1,8 +1,9 @@
-"""llama.cpp's `/completion`."""
+"""llama.cpp's `/completion`, and its chat route."""
 
 import asyncio
 import json
 
+import openai
 import pytest
 from openai import AsyncOpenAI
 
@@ -22,6 +23,7 @@ def engine():
     command = [
         *(DIR / "llama/bin/llama-server", "--model", DIR / f"{SMALL.name}.gguf"),
         *("--host", "127.0.0.1", "--port", PORT, "--ctx-size", CONTEXT, "--parallel", 1),
+        *("--chat-template-file", TEMPLATE),  # Only the chat upstream uses it.
     ]
     model = {
         "workers": [f"http://127.0.0.1:{PORT}"],
@@ -41,6 +43,35 @@ class TestBasics(suite.Basics):
         assert await suite.constrained(client, "Say", grammar='root ::= "a" [0-9]') in {
             f"a{digit}" for digit in range(10)
         }
+
+
+class TestChatUpstream:
+    @pytest.fixture
+    def engine(self, engine):
+        return Engine({"workers": engine.model["workers"], "protocol": "chat"}, running)
+
+    async def test_a_forced_call_and_a_schema(self, client):
+        await suite.check_call(client)
+        await suite.check_schema(client)
+
+    async def test_an_mcp_round(self, engine):
+        await suite.ask_the_time(engine, TestBasics.question)
+
+    async def test_any_json(self, client):
+        shape = {"type": "json_object"}
+        reply = await suite.chat(client, "Hello", response_format=shape, max_tokens=4)
+        assert reply.choices[0].message.content.lstrip().startswith("{")
+
+    async def test_a_grammar_is_enforced_or_refused(self, client):
+        async def ask(**constraint):
+            reply = await suite.chat(client, "Hello", extra_body={"structured_outputs": constraint})
+            return reply.choices[0].message.content
+
+        await suite.check_choice(client)
+        assert await ask(grammar='root ::= "a" [78]') in ("a7", "a8")
+        for refused in {"grammar": "root ::= nowhere"}, {"regex": "[0-9]{3}"}:
+            with pytest.raises(openai.BadRequestError):
+                await ask(**refused)
 
 
 async def test_a_router_with_room_for_one_model_serves_two(tmp_path):
