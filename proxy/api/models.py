@@ -36,7 +36,7 @@ def operations(gateway: Gateway) -> list[Operation]:
 
     async def retrieve(incoming: Incoming) -> Json:
         name = incoming.path["model"]
-        if name not in gateway.names():
+        if name not in gateway.names() and name not in gateway.catalog.offered:
             raise UnknownModel(name, gateway.names())
         return card(name)
 

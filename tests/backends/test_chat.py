@@ -49,7 +49,7 @@ class Upstream:
         self.models = [{"id": "theirs", "owned_by": "library"}]
         self.replies, self.bodies, self.headers, self.paths = [], [], [], []
         self.active = 0
-        self.version = None
+        self.version, self.thinks = None, False
 
     async def tell_version(self, _):
         if self.version is None:
@@ -66,6 +66,8 @@ class Upstream:
         self.headers.append(request.headers)
         self.paths.append(request.path)
         native = request.path.startswith("/api/")
+        if self.bodies[-1].get("think") is True and not self.thinks:
+            return web.json_response({"error": '"theirs" does not support thinking'}, status=400)
         usual = [line("{}"), line(done="stop")] if native else [delta(content="{}"), *ending()]
         reply = self.replies.pop(0) if self.replies else usual
         if isinstance(reply, tuple):

@@ -9,6 +9,7 @@ import pytest
 
 from tests.backends.test_chat import (
     HI,
+    HOLD,
     IMAGE,
     PARAMETERS,
     TOOLS,
@@ -22,6 +23,7 @@ from tests.backends.test_chat import (
     proxy,
 )
 from tests.backends.test_chat import upstream as upstream
+from tests.workers.pool.rig import until
 
 NAMED = {"type": "function", "function": {"name": "g"}}
 TAG = {"type": "structural_tag", "format": {"type": "const_string", "value": "a"}}
@@ -184,6 +186,21 @@ async def test_ollama_is_asked_and_read_in_its_own_api(upstream):
     assert (choice.message.reasoning_content, choice.message.content) == ("Ah.", "So.")
     assert (calls(reply), choice.logprobs.content[0].logprob) == ([("f", A), ("g", A)], -1)
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (24, 3)
+
+
+async def test_ollama_is_asked_again_if_the_model_skips_the_thought_that_starts_a_schema(upstream):
+    upstream.thinks, answer = True, saying("ollama", '{"sum":1}')
+    upstream.replies += [
+        [line(), line(thinking="Hm."), *answer],
+        [line(), line("One"), HOLD],
+        answer,
+    ]
+    async with being(upstream, "ollama") as client:
+        for thought in "Hm.", None:
+            message = (await ask(client, response_format=SHAPE)).choices[0].message.to_dict()
+            assert (message.get("reasoning_content"), message["content"]) == (thought, '{"sum":1}')
+        await until(lambda: upstream.active == 0)
+    assert [body["think"] for body in upstream.bodies] == [True, True, False]
 
 
 async def test_ollama_refuses_a_long_prompt_in_place_of_cutting_it(upstream):

@@ -1,4 +1,4 @@
-"""Starts real Ollama with the small model twice, under a plain and a thinking template."""
+"""Starts real Ollama with the small model thrice: it cannot think, it must, and it may."""
 
 import os
 import subprocess
@@ -40,6 +40,7 @@ THOUGHT = "{{ if .Thinking }}<think>\n{{ .Thinking }}</think>\n\n{{ end }}"
 MODELS = {
     "demo": TEMPLATE.replace("THOUGHT", "").replace("OPENING", ""),
     "ann/thinker:v2": TEMPLATE.replace("THOUGHT", THOUGHT).replace("OPENING", "<think>\n"),
+    "hasty": TEMPLATE.replace("THOUGHT", THOUGHT).replace("OPENING", ""),
 }
 # It has no `ignore_eos`, so a schema keeps it writing.
 _NUMBERS = {"type": "array", "items": {"type": "integer"}, "minItems": 900}

@@ -18,7 +18,8 @@ def engine():
 
 async def test_each_model_answers_to_its_own_name(client):
     names = {model.id async for model in client.models.list()}
-    assert names == {"demo:latest", "ann/thinker:v2"}
+    assert names == {"demo:latest", "ann/thinker:v2", "hasty:latest"}
+    assert (await client.models.retrieve("demo")).id == "demo"
     counts = []
     for name in "demo", "demo:latest", "ann/thinker:v2":
         reply = await client.chat.completions.create(model=name, messages=ASK, max_tokens=1)
@@ -72,6 +73,14 @@ async def test_a_thought_comes_before_a_forced_call(client):
     assert [json.loads(call.function.arguments) for call in message.tool_calls] == [
         {"city": "Paris"}
     ]
+
+
+async def test_a_schema_binds_a_model_that_could_think_and_does_not(client):
+    shape = {"type": "json_schema", "json_schema": {"name": "city", "schema": suite.CITY}}
+    reply = await client.chat.completions.create(
+        model="hasty", messages=ASK, response_format=shape, temperature=0, max_tokens=60
+    )
+    assert json.loads(reply.choices[0].message.content).keys() == {"city", "sunny"}
 
 
 async def test_a_completion_is_not_templated(client):

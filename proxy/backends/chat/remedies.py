@@ -8,12 +8,12 @@ import re
 from dataclasses import replace
 
 from proxy.backends.chat.dialects import SWITCHES
+from proxy.backends.chat.dialects.ollama import CANNOT_THINK
 from proxy.core.errors import ContextOverflow, InvalidRequest
 from proxy.core.request import Json, Request
 
 _LENGTHS = ("max_tokens", "max_completion_tokens")
 _BUDGET = "thinking_token_budget"
-_NO_THINKING = "does not support thinking"
 _ABOUT_EFFORT = re.compile(r"reasoning.effort|(reasoning|think) value", re.IGNORECASE)
 _NEAREST = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
@@ -31,7 +31,7 @@ def remedy(body: Json, error: InvalidRequest, clamp: bool) -> Json | None:
             if effort == "none" and (arguments := body.get("chat_template_kwargs")):
                 body["chat_template_kwargs"] = _without(arguments, *SWITCHES)
             return body
-        if about_effort or _NO_THINKING in message:
+        if about_effort or CANNOT_THINK in message:
             return _without(body, "reasoning_effort")
     about_length = isinstance(error, ContextOverflow) or any(name in message for name in _LENGTHS)
     return _without(body, *_LENGTHS) if clamp and about_length and body.keys() & _LENGTHS else None

@@ -184,6 +184,12 @@ class Events:
             raise self._transport.failure(_parse(event[6:]) or event[6:].decode(errors="replace"))
         return event
 
+    async def peek(self) -> bytes | None:
+        """What `read` will return next."""
+        if (event := await self.read()) is not None:
+            self._ready.appendleft(event)
+        return event
+
     async def rest(self, seconds: float) -> None:
         if self._flooded:
             return

@@ -4,6 +4,7 @@ Its OpenAI routes make a long conversation fit by dropping the oldest messages, 
 reply shows it. Only its own routes can be told to refuse instead.
 """
 
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import msgspec
@@ -15,6 +16,8 @@ from proxy.core.request import Json
 from proxy.telemetry.tracing import trace_headers
 from proxy.workers.transport.http import Events, HttpTransport, Lines
 
+CANNOT_THINK = "does not support thinking"
+_NO_THOUGHT = {"think": False}
 _SAME = ("temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty")
 _OPTIONS = {name: name for name in (*_SAME, "seed", "stop")} | {
     "max_tokens": "num_predict",
@@ -30,9 +33,38 @@ async def _send(transport: HttpTransport, body: Json, warnings: list[str]) -> Ev
     # A model that can think does so unless it is told not to.
     if any(arguments.get(switch) is False for switch in SWITCHES):
         body = body | {"reasoning_effort": "none"}
+    body = _native(body)
+    if "format" in body and "messages" in body and body.get("think") is not False:
+        return await _with_thought(transport, body) or await _post(transport, body | _NO_THOUGHT)
+    return await _post(transport, body)
+
+
+async def _with_thought(transport: HttpTransport, body: Json) -> Events | None:
+    """None unless the reply begins with a thought. For a model that can think, Ollama applies a
+    schema where the thought ends, and so never if the model skips it."""
+    try:
+        events = await _post(transport, {"think": True} | body)
+    except InvalidRequest as error:
+        if "think" in body or CANNOT_THINK not in error.message:
+            raise
+        return None
+    with ExitStack() as unwanted:
+        unwanted.callback(events.cancel)
+        with suppress(ValueError):  # The decoder says what is wrong with such a line.
+            while (data := await events.peek()) and not (line := _decode(data)).error:
+                if line.message.thinking:
+                    break
+                if line.message.content or line.message.tool_calls or line.done:
+                    return None
+                await events.read()
+        unwanted.pop_all()
+    return events
+
+
+async def _post(transport: HttpTransport, body: Json) -> Events:
     path = "/api/chat" if "messages" in body else "/api/generate"
     try:
-        return await transport.stream(path, _native(body), trace_headers(), Lines)
+        return await transport.stream(path, body, trace_headers(), Lines)
     except ContextOverflow as error:
         error.message += ". Ollama's operator can raise it with OLLAMA_CONTEXT_LENGTH or num_ctx."
         raise
