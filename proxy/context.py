@@ -13,6 +13,7 @@ if TYPE_CHECKING:  # `import proxy` stays quick.
     from structlog.typing import FilteringBoundLogger
 
     from proxy.config.models import ModelSettings
+    from proxy.config.parts import Keep
     from proxy.config.settings import Settings
     from proxy.formats import Formats
     from proxy.store import Store
@@ -36,10 +37,10 @@ class ModelFacts:
     """The structural tags that their engine is known to compile."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Context:
     config: Settings
-    """All of `proxy.toml`, with an attribute for each key."""
+    """All of `proxy.toml`, with an attribute for each key. A reload replaces it."""
     store: Store
     log: FilteringBoundLogger
     models: Mapping[str, ModelFacts]
@@ -49,3 +50,6 @@ class Context:
     If it raises `ConfigError`, the model is not served."""
     run_tool: Callable[[ToolRun, NextTool], Awaitable[ToolResult]]
     """Passes a run through the `tool` plugins, and then to the function that executes it."""
+    keep: Keep
+    """`keep(name, build, inputs, close)` gives what `build()` made before a reload, if `inputs`
+    were equal then. Otherwise it builds anew, and the old one is closed once it is out of use."""

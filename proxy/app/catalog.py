@@ -4,7 +4,6 @@ The unnamed model's workers say what they offer, and their health checks keep th
 is opened at its first request, since a server may list hundreds, and load one when asked about it.
 """
 
-import asyncio
 from collections.abc import Callable, Mapping
 
 from proxy.app.served import ServedModel
@@ -17,7 +16,7 @@ _MAX_OPENED = 256
 class Catalog:
     def __init__(self, unnamed: ServedModel, start: Callable[[ModelSettings], ServedModel]) -> None:
         self._unnamed = unnamed
-        self._opened: dict[str, ServedModel] = {}
+        self.opened: dict[str, ServedModel] = {}
         self._start = start
         self._offered: Mapping[str, str] = {}
 
@@ -29,12 +28,16 @@ class Catalog:
 
     def open(self, name: str) -> ServedModel:
         """The model that the workers list under this name."""
-        if name not in self._opened:
-            if len(self._opened) >= _MAX_OPENED:
+        if name not in self.opened:
+            if len(self.opened) >= _MAX_OPENED:
                 raise Unavailable(f"The proxy already serves {_MAX_OPENED} of its workers' models.")
             own = {"name": name, "served_name": name, "aliases": ()}
-            self._opened[name] = self._start(self._unnamed.settings.model_copy(update=own))
-        return self._opened[name]
+            self.opened[name] = self._start(self._unnamed.settings.model_copy(update=own))
+        return self.opened[name]
 
-    async def aclose(self) -> None:
-        await asyncio.gather(*(model.pool.aclose() for model in self._opened.values()))
+    def follow(self, previous: "Catalog") -> None:
+        """After a reload that kept the unnamed model, keep the models that it had opened too."""
+        if previous._unnamed.pool is self._unnamed.pool:
+            self._offered = previous.offered
+            for name in previous.opened:
+                self.open(name)

@@ -1,9 +1,17 @@
-"""Everything behind the HTTP APIs: the models, the middleware and the store."""
+"""Everything behind the HTTP APIs: the models, the middleware and the store.
+
+A gateway belongs to one configuration. A reload builds another beside it, and they share whatever
+is built through `parts`. Until `take_over`, the new one changes nothing that the old one uses.
+"""
+
+from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextvars import Context
 from dataclasses import replace
+from functools import partial
 
 import structlog
 
@@ -11,31 +19,49 @@ from proxy.app.catalog import Catalog
 from proxy.app.plugins import Plugins
 from proxy.app.served import ServedModel
 from proxy.config.models import UNNAMED, ModelSettings
+from proxy.config.parts import Parts, without
 from proxy.config.settings import Settings
 from proxy.core.errors import ConfigError, UnknownModel
 from proxy.core.request import Request
 from proxy.core.stream import Stream, usage_of
 from proxy.formats import Registry
-from proxy.store import open_store
+from proxy.store import Store, open_store
+from proxy.workers import Pool
 
 log = structlog.get_logger(__name__)
 
+_LOAD_SECONDS = 120
+
 
 class Gateway:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(
+        self, settings: Settings, parts: Parts | None = None, previous: Gateway | None = None
+    ) -> None:
         """Check all that needs no network. Raises `ConfigError`."""
         self.settings = settings
-        self.store = open_store(settings.store)
-        self.plugins = Plugins(settings, self.store)
+        self.parts = parts = parts or Parts()
+        store, formats = settings.store, settings.formats
+        self.store = parts.keep("store", partial(open_store, store), store, Store.aclose)
+        self.plugins = Plugins(settings, self.store, parts)
         self.generate = self.plugins.loaded.routing(self._route)
-        self._registry = Registry(settings.formats)
+        self._registry = parts.keep("formats", partial(Registry, formats), formats)
+        self._inherited = {model.pool: model for model in previous.opened} if previous else {}
+        self._first = previous is None
+        self._tasks: dict[ServedModel, asyncio.Task[None]] = {}
         # The unnamed model goes last, so that the name it learns cannot hide another.
         ordered = sorted(settings.models, key=lambda model: model.name == UNNAMED)
         self.models = [self._served(model) for model in ordered]
         self.catalog = Catalog(self.models[-1], self._open)
-        self._tasks: list[asyncio.Task[None]] = []
+        if previous:
+            self.catalog.follow(previous.catalog)
+        self._inherited.clear()
         self.failure: asyncio.Future[ConfigError] = asyncio.get_running_loop().create_future()
         """Set when workers have come up and no model could be served."""
+
+    @property
+    def opened(self) -> list[ServedModel]:
+        """The configured models, and those of the workers' own that have been asked for."""
+        return [*self.models, *self.catalog.opened.values()]
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -43,47 +69,92 @@ class Gateway:
         async with self.closing() as stack:
             for model in self.models:
                 await model.prepare()
-            for model in self.models:
-                model.pool.start()
-            self._tasks += [asyncio.create_task(self._connect(model)) for model in self.models]
-            try:
-                await self.plugins.start(stack)
-                yield
-            finally:
-                for task in self._tasks:
-                    task.cancel()
-                await asyncio.wait(self._tasks)
+            for model in self.opened:
+                self._start(model)
+            await self.plugins.start(stack)
+            yield
 
     def closing(self) -> AsyncExitStack:
         stack = AsyncExitStack()
-        stack.push_async_callback(self.store.aclose)
-        for model in self.models:
-            stack.push_async_callback(model.pool.aclose)
-        stack.push_async_callback(self.catalog.aclose)
+        stack.push_async_callback(self.parts.aclose)
+        stack.push_async_callback(self._stop)
         return stack
+
+    async def ready_to_replace(self, previous: Gateway) -> None:
+        """Wait for the models that are new or changed. Raises `ConfigError` if one is at fault, or
+        cannot serve where the one before it can."""
+        await asyncio.sleep(0)  # A kept model has nothing to wait for, and connects now.
+        before = {model.settings.name: model for model in previous.models}
+        pairs = [(model, before.get(model.settings.name)) for model in self.models]
+        faults = await asyncio.gather(*(self._fault(*pair) for pair in pairs))
+        if any(faults):
+            raise ConfigError("\n".join(filter(None, faults)))
+
+    async def _fault(self, model: ServedModel, old: ServedModel | None) -> str | None:
+        connected = self._tasks[model]
+        if old and old.pool is model.pool:
+            return None if old.error else model.error
+        checked = asyncio.create_task(model.pool.status())
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LOAD_SECONDS):
+                    await asyncio.wait([connected, checked], return_when=asyncio.FIRST_COMPLETED)
+                    if model.pool.ready:
+                        await asyncio.wait([connected])
+        finally:
+            checked.cancel()
+        if model.error or model.ready or not (old and old.ready):
+            return model.error
+        down = [f"worker {each.key}: {each.error}" for each in model.pool.workers if each.error]
+        cause = "; ".join(down) or f"it did not load in {_LOAD_SECONDS} s"
+        return f"model {model.settings.name!r} would stop serving: {cause}"
+
+    def take_over(self, previous: Gateway) -> None:
+        """Bring what it shares with the gateway before it into line with this configuration."""
+        previous._first = False
+        for model in self.opened:
+            model.pool.relist(model.settings.workers)
+        self.plugins.take_over()
 
     def _served(self, settings: ModelSettings) -> ServedModel:
         flush_interval = self.settings.server.flush_interval
-        return ServedModel(settings, flush_interval, self.plugins, self._registry)
+        pool = self.parts.keep(
+            ("model", settings.name),
+            partial(Pool, settings, flush_interval),
+            (without(settings, "workers", "aliases"), flush_interval, self._registry),
+            Pool.aclose,
+            lambda pool: pool.outlasts(settings.workers),
+        )
+        if kept := self._inherited.get(pool):
+            return kept.again(settings, self.plugins)
+        return ServedModel(settings, pool, self.plugins, self._registry)
 
     def _open(self, settings: ModelSettings) -> ServedModel:
         model = self._served(settings)
         model.patience = 30  # Its server is up, but may have to load it.
-        model.pool.start()
-        self._tasks.append(asyncio.create_task(self._connect(model, prepared=False)))
+        if not self._inherited:  # Otherwise `running` is still to come.
+            self._start(model)
         return model
 
-    async def _connect(self, model: ServedModel, prepared: bool = True) -> None:
+    def _start(self, model: ServedModel) -> None:
+        model.pool.start()
+        self._tasks[model] = asyncio.create_task(self._connect(model), context=Context())
+
+    async def _stop(self) -> None:
+        for task in self._tasks.values():
+            task.cancel()
+        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+
+    async def _connect(self, model: ServedModel) -> None:
         try:
-            if not prepared:
-                await model.prepare()
+            await model.prepare()
             await model.connect()
         except Exception as error:
             if not isinstance(error, ConfigError):
                 log.exception("model failed to load", model=model.settings.name)
                 model.error = f"model {model.settings.name!r} failed to load"
             # One model's fault does not take down the others.
-            if all(other.error for other in self.models):
+            if self._first and all(other.error for other in self.models):
                 self.failure.set_result(ConfigError(model.error))
             else:
                 log.error("model cannot be served", model=model.settings.name, cause=model.error)

@@ -3,20 +3,21 @@
 A middleware is a function, or a class whose instances are. A class with a pydantic model named
 `Settings` is given its validated table, and one that asks for a `context` is given that too. There
 is one instance, which all models share.
+
+A reload builds the built-in five again. A third party's instance stays while its table and its file
+do, since what it holds in memory would be lost.
 """
 
-import asyncio
 import inspect
 import pkgutil
 import sys
-from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections import ChainMap, Counter, defaultdict
+from collections.abc import Awaitable, Callable, Hashable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
-from dataclasses import replace
 from functools import partial
 from importlib.metadata import entry_points
-from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import structlog
@@ -24,98 +25,145 @@ from pydantic import ValidationError
 
 from proxy.app.boundary import bounded
 from proxy.app.chain import POSITIONS, ROUTING, STAGES, TOOL, Link, Loaded, link
+from proxy.app.lifetime import Lifetime
 from proxy.config.load import describe
 from proxy.config.middleware import PluginSettings
+from proxy.config.parts import Parts
 from proxy.config.settings import Settings
 from proxy.context import Context, ModelFacts
 from proxy.core.errors import ConfigError
 from proxy.core.stream import NextTool, ToolResult, ToolRun
 from proxy.store import Store
 
-log = structlog.get_logger(__name__)
-
 GROUP = "proxy.middleware"
-_START_SECONDS = 120
-_STOP_SECONDS = 10
 _their_log = partial(structlog.get_logger, "proxy.middleware")
 
 
+class _Plugin:
+    """A third party's instance, with a context that follows the configuration."""
+
+    def __init__(self, entry: PluginSettings, shared: Context, parts: Parts) -> None:
+        self.name = entry.use.rpartition(":")[2]
+        self.watchers: list[Callable[[ModelFacts], object]] = []
+        self.models = ChainMap[str, ModelFacts]()
+        """Those of each configuration that has requests, the newest first."""
+        self.parts = parts
+        self.context = Context(
+            shared.config,
+            shared.store,
+            _their_log(plugin=self.name),
+            self.models,
+            self.watchers.append,
+            lambda run, execute: self.run_tool(run, execute),
+            parts.keep,
+        )
+        self.run_tool = shared.run_tool
+        self.lifetime: Lifetime | None = None
+        self.instance: Any = None
+
+    def load(self, entry: PluginSettings, key: str, parts: Parts) -> None:
+        try:
+            target = _find(entry.use, self.context.config.folder, parts)
+            if self.instance is not None:
+                return
+            plugin = _build(target, _validated(target, entry.settings, key), self.context)
+        except ConfigError:
+            raise
+        except (Exception, SystemExit) as error:
+            cause = f"{type(error).__name__}: {error}"
+            raise ConfigError(f"{key}: cannot load {entry.use!r}: {cause}") from None
+        if isinstance(plugin, AbstractAsyncContextManager):
+            self.lifetime = Lifetime(plugin, key)
+        elif hasattr(plugin, "__aenter__") or hasattr(plugin, "__aexit__"):
+            raise ConfigError(f"{key}: {self.name} needs both __aenter__ and __aexit__, or neither")
+        self.instance = plugin
+
+    async def aclose(self) -> None:
+        if self.lifetime:
+            await self.lifetime.stop()
+        await self.parts.aclose()
+
+
 class Plugins:
-    def __init__(self, settings: Settings, store: Store) -> None:
+    def __init__(self, settings: Settings, store: Store, parts: Parts | None = None) -> None:
         """Raises `ConfigError`."""
+        self._parts = parts = parts or Parts()
         self._models: dict[str, ModelFacts] = {}
         self._watchers: list[Callable[[ModelFacts], object]] = []
         self._tool: list[Callable[[ToolRun, NextTool], Awaitable[ToolResult]]] = []
         self._plugins: dict[str | None, list[Link]] = defaultdict(list)
-        self.lasting: dict[str, AbstractAsyncContextManager[object]] = {}
+        self._theirs: list[_Plugin] = []
+        self.lasting: dict[str, Lifetime] = {}
         """The third parties' that are started and stopped, by their places in the file."""
-        context = Context(
-            settings, store, _their_log(), self._models, self._watchers.append, self._run_tool
+        self._context = Context(
+            settings,
+            store,
+            _their_log(),
+            self._models,
+            self._watchers.append,
+            self._run_tool,
+            parts.keep,
         )
         self._builtins = {
-            stage.name: _build(stage.builtin, table, context)
+            stage.name: _build(stage.builtin, table, self._context)
             for stage in STAGES
             if stage.builtin and (table := getattr(settings.middleware, str(stage.name))).enabled
         }
+        uses = Counter[str]()
         for index, entry in enumerate(settings.plugins):
-            self._load(entry, f"plugins[{index}]", context)
+            uses[entry.use] += 1
+            self._load(entry, f"plugins[{index}]", (entry.use, uses[entry.use]))
         self.loaded = Loaded(self._builtins, self._plugins)
 
     def announce(self, facts: ModelFacts, names: list[str]) -> None:
         """Raises `ConfigError` if a middleware cannot serve such a model."""
-        for watcher in self._watchers:
-            watcher(facts)
+        for watchers in self._watchers, *(plugin.watchers for plugin in self._theirs):
+            for watcher in watchers:
+                watcher(facts)
         self._models |= dict.fromkeys(names, facts)
 
     async def start(self, stack: AsyncExitStack) -> None:
-        """Enter every middleware that lasts. `stack` leaves them, the last first."""
-        for key in self.lasting:
-            await self.start_one(key, stack)
+        """Enter every middleware that lasts. `stack` leaves the built-in ones."""
+        for lifetime in self.lasting.values():
+            await lifetime.start()
         for builtin in self._builtins.values():
             if isinstance(builtin, AbstractAsyncContextManager):
                 await stack.enter_async_context(builtin)
 
-    async def start_one(self, key: str, stack: AsyncExitStack) -> None:
-        try:
-            async with asyncio.timeout(_START_SECONDS) as limit:
-                await self.lasting[key].__aenter__()
-        except Exception as error:
-            late = f"it took over {_START_SECONDS} s"
-            cause = late if limit.expired() else f"{type(error).__name__}: {error}"
-            raise ConfigError(f"{key}: cannot start: {cause}") from None
-        stack.push_async_callback(self._stop, key)
+    def take_over(self) -> None:
+        """Show this configuration to the plugins that were kept."""
+        for plugin in self._theirs:
+            plugin.context.config, plugin.run_tool = self._context.config, self._run_tool
+            plugin.models.maps.sort(key=lambda models: models is not self._models)
 
-    async def _stop(self, key: str) -> None:
-        try:
-            async with asyncio.timeout(_STOP_SECONDS):
-                await self.lasting[key].__aexit__(None, None, None)
-        except Exception:
-            log.exception("plugin failed to stop", plugin=key)
-
-    def _load(self, entry: PluginSettings, key: str, context: Context) -> None:
+    def _load(self, entry: PluginSettings, key: str, owner: Hashable) -> None:
         if entry.before not in POSITIONS:
             raise ConfigError(f"{key}.before: should be one of {', '.join(POSITIONS)}")
         if not entry.enabled:
             return
-        name = entry.use.rpartition(":")[2]
-        context = replace(context, log=_their_log(plugin=name))
-        try:
-            target = _find(entry.use, context.config.folder)
-            plugin = _build(target, _validated(target, entry.settings, key), context)
-        except ConfigError:
-            raise
-        except Exception as error:
-            cause = f"{type(error).__name__}: {error}"
-            raise ConfigError(f"{key}: cannot load {entry.use!r}: {cause}") from None
-        if isinstance(plugin, AbstractAsyncContextManager):
-            self.lasting[key] = plugin
-        elif hasattr(plugin, "__aenter__") or hasattr(plugin, "__aexit__"):
-            raise ConfigError(f"{key}: {name} needs both __aenter__ and __aexit__, or neither")
+        parts, context = self._parts, self._context
+        file = _file(entry.use, context.config.folder)
+        plugin = parts.keep(
+            ("plugin", owner),
+            lambda: _Plugin(entry, context, Parts(parts.files, parts, owner)),
+            (entry.settings, file, context.store),
+            _Plugin.aclose,
+        )
+        plugin.load(entry, key, parts)  # Only now, so that what a failed one kept is closed.
+        self._theirs.append(plugin)
+        plugin.models.maps.append(self._models)
+        parts.keep(object(), lambda: plugin, close=self._withdraw)
+        if plugin.lifetime:
+            self.lasting[key] = plugin.lifetime
         if entry.before == TOOL.name:
-            self._tool.append(plugin)
+            self._tool.append(plugin.instance)
         else:
-            held = bounded(f"the plugin {name}", plugin, may_route=entry.before == ROUTING.name)
-            self._plugins[entry.before].append((f"plugin:{name}", held))
+            may_route = entry.before == ROUTING.name
+            held = bounded(f"the plugin {plugin.name}", plugin.instance, may_route)
+            self._plugins[entry.before].append((f"plugin:{plugin.name}", held))
+
+    def _withdraw(self, plugin: _Plugin) -> None:
+        plugin.models.maps[:] = [each for each in plugin.models.maps if each is not self._models]
 
     def _run_tool(self, run: ToolRun, execute: NextTool) -> Awaitable[ToolResult]:
         for plugin in reversed(self._tool):
@@ -123,8 +171,13 @@ class Plugins:
         return execute(run)
 
 
-def _find(use: str, folder: Path) -> Any:
-    module, colon, name = use.rpartition(":")
+def _file(use: str, folder: Path) -> Path | None:
+    module = use.rpartition(":")[0]
+    return (folder / Path(module).expanduser()).absolute() if module.endswith(".py") else None
+
+
+def _find(use: str, folder: Path, parts: Parts) -> Any:
+    _, colon, name = use.rpartition(":")
     if not colon:
         installed = entry_points(group=GROUP)
         if use not in installed.names:
@@ -134,13 +187,19 @@ def _find(use: str, folder: Path) -> Any:
                 "a path is written package.module:Name or file.py:Name"
             )
         return installed[use].load()
-    if not module.endswith(".py"):
+    if (file := _file(use, folder)) is None:
         return pkgutil.resolve_name(use)
-    spec = spec_from_file_location(f"proxy_plugin_{Path(module).stem}", folder / module)
-    assert spec and spec.loader
-    loaded = sys.modules[spec.name] = module_from_spec(spec)
-    spec.loader.exec_module(loaded)
-    return getattr(loaded, name)
+    # A file runs once for each version of it, since running it twice may register things twice.
+    return getattr(parts.keep("module", partial(_run_file, file), file), name)
+
+
+def _run_file(file: Path) -> ModuleType:
+    """Not through an import, whose cache of bytecode misses two edits within one second."""
+    name = f"proxy_plugin_{file.stem}"
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(file)
+    exec(compile(file.read_bytes(), file, "exec"), module.__dict__)
+    return module
 
 
 def _validated(target: Any, values: dict[str, Any], key: str) -> object:

@@ -6,10 +6,11 @@ the start. The rest waits for the first worker.
 
 import asyncio
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import get_args
+from typing import Self, get_args
 
 import structlog
 
@@ -43,28 +44,43 @@ _ALL = frozenset(get_args(GrammarKind))
 
 class ServedModel:
     def __init__(
-        self, settings: ModelSettings, flush_interval: float, plugins: Plugins, registry: Registry
+        self, settings: ModelSettings, pool: Pool, plugins: Plugins, registry: Registry
     ) -> None:
-        self.settings = settings
-        self.names = [settings.name, *settings.aliases]
-        self.pool = Pool(settings, flush_interval)
+        self.pool = pool
         self.model: Model | None = None
         self.backend: Backend | None = None
         self.template_gap: Gap | None = None
-        self.error: str | None = None
         self.undecided = False
         """Its workers offer several models, and it stands for none of them."""
         self.patience = 1
         """The seconds for which a request waits for the first worker."""
-        self._plugins = plugins
+        self._learned: str | None = None
         self._registry = registry
         self._named = _named_formats(settings, registry)
+        self._join(settings, plugins)
+
+    def again(self, settings: ModelSettings, plugins: Plugins) -> Self:
+        """The same model after a reload, with its pool, its backend and so its caches."""
+        twin = copy(self)
+        if not (self.backend or settings.tokenizer):  # Its files came from a worker, and are gone.
+            twin.model = None
+        twin._join(settings, plugins)
+        return twin
+
+    def _join(self, settings: ModelSettings, plugins: Plugins) -> None:
+        """Set all that belongs to one configuration."""
+        self.settings = settings
+        self.names = [
+            *dict.fromkeys(filter(None, (self._learned, settings.name, *settings.aliases)))
+        ]
+        self.error: str | None = None
+        self._plugins = plugins
         self._chain: Next | None = None
         self._settled = asyncio.Event()
         # Settings that no worker could serve are refused now, not when one comes up.
         chat = settings.protocol == "chat"
         facts = ModelFacts(settings, self._named or Formats(), chat, settings.context_length, _ALL)
-        plugins.announce(facts, self.names)
+        plugins.announce(self.backend.facts if self.backend else facts, self.names)
 
     @property
     def ready(self) -> bool:
@@ -74,22 +90,28 @@ class ServedModel:
     def formats(self) -> Formats | None:
         return self.model.formats if self.model else self._named
 
+    @property
+    def _loaded(self) -> bool:
+        return bool(self.model or self.backend)
+
     def answers_to(self, name: str) -> bool:
         return name in self.names or (self.settings.name == UNNAMED and not self._settled.is_set())
 
     async def prepare(self) -> None:
-        if self.settings.tokenizer and self.settings.protocol != "chat":
+        if self.settings.tokenizer and self.settings.protocol != "chat" and not self._loaded:
             await self._load(self.settings.tokenizer)
 
     async def connect(self) -> None:
         """Wait for a worker and build the chains. Raises `ConfigError` if they cannot be built."""
         try:
-            info = await self.pool.info()
-            self.undecided = info.model is None and bool(self.pool.offered)
-            # A chat upstream needs no model's files, and may have a default model of its own.
-            if self.undecided and not info.chat:
+            if new := not (self.backend or self.undecided):
+                info = await self.pool.info()
+                self.undecided = info.model is None and bool(self.pool.offered)
+                # A chat upstream needs no model's files, and may have a default model of its own.
+                if info.chat or not self.undecided:
+                    self.backend = await self._backend()
+            if (backend := self.backend) is None:
                 return
-            self.backend = backend = await self._backend()
             self._plugins.announce(backend.facts, self.names)
             self._chain = self._plugins.loaded.chain(backend, backend)
         except ConfigError as error:
@@ -97,7 +119,8 @@ class ServedModel:
             raise
         finally:
             self._settled.set()
-        log.info("model ready", model=self.settings.name, protocol=backend.protocol)
+        if new:
+            log.info("model ready", model=self.settings.name, protocol=backend.protocol)
 
     def without_workers(self, stand_in: Next) -> Next:
         """The chain above `stand_in`, for workers that can do everything. It needs `model`."""
@@ -117,7 +140,8 @@ class ServedModel:
                 log.warning("tokenizer not fetched", model=self.settings.name, cause=error.message)
                 await asyncio.sleep(2)
         if self.settings.name == UNNAMED and info.model not in (None, *self.names):
-            self.names.insert(0, str(info.model))
+            self._learned = str(info.model)
+            self.names.insert(0, self._learned)
         if info.chat or self.model is None:
             self.model = None
             return ChatBackend(self.pool, self._named, info, self.settings)

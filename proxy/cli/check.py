@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, aclosing
+from contextlib import aclosing
 
 from proxy.app.gateway import Gateway
 from proxy.app.plugins import Plugins
@@ -13,7 +13,7 @@ from proxy.config.settings import Settings
 from proxy.core.errors import ConfigError, ProxyError
 from proxy.mcp import Hub
 from proxy.server.guard import Guard
-from proxy.server.serving import check_tls
+from proxy.server.tls import load_certificate
 from proxy.store import Store
 
 _Finding = tuple[str, str, str | None]
@@ -24,7 +24,7 @@ _LOAD_SECONDS = 120
 
 
 async def check(settings: Settings) -> int:
-    check_tls(settings.server)
+    load_certificate(settings.server)
     Guard(settings.server)
     gateway = Gateway(_for_trial(settings))
     print("ok    configuration")
@@ -108,14 +108,13 @@ async def _store(store: Store) -> AsyncIterator[_Finding]:
 
 
 async def _plugins(plugins: Plugins) -> AsyncIterator[_Finding]:
-    async with AsyncExitStack() as stack:
-        for key in plugins.lasting:
-            try:
-                await plugins.start_one(key, stack)
-            except ConfigError as error:
-                yield key, str(error).removeprefix(f"{key}: "), "Mend it, or what it connects to."
-            else:
-                yield key, "starts", None
+    for key, lifetime in plugins.lasting.items():
+        try:
+            await lifetime.start()
+        except ConfigError as error:
+            yield key, str(error).removeprefix(f"{key}: "), "Mend it, or what it connects to."
+        else:
+            yield key, "starts", None
 
 
 async def _servers(hub: Hub) -> AsyncIterator[_Finding]:

@@ -3,6 +3,7 @@
 The server's modules are imported once the settings are good, so that a fault is reported at once.
 """
 
+import signal
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,12 +13,14 @@ from typing import Any
 
 import uvloop
 
+from proxy.config.files import Versions, noting
 from proxy.config.load import read_file, validate
 from proxy.config.models import UNNAMED
 from proxy.config.settings import Settings
 from proxy.config.telemetry import LoggingSettings
 from proxy.core.errors import ConfigError
 from proxy.core.request import Json
+from proxy.server import copies
 
 
 def run(options: Namespace, argv: Sequence[str]) -> int:
@@ -28,7 +31,15 @@ def run(options: Namespace, argv: Sequence[str]) -> int:
         if options.variants:
             raise ConfigError("--with does not go with --url, whose settings are its own")
         return _verify(None, options)
-    settings = _settings(options)
+    if options.command is None:
+        signal.signal(signal.SIGHUP, lambda *_: None)  # It must not kill a proxy that is starting.
+    try:
+        with noting({}) as files:
+            settings = _settings(options)
+    except ConfigError as error:
+        if not copies.is_copy():
+            raise
+        return copies.report(error)
     from proxy.telemetry import logs
 
     quiet = LoggingSettings(level="error", format="console")
@@ -46,7 +57,7 @@ def run(options: Namespace, argv: Sequence[str]) -> int:
                 return 0
             case "verify":
                 return _verify(settings, options)
-        return _serve(settings, argv)
+        return _serve(settings, files, partial(_settings, options), argv)
     finally:
         logs.flush()
 
@@ -59,14 +70,16 @@ def _verify(settings: Settings | None, options: Namespace) -> int:
     return uvloop.run(verify(settings, variants, options))
 
 
-def _serve(settings: Settings, argv: Sequence[str]) -> int:
+def _serve(
+    settings: Settings, files: Versions, load: Callable[[], Settings], argv: Sequence[str]
+) -> int:
     from proxy.server import supervisor
     from proxy.server.sockets import bind
     from proxy.telemetry.export import exporting
 
-    inherited = supervisor.inherited_socket()
+    inherited = copies.inherited_socket()
     if not inherited and settings.server.workers > 1:
-        uvloop.run(supervisor.supervise(settings, argv))
+        uvloop.run(supervisor.supervise(settings, load, argv))
         return 0
     try:
         # Metrics are summed over the processes, so their supervisor sends them.
@@ -75,13 +88,13 @@ def _serve(settings: Settings, argv: Sequence[str]) -> int:
             exporting(settings.telemetry, metrics=not inherited),
         ):
             from proxy.server.process import serve
+            from proxy.server.reload import Source
 
-            uvloop.run(serve(settings, sock, supervised=bool(inherited)))
+            uvloop.run(serve(settings, Source(load, files), sock, supervised=bool(inherited)))
     except ConfigError as error:
         if not inherited:
             raise
-        supervisor.report(error)
-        return 2
+        return copies.report(error)
     return 0
 
 

@@ -6,6 +6,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, ConfigDict
 
+from proxy.config.files import note
+
 BASE_DIR: ContextVar[Path] = ContextVar("base_dir", default=Path())
 """The folder of the file being loaded."""
 
@@ -22,6 +24,7 @@ def resolve(path: Path) -> Path:
 
 
 def _existing(path: Path) -> Path:
+    note(path)
     if not path.is_file():
         raise ValueError(f"there is no file at {path}")
     return path

@@ -1,10 +1,12 @@
 """`[middleware]`, the five built-in stages, and `[[plugins]]`, those of third parties."""
 
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from proxy.config.base import Table
+from proxy.config.base import Table, resolve
+from proxy.config.files import note
 from proxy.config.mcp import McpLoopSettings
 
 
@@ -44,3 +46,9 @@ class PluginSettings(Toggle):
     before: str = "mcp"
     """One of the positions in the chain's table."""
     settings: dict[str, Any] = Field({}, repr=False)
+
+    @model_validator(mode="after")
+    def _note_the_file(self) -> Self:
+        if self.enabled and (module := self.use.rpartition(":")[0]).endswith(".py"):
+            note(resolve(Path(module)))
+        return self

@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
 from proxy.config.base import LocalFile, Table, resolve
 from proxy.config.connection import ConnectionSettings, WorkerUrl
+from proxy.config.files import note
 from proxy.config.pool import PoolSettings
 
 UNNAMED = "default"
@@ -76,7 +77,7 @@ class ModelSettings(Table):
     def _folder_or_hub_id(cls, value: str | None) -> str | None:
         if value is None:
             return None
-        folder = resolve(Path(value))
+        note(folder := resolve(Path(value)))
         if folder.is_dir() or (folder.suffix.lower() == ".gguf" and folder.is_file()):
             return str(folder)
         if value.startswith(("/", ".", "~")) or folder.exists():

@@ -23,6 +23,8 @@ class ServerSettings(Table):
     allowed_hosts: tuple[str, ...] = ()
     keep_alive_interval: PositiveFloat = 10
     flush_interval: float = Field(0, ge=0, le=1)
+    watch_interval: float = Field(2, ge=0)
+    """Seconds between looks at the configuration's files. 0: reload only on SIGHUP."""
     shutdown_delay: float = Field(0, ge=0)
     shutdown_timeout: float = Field(25, ge=0)
 

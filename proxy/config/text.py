@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from proxy.config.files import note
 from proxy.core.errors import ConfigError
 
 _VARIABLE = re.compile(r"\$(\$)?\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
@@ -13,6 +14,7 @@ _VARIABLE = re.compile(r"\$(\$)?\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
 
 def read_text(path: Path) -> str:
     """The text of a UTF-8 file, without a byte order mark and with plain line ends."""
+    note(path)
     try:
         return path.read_text(encoding="utf-8-sig")
     except OSError as error:

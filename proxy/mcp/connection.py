@@ -24,6 +24,7 @@ from proxy.config.mcp import McpServerSettings
 from proxy.core.request import Json
 from proxy.mcp.tools import LinkFailed, Listed, Outcome, Server, SessionExpired
 from proxy.telemetry.metrics import MCP_SERVER_UP
+from proxy.telemetry.presence import Presence
 
 if TYPE_CHECKING:
     from proxy.mcp.session import Session
@@ -50,6 +51,7 @@ class Connection:
         self._session: Session | None = None
         self._settled = asyncio.Event()  # Clear while a lost session is being replaced.
         self._doubt = asyncio.Event()
+        self._up = Presence(MCP_SERVER_UP, server.label) if server.caller is None else None
         # The SDK shields its clean-up from a scope's cancellation, but not from a task's.
         self._scope = anyio.CancelScope()
         # A fresh context, or the task would keep the trace and log fields of some request.
@@ -58,6 +60,8 @@ class Connection:
     def close(self) -> None:
         """Begin to close. `task` ends when the session, and any child process, is gone."""
         self._scope.cancel()
+        if self._up:
+            self._up.close()
 
     async def call(self, name: str, arguments: Json, timeout: float) -> Outcome:
         self.calls += 1
@@ -169,8 +173,8 @@ class Connection:
         self._report()
 
     def _report(self) -> None:
-        if self.server.caller is None:
-            MCP_SERVER_UP.labels(self.server.label).set(self._session is not None)
+        if self._up:
+            self._up.set(self._session is not None)
 
     def _abandoned(self) -> bool:
         """Only a caller's own connection expires."""

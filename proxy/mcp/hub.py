@@ -3,6 +3,9 @@
 Configured servers share one connection among all callers. A connection that carries a caller's
 headers, or goes to a request's own URL, is that caller's alone: no session, cookie or listing
 passes between callers. Only the configuration can name a command.
+
+A hub belongs to one configuration, and its connections may outlive it. So a server's policy is read
+from the hub's `Server`, and never from the connection's.
 """
 
 import asyncio
@@ -10,8 +13,11 @@ import time
 from collections import deque
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
 
 from proxy.config.mcp import McpServerSettings, McpSettings, check_header_name, check_header_value
+from proxy.config.parts import Keep, Parts, without
 from proxy.core.errors import ConfigError, InvalidRequest, Overloaded
 from proxy.core.events import McpListed
 from proxy.core.request import Caller, Json, McpSource, Request
@@ -23,10 +29,31 @@ from proxy.mcp.tools import Outcome, Server
 _MAX_PRIVATE_CONNECTIONS = 256
 _MAX_SOURCES = 32
 _START_GRACE_SECONDS = 10.0
+_POLICY = ("allow", "ask", "deny", "aliases", "attach", "required", "forward_headers")
+"""The keys that can change without a new connection."""
+
+
+@dataclass(slots=True)
+class _Lasting:
+    """What the hubs of all configurations share."""
+
+    private: dict[Hashable, Connection] = field(default_factory=dict)
+    tasks: set[asyncio.Task[None]] = field(default_factory=set)
+    serving: bool = False
+
+    async def aclose(self) -> None:
+        for connection in self.private.values():
+            connection.close()
+        if self.tasks:
+            await asyncio.wait(self.tasks)
 
 
 class Hub:
-    def __init__(self, settings: McpSettings) -> None:
+    def __init__(self, settings: McpSettings, keep: Keep | None = None) -> None:
+        """With `keep`, the connections are its owner's to close."""
+        self._own = Parts()
+        self._keep = keep or self._own.keep
+        self._lasting = self._keep("mcp", _Lasting, close=_Lasting.aclose)
         self.configured = bool(settings.servers or settings.allowed_urls)
         """Whether any request could reach a server."""
         self._servers = {label: Server(label, each) for label, each in settings.servers.items()}
@@ -37,27 +64,36 @@ class Hub:
         }
         self._allowlist = Allowlist(settings.allowed_urls)
         self._shared: dict[str, Connection] = {}
-        self._private: dict[Hashable, Connection] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._private, self._tasks = self._lasting.private, self._lasting.tasks
+        self._urls = settings.allowed_urls
         self._grace_ends = 0.0
         self._latest: deque[tuple[object, Toolset]] = deque(maxlen=8)
 
     async def start(self) -> None:
-        """Begin to connect, and wait for the required servers only."""
-        self._shared = {label: self._open(server) for label, server in self._servers.items()}
-        for label, connection in self._shared.items():
-            if connection.server.settings.required:
+        """Begin to connect, and wait for the required servers only. After a reload the wait for
+        the others is here too, since the hub before this one serves meanwhile."""
+        for label, server in self._servers.items():
+            link = without(server.settings, *_POLICY)
+            build = partial(self._open, server)
+            self._shared[label] = self._keep(("mcp", label), build, link, Connection.close)
+        new = {label: each for label, each in self._shared.items() if not each.tried.is_set()}
+        for label, connection in new.items():
+            if self._servers[label].settings.required:
                 await connection.tried.wait()
                 if error := connection.error:
                     await self.aclose()
                     raise ConfigError(f"the required MCP server {label} is unavailable: {error}")
         self._grace_ends = time.monotonic() + _START_GRACE_SECONDS
+        if self._lasting.serving:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_START_GRACE_SECONDS):
+                    for connection in new.values():
+                        await connection.tried.wait()
+            self._grace_ends = 0.0
+        self._lasting.serving = True
 
     async def aclose(self) -> None:
-        for connection in (*self._shared.values(), *self._private.values()):
-            connection.close()
-        if self._tasks:
-            await asyncio.wait(self._tasks)
+        await self._own.aclose()
 
     async def status(self) -> list[McpListed]:
         """Each configured server, once it has been tried, with the tools that its policy allows."""
@@ -65,7 +101,7 @@ class Hub:
         for label, each in self._shared.items():
             await each.tried.wait()
             sound = (listed.tool for listed in each.tools if not listed.fault)
-            tools = [tool for tool in sound if policy(each.server, tool.name) != "deny"]
+            tools = [tool for tool in sound if policy(self._servers[label], tool.name) != "deny"]
             statuses.append(McpListed(label, () if each.error else tuple(tools), each.error))
         return statuses
 
@@ -84,8 +120,7 @@ class Hub:
         labels += [label for label in asked if label not in self._servers]
         servers = [self._resolve(sources[label], request.caller) for label in labels]
         attached = []
-        for connection in [self._connection(server) for server in servers]:
-            server = connection.server
+        for server, connection in [(server, self._connection(server)) for server in servers]:
             source = sources[server.label]
             if not connection.tried.is_set():
                 # A slow server delays those who did not ask for it only just after the start.
@@ -151,7 +186,8 @@ class Hub:
     def _connection(self, server: Server) -> Connection:
         if server.caller is None:
             return self._shared[server.label]
-        key = (server.caller, server.label, server.settings.url, server.headers)
+        rules = self._urls if server.allowlist else self._shared[server.label]
+        key = (server.caller, server.label, server.settings.url, server.headers, rules)
         connection = self._private.pop(key, None)
         if connection is None or connection.task.done():
             self._make_room()

@@ -46,22 +46,16 @@ class Constraints:
 
     def __init__(self, settings: ConstraintsSettings, context: Context) -> None:
         self.models: dict[str, Constrainer] = {}
-        self._compiler = None
-        if settings.compile_seconds and find_spec("xgrammar"):
-            self._compiler = precompile.Precompiler(settings.compile_seconds)
+        toggles, compiler = context.config.middleware, None
+        if (seconds := settings.compile_seconds) and find_spec("xgrammar"):
+            kind = precompile.Precompiler
+            compiler = context.keep("compiler", partial(kind, seconds), seconds, kind.aclose)
 
         def learn(model: ModelFacts) -> None:
-            toggles = context.config.middleware
-            self.models[model.settings.name] = Constrainer(toggles, model, self._compiler)
+            build = partial(Constrainer, toggles, model, compiler)
+            self.models[model.settings.name] = context.keep("grammars", build, build.args)
 
         context.on_model(learn)
-
-    async def __aenter__(self) -> None:
-        """The compiler's process starts when it is first needed."""
-
-    async def __aexit__(self, *_: object) -> None:
-        if self._compiler:
-            await self._compiler.aclose()
 
     def __call__(self, request: Request, call_next: Next) -> Awaitable[Stream]:
         return self.models[request.model](request, call_next)

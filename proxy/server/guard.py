@@ -18,10 +18,19 @@ from proxy.core.request import Caller
 class Guard:
     def __init__(self, settings: ServerSettings) -> None:
         self._digests = [_digest(key.encode()) for key in _keys(settings)]
+        self._may_be_open = settings.allow_unauthenticated
         self._origins = settings.cors_origins
         self._hosts = {host.lower() for host in settings.allowed_hosts}
         trusts_loopback = is_loopback(settings.host) and not self._digests
         self._any_host = "*" in self._hosts or not (self._hosts or trusts_loopback)
+
+    def check_after(self, previous: "Guard") -> None:
+        """A file that was saved by half, or without its keys, must not open the proxy to all."""
+        if previous._digests and not (self._digests or self._may_be_open):
+            raise ConfigError(
+                "this would remove every API key, and let anyone in; "
+                "if that is meant, set server.allow_unauthenticated = true"
+            )
 
     def admit(self, method: str, headers: Mapping[str, str]) -> Caller:
         origin = headers.get("origin")

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import os
 import resource
 import signal
 import socket
@@ -11,14 +12,18 @@ from contextlib import suppress
 import structlog
 
 from proxy.config.settings import Settings
-from proxy.server.serving import serving
+from proxy.server.reload import Reloader, Source
+from proxy.server.serving import running
 from proxy.server.sockets import url
 
 log = structlog.get_logger(__name__)
 
 
-async def serve(settings: Settings, sock: socket.socket, *, supervised: bool = False) -> None:
-    """Serve until SIGTERM or SIGINT. A supervised process also stops when its input closes."""
+async def serve(
+    settings: Settings, source: Source, sock: socket.socket, *, supervised: bool = False
+) -> None:
+    """Serve until SIGTERM or SIGINT, and reload on SIGHUP. A supervised process also reloads when
+    its input has a byte, and stops when that closes."""
     # Each stream takes a descriptor or two, and the usual soft limit is 1,024.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
@@ -30,6 +35,7 @@ async def serve(settings: Settings, sock: socket.socket, *, supervised: bool = F
     assert task
     stopped = loop.create_future()
     started = False
+    reloader = Reloader(source)
 
     def stop() -> None:
         if not stopped.done():
@@ -47,16 +53,34 @@ async def serve(settings: Settings, sock: socket.socket, *, supervised: bool = F
 
     loop.add_signal_handler(signal.SIGTERM, stop)
     loop.add_signal_handler(signal.SIGINT, interrupt)
+    loop.add_signal_handler(signal.SIGHUP, reloader.ask)
     if supervised:
-        loop.add_reader(sys.stdin, stop)
+        loop.add_reader(sys.stdin, lambda: reloader.ask() if os.read(0, 4096) else stop())
     with suppress(asyncio.CancelledError):
-        async with serving(settings, sock) as gateway:
+        async with running(settings, source.files, sock) as service:
             started = True
             gc.freeze()  # What start-up made lives on, so collections need not walk it.
             # Requests leave few cycles, and each collection walks all that are under way.
             gc.set_threshold(20_000)
-            log.info("listening", url=url(settings.server, sock), models=gateway.names())
-            await asyncio.wait([stopped, gateway.failure], return_when=asyncio.FIRST_COMPLETED)
-            if gateway.failure.done():
-                raise gateway.failure.result()
+            service.after_retiring = _collect
+            failure, models = service.current.gateway.failure, service.current.gateway.names()
+            log.info("listening", url=url(settings.server, sock), models=models)
+            reloading = asyncio.create_task(reloader.run(service))
+            try:
+                await asyncio.wait([stopped, failure], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                reloading.cancel()
+                await asyncio.wait([reloading])
+            if failure.done():
+                raise failure.result()
             log.info("draining")
+
+
+def _collect(model_left: bool) -> None:
+    """Free what a reload replaced, which is too old for the usual collections to come to. Only a
+    model is large enough to be worth a walk through what is frozen."""
+    if model_left:
+        gc.unfreeze()
+    gc.collect()
+    if model_left:
+        gc.freeze()

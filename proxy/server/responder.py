@@ -17,6 +17,7 @@ from proxy.api import body
 from proxy.api.operation import Exchange, Incoming, Operation, encode
 from proxy.app.fan_out import merge
 from proxy.app.gateway import Gateway
+from proxy.config.server import ServerSettings
 from proxy.core.errors import ProxyError, Unavailable
 from proxy.core.events import Choice, Event, Finish, McpCall, Started
 from proxy.core.patrol import Patrol
@@ -32,18 +33,26 @@ class Responder:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
         self._settings = settings = gateway.settings
-        self._guard = Guard(settings.server)
+        self.guard = Guard(settings.server)
         shortest = min(settings.server.keep_alive_interval, settings.limits.send_timeout)
         self._open = Patrol[ClientConnection](shortest / 8)
         self._closed = False
         self.draining = False
 
-    async def drain(self) -> None:
+    @property
+    def busy(self) -> bool:
+        return bool(self._open)
+
+    def abandon(self) -> None:
+        """Stop counting the requests that did not end even when they were interrupted."""
+        self._open.clear()
+
+    async def drain(self, server: ServerSettings) -> None:
         """Turn unready, then refuse new requests, and at the deadline end the open ones."""
         self.draining = True
-        await asyncio.sleep(self._settings.server.shutdown_delay)
+        await asyncio.sleep(server.shutdown_delay)
         self._closed = True
-        await self._idle(self._settings.server.shutdown_timeout)
+        await self._idle(server.shutdown_timeout)
         for connection in self._open:
             connection.interrupt(_shutting_down())
         await self._idle(1)
@@ -67,7 +76,7 @@ class Responder:
             try:
                 if self._closed:
                     raise _shutting_down()
-                caller = self._guard.admit(operation.method, headers)
+                caller = self.guard.admit(operation.method, headers)
                 await reply.send(request_id, caller, scope)
             except ClientGone as error:
                 visit.error = error

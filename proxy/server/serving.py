@@ -3,53 +3,45 @@
 import asyncio
 import logging
 import socket
-import ssl
 from collections.abc import AsyncIterator, Coroutine
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import aclosing, asynccontextmanager, nullcontext
 from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from proxy.app.gateway import Gateway
-from proxy.config.server import ServerSettings
+from proxy.config.files import Versions
 from proxy.config.settings import Settings
 from proxy.core.errors import ConfigError
 from proxy.server.connection import discard
-from proxy.server.responder import Responder
-from proxy.server.routes import application
+from proxy.server.generation import generation
+from proxy.server.service import Service
 from proxy.server.sockets import BACKLOG, listen
 
 _HEADER_BYTES = 64 * 1024
 
 
-def check_tls(settings: ServerSettings) -> None:
-    if settings.cert_file is None:
-        return
-    try:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.load_cert_chain(settings.cert_file, settings.key_file, password="")
-    except OSError:
-        raise ConfigError(
-            "server.cert_file and server.key_file must be a PEM certificate and its unencrypted key"
-        ) from None
+@asynccontextmanager
+async def serving(settings: Settings, sock: socket.socket) -> AsyncIterator[Gateway]:
+    """Serve one configuration during the block."""
+    async with running(settings, {}, sock) as service:
+        yield service.current.gateway
 
 
 @asynccontextmanager
-async def serving(settings: Settings, sock: socket.socket) -> AsyncIterator[Gateway]:
+async def running(
+    settings: Settings, files: Versions, sock: socket.socket
+) -> AsyncIterator[Service]:
     """Serve during the block. Leaving it drains the open requests."""
-    check_tls(settings.server)
-    gateway = Gateway(settings)
-    responder = Responder(gateway)
-    app = application(gateway, responder)
     stop = asyncio.Event()
     prepare = _uvicorn if settings.server.http == "uvicorn" else _hypercorn
-    async with gateway.running():
+    async with aclosing(Service(await generation(settings, files), sock)) as service:
         listen(sock)
-        server = asyncio.create_task(prepare(app, settings, sock.dup(), stop))
+        server = asyncio.create_task(prepare(service, settings, sock.dup(), stop))
         try:
-            yield gateway
+            yield service
         finally:
-            await responder.drain()
+            await service.drain()
             stop.set()
             # hypercorn's own deadline does not hold on every version of Python.
             await asyncio.wait([server], timeout=2)
@@ -57,7 +49,7 @@ async def serving(settings: Settings, sock: socket.socket) -> AsyncIterator[Gate
 
 
 def _hypercorn(
-    app: ASGIApp, settings: Settings, sock: socket.socket, stop: asyncio.Event
+    app: Service, settings: Settings, sock: socket.socket, stop: asyncio.Event
 ) -> Coroutine[Any, Any, None]:
     from hypercorn.asyncio import serve
     from hypercorn.config import Config
@@ -75,6 +67,7 @@ def _hypercorn(
     if settings.server.cert_file:
         config.certfile = str(settings.server.cert_file)
         config.keyfile = str(settings.server.key_file)
+        config.create_ssl_context = lambda: app.tls  # type: ignore[method-assign]
     return serve(_discarding(app), config, shutdown_trigger=stop.wait, mode="asgi")  # type: ignore[arg-type]
 
 
@@ -98,7 +91,7 @@ def _discarding(app: ASGIApp) -> ASGIApp:
 
 
 def _uvicorn(
-    app: ASGIApp, settings: Settings, sock: socket.socket, stop: asyncio.Event
+    app: Service, settings: Settings, sock: socket.socket, stop: asyncio.Event
 ) -> Coroutine[Any, Any, None]:
     try:
         import uvicorn
@@ -112,6 +105,7 @@ def _uvicorn(
         app,
         http=BoundedProtocol,
         h11_max_incomplete_event_size=_HEADER_BYTES,
+        interface="asgi3",
         ws="none",
         lifespan="off",
         log_config=None,
@@ -121,9 +115,9 @@ def _uvicorn(
         backlog=BACKLOG,
         timeout_keep_alive=settings.limits.idle_timeout,
         timeout_graceful_shutdown=1,
-        ssl_certfile=settings.server.cert_file,
-        ssl_keyfile=settings.server.key_file,
     )
+    config.load()
+    config.ssl = app.tls
     server = uvicorn.Server(config)
     server.capture_signals = nullcontext  # type: ignore[method-assign,assignment]
 

@@ -20,13 +20,17 @@ def bind(settings: Settings, port: int | None = None, *, shared: bool = False) -
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         if shared:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-        if hasattr(socket, "TCP_USER_TIMEOUT"):
-            # Servers close a connection only once it is flushed, which a stalled reader prevents.
-            patience = min(int(settings.limits.send_timeout * 1000) + 1000, 2**31 - 1)
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, patience)
+        limit_sending(sock, settings)
         sock.bind((host, port))
         on_failure.pop_all()
     return sock
+
+
+def limit_sending(sock: socket.socket, settings: Settings) -> None:
+    """Servers close a connection only once it is flushed, which a stalled reader prevents."""
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        patience = min(int(settings.limits.send_timeout * 1000) + 1000, 2**31 - 1)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, patience)
 
 
 def listen(sock: socket.socket) -> None:

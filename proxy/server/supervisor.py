@@ -2,16 +2,17 @@
 
 The kernel spreads connections over the sockets. The copies write their metrics to one folder, so
 any of them reports the sum. A copy that dies is replaced; all stop when the supervisor does,
-however it ends, because their standard input closes.
+however it ends, because their standard input closes. Each copy reloads for itself. SIGHUP reaches
+it as a byte on that input, since the signal would kill a copy that is still starting.
 """
 
 import asyncio
 import os
 import signal
-import socket
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -20,73 +21,99 @@ from prometheus_client.multiprocess import mark_process_dead
 
 from proxy.config.settings import Settings
 from proxy.core.errors import ConfigError
+from proxy.server.copies import FOLDER, SOCKET
 from proxy.server.sockets import bind
 from proxy.telemetry.export import exporting
 
 log = structlog.get_logger(__name__)
 
-_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
-_SOCKET = "_PROXY_SOCKET"
+_LONGEST_PAUSE = 30
 
 
-def inherited_socket() -> socket.socket | None:
-    """The socket that a supervisor gave this process, if it has one."""
-    if (descriptor := os.environ.pop(_SOCKET, None)) is None:
-        return None
-    os.set_inheritable(int(descriptor), False)
-    return socket.socket(fileno=int(descriptor))
-
-
-def report(error: ConfigError) -> None:
-    """Leave a start-up error for the supervisor, which shows it once for all copies."""
-    Path(os.environ[_FOLDER], f"{os.getpid()}.error").write_text(str(error), encoding="utf-8")
-
-
-async def supervise(settings: Settings, arguments: Sequence[str]) -> None:
+async def supervise(
+    settings: Settings, load: Callable[[], Settings], arguments: Sequence[str]
+) -> None:
     with ExitStack() as stack:
         with bind(settings) as probe:  # Unshared, so that a port in use is an error.
             port = probe.getsockname()[1]
-        folder = os.environ[_FOLDER] = stack.enter_context(TemporaryDirectory(prefix="proxy-"))
+        folder = os.environ[FOLDER] = stack.enter_context(TemporaryDirectory(prefix="proxy-"))
         stack.enter_context(exporting(settings.telemetry, traces=False))
-        stop = asyncio.Event()
+        copies = _Copies(settings, load, port, arguments, Path(folder))
+        loop = asyncio.get_running_loop()
         for number in signal.SIGTERM, signal.SIGINT:
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        copies = [
-            _keep_running(settings, port, arguments, Path(folder), stop)
-            for _ in range(settings.server.workers)
-        ]
-        for message in await asyncio.gather(*copies):
+            loop.add_signal_handler(number, copies.stop.set)
+        loop.add_signal_handler(signal.SIGHUP, copies.reload)
+        for message in await asyncio.gather(*map(copies.keep, range(settings.server.workers))):
             if message:
                 raise ConfigError(message)
 
 
-async def _keep_running(
-    settings: Settings, port: int, arguments: Sequence[str], folder: Path, stop: asyncio.Event
-) -> str | None:
-    """Run one copy until `stop`. If it cannot start, stop them all and return why."""
-    while not stop.is_set():
-        with bind(settings, port, shared=True) as sock:
+@dataclass
+class _Copies:
+    settings: Settings
+    load: Callable[[], Settings]
+    port: int
+    arguments: Sequence[str]
+    folder: Path
+    stop: asyncio.Event = field(default_factory=asyncio.Event)
+    _inputs: dict[int, asyncio.StreamWriter] = field(default_factory=dict)
+    _failing: set[int] = field(default_factory=set)
+
+    def reload(self) -> None:
+        for each in self._inputs.values():
+            if not each.is_closing():
+                each.write(b"\n")
+
+    async def keep(self, place: int) -> str | None:
+        """Keep one copy running until `stop`. If it cannot start, stop them all and return why.
+
+        A replacement reads the files as they are now, which the others may have refused. So its
+        failure stops the rest only once none of them serves.
+        """
+        pause, first = 1, True
+        while not self.stop.is_set():
+            pid, code = await self._run(place)
+            if (report := self.folder / f"{pid}.error").exists():
+                message = report.read_text(encoding="utf-8")
+                report.unlink()
+                self._failing.add(place)
+                if first or len(self._failing) == self.settings.server.workers:
+                    self.stop.set()
+                    return message
+                log.error("server process cannot start", cause=message)
+                pause = min(2 * pause, _LONGEST_PAUSE)
+            elif not self.stop.is_set():
+                log.error("server process died", pid=pid, code=code)
+                pause = 1
+            first = False
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.stop.wait(), pause)
+        return None
+
+    async def _run(self, place: int) -> tuple[int, int]:
+        with bind(self.settings, self.port, shared=True) as sock:
             child = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "proxy", *arguments),
+                *(sys.executable, "-P", "-m", "proxy", *self.arguments),
                 stdin=asyncio.subprocess.PIPE,
                 pass_fds=[sock.fileno()],
-                env=os.environ | {_SOCKET: str(sock.fileno())},
+                env=os.environ | {SOCKET: str(sock.fileno())},
             )
-        waits = [asyncio.create_task(child.wait()), asyncio.create_task(stop.wait())]
+        assert child.stdin
+        self._inputs[place] = child.stdin
+        self._failing.discard(place)
+        waits = [asyncio.create_task(child.wait()), asyncio.create_task(self.stop.wait())]
         await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
         waits[1].cancel()
-        assert child.stdin
         child.stdin.close()
-        deadline = settings.server.shutdown_delay + settings.server.shutdown_timeout + 15
-        if not (await asyncio.wait(waits[:1], timeout=deadline))[0]:
+        if not (await asyncio.wait(waits[:1], timeout=self._time_to_drain()))[0]:
             child.kill()
         code = await waits[0]
         mark_process_dead(child.pid)  # type: ignore[no-untyped-call]
-        with suppress(FileNotFoundError):
-            message = (folder / f"{child.pid}.error").read_text(encoding="utf-8")
-            stop.set()
-            return message
-        if not stop.is_set():
-            log.error("server process died", pid=child.pid, code=code)
-            await asyncio.sleep(1)
-    return None
+        return child.pid, code
+
+    def _time_to_drain(self) -> float:
+        """A reload may have given the copies longer."""
+        known = [self.settings.server]
+        with suppress(ConfigError):
+            known.append(self.load().server)
+        return max(each.shutdown_delay + each.shutdown_timeout for each in known) + 15

@@ -16,7 +16,6 @@ from contextlib import suppress
 from contextvars import ContextVar
 from enum import Enum
 from functools import cache
-from typing import Any
 
 import msgspec
 import structlog
@@ -33,6 +32,9 @@ _COMPONENTS = {"server": "app", "backends": "workers", "model": "prompt", "schem
 _MAX_WAITING = 10_000
 _PIPE_BUF = 4096
 _URL = re.compile(r"(://)(?:[^\s/]*@)?([^\s/?#]*)\S*")
+
+_thresholds: dict[str | None, int] = {None: logging.INFO}
+"""By component, and under None for all the others."""
 
 
 class _Sink:
@@ -77,14 +79,30 @@ class _Sink:
 class _Logger:
     """structlog's lowest layer: it knows its component and takes finished lines."""
 
-    def __init__(self, name: str, sink: _Sink, settings: LoggingSettings) -> None:
+    def __init__(self, name: str, sink: _Sink) -> None:
         package, _, module = name.partition(".")
         folder = module.partition(".")[0]
         self.component = _COMPONENTS.get(folder, folder) if package == "proxy" else package
-        levels: Mapping[Any, str] = settings.levels
-        self.level = _LEVELS[levels.get(self.component, settings.level).upper()]
         self.debug = self.info = self.warning = self.error = self.critical = sink.write
         self.exception = sink.write
+
+    @property
+    def level(self) -> int:
+        return _thresholds.get(self.component) or _thresholds[None]
+
+
+class _Filtering(structlog.make_filtering_bound_logger(logging.DEBUG)):  # type: ignore[misc]
+    """structlog fixes a logger's level at its first use, and a reload must be able to change it."""
+
+    def is_enabled_for(self, level: int) -> bool:
+        return level >= self.get_effective_level()
+
+    def get_effective_level(self) -> int:
+        return int(self._logger.level)
+
+    def debug(self, event: str, *args: object, **fields: object) -> None:
+        if self.is_enabled_for(logging.DEBUG):
+            super().debug(event, *args, **fields)
 
 
 class _Libraries(logging.Handler):
@@ -134,7 +152,14 @@ def flush() -> None:
     _sink().flush()
 
 
+def set_levels(settings: LoggingSettings) -> None:
+    global _thresholds
+    named = [(None, settings.level), *settings.levels.items()]
+    _thresholds = {component: _LEVELS[level.upper()] for component, level in named}
+
+
 def configure(settings: LoggingSettings) -> None:
+    set_levels(settings)
     sink = _sink()
     terminal = sys.stderr.isatty()
     processors: list[Processor] = [_annotate, structlog.processors.format_exc_info]
@@ -151,11 +176,10 @@ def configure(settings: LoggingSettings) -> None:
         ]
     else:
         processors += [structlog.processors.TimeStamper("iso"), _to_json]
-    lowest = min(_LEVELS[level.upper()] for level in (settings.level, *settings.levels.values()))
     structlog.configure(
         processors=processors,
-        wrapper_class=structlog.make_filtering_bound_logger(lowest),
-        logger_factory=lambda name="proxy.app": _Logger(name, sink, settings),
+        wrapper_class=_Filtering,
+        logger_factory=lambda name="proxy.app": _Logger(name, sink),
         cache_logger_on_first_use=True,
     )
     logging.basicConfig(level=logging.WARNING, handlers=[_Libraries()], force=True)

@@ -1,9 +1,11 @@
 """Every metric. Label values come from the configuration or a fixed set, never from a request."""
 
+import math
 import os
+from collections.abc import Iterator
 
 import prometheus_client
-from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram, Metric
 from prometheus_client.multiprocess import MultiProcessCollector
 
 prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -12,6 +14,8 @@ prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
 _SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _TOKEN_SECONDS = (0.002, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5)
 _MODEL = ["gen_ai_request_model"]
+GONE = math.inf
+"""Marks a gauge's series as ended, since the files that processes share cannot drop one."""
 
 REQUESTS = Counter("proxy_requests", "HTTP requests, by outcome", ["route", "status"])
 REQUEST_DURATION = Histogram(
@@ -72,6 +76,21 @@ CONTINUATIONS = Counter(
     "proxy_continuations", "Rounds that went on in a new lease", ["model", "cause"]
 )
 WORKER_RETRIES = Counter("proxy_worker_retries", "Rounds sent to another worker", ["model"])
+RELOADS = Counter("proxy_reloads", "Reloads of the configuration", ["outcome"])
+CONFIG_APPLIED = Gauge(
+    "proxy_config_applied", "0 while the last reload stands refused", multiprocess_mode="livemin"
+)
+RESTART_NEEDED = Gauge(
+    "proxy_config_restart_needed", "Changed keys that await a restart", multiprocess_mode="livemax"
+)
+CONFIG_APPLIED.set(1)
+
+
+class _Combined(MultiProcessCollector):
+    def collect(self) -> Iterator[Metric]:
+        for family in super().collect():  # type: ignore[no-untyped-call]
+            family.samples = [sample for sample in family.samples if sample.value != GONE]
+            yield family
 
 
 def registry() -> CollectorRegistry:
@@ -79,5 +98,5 @@ def registry() -> CollectorRegistry:
     if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
         return REGISTRY
     combined = CollectorRegistry()
-    MultiProcessCollector(combined)  # type: ignore[no-untyped-call]
+    _Combined(combined)  # type: ignore[no-untyped-call]
     return combined

@@ -9,8 +9,9 @@ from __future__ import annotations
 import asyncio
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from contextvars import Context
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -69,7 +70,31 @@ class Pool:
 
     def start(self) -> None:
         """Begin looking for the workers, which need not be up."""
-        self._tasks = {asyncio.create_task(self._follow(url)) for url in self._members}
+        if not self._tasks:
+            for url in self._members:
+                self._start_following(url)
+
+    def outlasts(self, urls: Sequence[str]) -> bool:
+        """Whether it could go over to this list of workers without a gap in its service."""
+        staying = [self._members[url].values() for url in urls if url in self._members]
+        return any(not self._fit or any(w.error is None for w in each) for each in staying)
+
+    def relist(self, urls: Sequence[str]) -> None:
+        """Go over to this list of workers. Those that leave finish their rounds."""
+        before = self._members
+        self._members = {url: before.get(url, {}) for url in urls}
+        for url in self._members.keys() - before.keys():
+            self._start_following(url)
+        for url in before.keys() - self._members.keys():
+            for gone in before[url].values():
+                gone.retire()
+                self._changed(gone)
+
+    def _start_following(self, url: str) -> None:
+        # A request may be what starts a pool, and its ids do not belong in the pool's log lines.
+        task = asyncio.create_task(self._follow(url, self._members[url]), context=Context())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
     async def aclose(self) -> None:
         tasks, self._tasks = self._tasks, set()
@@ -105,11 +130,11 @@ class Pool:
     async def status(self) -> list[WorkerStatus]:
         """Every worker's state. Waits until each has been checked once."""
         await self._until(
-            lambda: all(self._members.values()) and all(w.checked for w in self._workers())
+            lambda: all(self._members.values()) and all(w.checked for w in self.workers)
         )
         return [
             WorkerStatus(w.key, w.info if w.error is None else None, w.error, w.load, w.mismatched)
-            for w in self._workers()
+            for w in self.workers
         ]
 
     async def fetch_tokenizer(self, folder: Path) -> bool:
@@ -219,7 +244,8 @@ class Pool:
         if worker.failures >= _FAILURES_TO_EJECT and len(self._fit) > 1:
             worker.eject(f"{worker.failures} rounds in a row failed ({error.code})")
 
-    def _workers(self) -> list[Worker]:
+    @property
+    def workers(self) -> list[Worker]:
         return [worker for members in self._members.values() for worker in members.values()]
 
     def _has_first(self) -> bool:
@@ -246,7 +272,7 @@ class Pool:
                 log.warning("worker changed", model=self._settings.name, now=info.model, fix=fix)
 
     def _changed(self, worker: Worker) -> None:
-        self._fit = [worker for worker in self._workers() if worker.error is None]
+        self._fit = [worker for worker in self.workers if worker.error is None]
         self._news.set()
         if worker.error is not None and self._fit and not worker.resting:
             for work in worker.work:
@@ -257,9 +283,9 @@ class Pool:
             self._news.clear()
             await self._news.wait()
 
-    async def _follow(self, url: str) -> None:
-        """Keep a worker for each address that `url` stands for."""
-        pool, members = self._settings.pool, self._members[url]
+    async def _follow(self, url: str, members: dict[str | None, Worker]) -> None:
+        """Keep a worker for each address that `url` stands for, while it is listed."""
+        pool = self._settings.pool
         async with asyncio.TaskGroup() as tasks:
             while True:
                 try:
@@ -268,6 +294,8 @@ class Pool:
                     # Known workers outlast a DNS outage. With none, the name's check tells why.
                     log.debug("name did not resolve", worker=url)
                     wanted = set(members) or {None}
+                if self._members.get(url) is not members:
+                    return
                 for address in sorted(wanted - members.keys(), key=str):
                     members[address] = Worker(
                         url, address, self._settings, self._vet, self._changed

@@ -20,6 +20,7 @@ from proxy.config.models import ModelSettings
 from proxy.core.errors import ConfigError, Overloaded, ProxyError, Unavailable
 from proxy.core.patrol import Checked, Patrol
 from proxy.telemetry.metrics import WORKER_ACTIVE, WORKER_HEALTHY
+from proxy.telemetry.presence import Presence
 from proxy.workers import engines
 from proxy.workers.adapter import Adapter, WorkerInfo
 from proxy.workers.identity import Mismatch
@@ -71,8 +72,7 @@ class Worker:
         self._rest_until = 0.0
         self._wake = asyncio.Event()
         self._active = WORKER_ACTIVE.labels(settings.name, self.key)
-        self._healthy = WORKER_HEALTHY.labels(settings.name, self.key)
-        self._healthy.set(0)
+        self._healthy = Presence(WORKER_HEALTHY, settings.name, self.key, beside=WORKER_ACTIVE)
 
     @property
     def load(self) -> int:
@@ -144,6 +144,7 @@ class Worker:
             while self.work:
                 await self._pause(interval)
         finally:
+            self._healthy.close()
             await self._disconnect()
 
     def retire(self) -> None:
@@ -151,10 +152,7 @@ class Worker:
         log.info("worker left", model=self._settings.name, worker=self.key)
         self._retired = True
         self._wake.set()
-        self._healthy.set(0)
-        for gauge in (WORKER_ACTIVE, WORKER_HEALTHY):
-            with suppress(KeyError):
-                gauge.remove(self._settings.name, self.key)
+        self._healthy.close()
 
     async def _pause(self, interval: float) -> None:
         with suppress(TimeoutError):

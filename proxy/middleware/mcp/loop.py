@@ -33,7 +33,7 @@ class McpLoop:
         self._settings = settings
         self._context = context
         self._store = context.store
-        self._hub = Hub(context.config.mcp)
+        self._hub = Hub(context.config.mcp, context.keep)
         if self._hub.configured:
             _check(context.config)
 

@@ -43,13 +43,6 @@ class ToolCalls:
                 raise ConfigError("middleware.tool_calls.repair needs middleware.constraints")
             self._grammars = Constraints(constraints, context)
 
-    async def __aenter__(self) -> None:
-        """The compiler's process starts with the first repair."""
-
-    async def __aexit__(self, *_: object) -> None:
-        if self._grammars:
-            await self._grammars.__aexit__()
-
     async def __call__(self, request: Request, call_next: Next) -> Stream:
         stream = await call_next(request)
         if self._grammars and request.tools and request.purpose == "generate":

@@ -1,0 +1,63 @@
+"""The application that the HTTP server calls, whose configuration can be replaced.
+
+New requests go to the newest generation. An older one is closed when its last request has ended.
+"""
+
+import asyncio
+import socket
+from collections.abc import Awaitable, Callable
+
+from starlette.types import Receive, Scope, Send
+
+from proxy.config.files import Versions
+from proxy.config.settings import Settings
+from proxy.server.generation import Generation, generation
+from proxy.server.sockets import limit_sending
+from proxy.server.tls import replace_certificate
+
+_LOOK_SECONDS = 0.1
+
+
+class Service:
+    def __init__(self, first: Generation, sock: socket.socket) -> None:
+        self._sock = sock
+        self.current = first
+        self.tls = first.certificate
+        """The context that the server listens with."""
+        self.after_retiring: Callable[[bool], None] = lambda _: None
+        """Told when a generation has been closed, and whether a model went with it."""
+        self._retiring: dict[asyncio.Task[None], Generation] = {}
+
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        return self.current.app(scope, receive, send)
+
+    async def apply(self, settings: Settings, files: Versions) -> None:
+        """Serve new requests with `settings`. If this raises, nothing has changed."""
+        old = self.current
+        self.current = new = await generation(settings, files, old)
+        new.gateway.take_over(old.gateway)
+        limit_sending(self._sock, settings)
+        if self.tls and new.certificate:
+            replace_certificate(self.tls, new.certificate)
+        lost = {m.pool for m in old.gateway.opened} - {m.pool for m in new.gateway.opened}
+        task = asyncio.create_task(self._retire(old))
+        self._retiring[task] = old
+        task.add_done_callback(self._retiring.pop)
+        task.add_done_callback(lambda _: self.after_retiring(bool(lost)))
+
+    async def _retire(self, old: Generation) -> None:
+        while old.responder.busy:  # noqa: ASYNC110  An event would cost every request something.
+            await asyncio.sleep(_LOOK_SECONDS)
+        await old.stack.aclose()
+
+    async def drain(self) -> None:
+        server = self.current.gateway.settings.server
+        everyone = self.current, *self._retiring.values()
+        await asyncio.gather(*(each.responder.drain(server) for each in everyone))
+
+    async def aclose(self) -> None:
+        """Close every generation, the oldest first."""
+        for task, old in list(self._retiring.items()):
+            old.responder.abandon()
+            await task
+        await self.current.stack.aclose()
