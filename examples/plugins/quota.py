@@ -26,21 +26,25 @@ class Quota:
             raise ConfigError("the quota needs server.api_keys or server.api_key_files")
         self.limit = settings.tokens_per_day
         self.store = context.store
-        self.day = today()
-        self.spent: Counter[str] = Counter()
+        self.days: dict[str, Counter[str]] = context.keep("spent", dict)
+
+    @property
+    def spent(self) -> Counter[str]:
+        if (day := today()) not in self.days:
+            self.days.clear()
+            self.days[day] = Counter()
+        return self.days[day]
 
     async def __aenter__(self) -> None:
-        if saved := await self.store.get("everyone", "quota", self.day):
+        if not self.spent and (saved := await self.store.get("everyone", "quota", today())):
             self.spent.update(json.loads(saved))
 
     async def __aexit__(self, *_: object) -> None:
-        await self.store.put("everyone", "quota", self.day, json.dumps(self.spent).encode())
+        await self.store.put("everyone", "quota", today(), json.dumps(self.spent).encode())
 
     async def __call__(self, request: Request, call_next: Next) -> Stream:
         if request.purpose != "generate":  # Counting tokens is free.
             return await call_next(request)
-        if self.day != today():
-            self.day, self.spent = today(), Counter()
         caller = request.caller.id
         if self.spent[caller] >= self.limit:
             raise Overloaded(f"Today's {self.limit} tokens are used up.", code="quota_exceeded")
