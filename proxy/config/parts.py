@@ -52,6 +52,7 @@ class Parts:
         """It shares with `beside` and all that share with that, where the `owner` is the same."""
         self.files = files or {}
         self._open: list[_Part] = beside._open if beside else []
+        self._preferred = set(map(id, beside._held)) if beside else set()
         self._owner = owner
         self._held: list[_Part] = []
 
@@ -66,7 +67,8 @@ class Parts:
         """The open part of this name whose `inputs` were equal, or else a new one. A file that the
         inputs name counts with its content. `close` may be a coroutine function."""
         name, inputs = (self._owner, name), (inputs, dict(self._files_in(inputs)))
-        same = (each for each in reversed(self._open) if (each.name, each.inputs) == (name, inputs))
+        same = [each for each in self._open if (each.name, each.inputs) == (name, inputs)]
+        same.sort(key=lambda each: id(each) not in self._preferred)
         if (part := next((each for each in same if fits(each.value)), None)) is None:
             self._open.append(part := _Part(name, inputs, build(), close))
         if part not in self._held:

@@ -29,7 +29,10 @@ from proxy.mcp.tools import Outcome, Server
 _MAX_PRIVATE_CONNECTIONS = 256
 _MAX_SOURCES = 32
 _START_GRACE_SECONDS = 10.0
-_POLICY = ("allow", "ask", "deny", "aliases", "attach", "required", "forward_headers")
+_POLICY = (
+    *("allow", "ask", "deny", "aliases", "attach", "defer", "description", "required"),
+    "forward_headers",
+)
 """The keys that can change without a new connection."""
 
 

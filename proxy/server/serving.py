@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Coroutine
 from contextlib import aclosing, asynccontextmanager, nullcontext
 from typing import Any
 
+from starlette.routing import Router
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from proxy.app.gateway import Gateway
@@ -85,7 +86,9 @@ def _discarding(app: ASGIApp) -> ASGIApp:
             finally:
                 task.cancel()
 
-        await app(scope, receive, send if scope.get("method") == "POST" else send_and_discard)
+        # The call for the lifespan never returns, and would keep the first generation alive.
+        target = Router() if scope["type"] == "lifespan" else app
+        await target(scope, receive, send if scope.get("method") == "POST" else send_and_discard)
 
     return serve
 

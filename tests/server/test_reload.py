@@ -306,7 +306,8 @@ async def test_reloads_under_load_fail_no_request_and_leave_nothing_behind(model
 
     def left():
         gc.collect()
-        return [each for each in (*gateways, *pools) if each()]
+        now = served.service.current.gateway.models[0].pool
+        return [each for each in (*gateways, *pools) if each() not in (None, now)]
 
     async with (
         ScriptedWorker(model, respond=lambda _: Reply("Noon.", pace=0.01)) as one,
