@@ -175,6 +175,7 @@ async def deployment(folder: Path, kind: str) -> AsyncIterator[tuple[str, Child,
     (folder / "proxy.toml").write_text(
         f'[server]\nport = {port}\n[store]\npath = "store.db"\n'
         f'[[models]]\nname = "m"\ntokenizer = "model"\nworkers = {json.dumps(workers)}\n'
+        "reply_cache_mb = 1\n"  # So that it is full after the first cycle, and is no leak.
     )
     commands = [["-c", "from proxy.cli import main; main()", "--config", f"{folder}/proxy.toml"]]
     for letter, each in zip("ab", ports, strict=True):
