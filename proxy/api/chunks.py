@@ -25,7 +25,8 @@ _COMPLETION = "cmpl", "text_completion", "text_completion"
 
 class Writer(Protocol):
     def pieces(self, event: Event) -> list[Json]:
-        """What the event adds to the choice: its fields, but for `index`."""
+        """What the event adds to the choice: its fields, but for `index`. A `Choice` only
+        opens it."""
 
     def whole(self, choice: Json) -> Json:
         """The sum of the pieces, in the shape of an unstreamed choice."""
@@ -48,6 +49,7 @@ class ChunkEncoder:
         envelope = self._envelope | {"usage": None} if usage else self._envelope
         self._head = b"data: %b," % encode(envelope)[:-1]
         self._writers: dict[int, Writer] = {}
+        self._opened = 0
         self._usages: dict[int, Usage] = {}
         """Each choice's, so far."""
 
@@ -61,15 +63,27 @@ class ChunkEncoder:
                 self._usages[index] = event.usage
             elif type(event) is Tally:
                 self._usages[index] = self._usages.get(index, Usage()) + event.more
-            if (writer := self._writers.get(index)) is None:
-                writer = self._writers[index] = self._new_writer(index)
-            for piece in writer.pieces(event):
+            for piece in (self._writers.get(index) or self._writer(index)).pieces(event):
+                if index >= self._opened:
+                    out += self._open_before(index)
                 piece["index"] = index
                 out.append(piece)
         return out
 
+    def _writer(self, index: int) -> Writer:
+        if index not in self._writers:
+            self._writers[index] = self._new_writer(index)
+        return self._writers[index]
+
+    def _open_before(self, index: int) -> list[Json]:
+        """The SDK's stream helper fails unless the choices first appear in their order."""
+        earlier, self._opened = range(self._opened, index), index + 1
+        return [x | {"index": at} for at in earlier for x in self._writer(at).pieces(Choice(at))]
+
     def feed(self, events: list[Event]) -> bytes:
         pieces = self._pieces(events)
+        if self._lifts_ids and (told := [x.pop(PROMPT_IDS) for x in pieces if PROMPT_IDS in x]):
+            pieces[0][PROMPT_IDS] = told[0]
         if self._tally or self._lifts_ids:
             return b"".join(map(self._chunk, pieces))
         return b"".join([b'%b"choices":[%b]}\n\n' % (self._head, encode(each)) for each in pieces])

@@ -68,6 +68,16 @@ async def test_a_completion_has_its_prompt_in_each_choice(proxy, stream):
         assert output(bodies, index) == proxy.worker.encode("Hi" + END)
 
 
+async def test_choices_first_appear_in_their_order_and_after_the_prompt(proxy):
+    slow = Reply("Late.", hold_at=0)
+    proxy.worker.respond = lambda got: "Soon." if got.sampling.seed else slow
+    options = {"n": 2, "seed": 0, "extra_body": {"return_token_ids": True}}
+    async with await proxy.chat(stream=True, **options) as chunks:
+        first, second = await anext(chunks), await anext(chunks)
+    assert [chunk.choices[0].index for chunk in (first, second)] == [0, 1]
+    assert first.model_extra["prompt_token_ids"] == proxy.worker.requests[-1].ids
+
+
 async def test_ids_flow_with_their_text(proxy):
     proxy.worker.queue(Reply("High water.", hold_at="High"))
     async with await proxy.chat(stream=True, extra_body={"return_token_ids": True}) as chunks:

@@ -12,6 +12,7 @@ from proxy.core.events import (
     CallDelta,
     CallEnd,
     CallStart,
+    Choice,
     Event,
     Finish,
     Logprobs,
@@ -68,13 +69,14 @@ class ChatWriter:
             piece["logprobs"] = {"content": tokens, "refusal": None}
         elif type(event) is Finish:
             piece["finish_reason"] = event.reason
-        else:
+        elif type(event) is not Choice:
             return []
         if self._opened:
             return [piece]
         # The role has a chunk of its own: SDKs mishandle calls and logprobs in the first.
         self._opened = True
-        return [{"delta": {"role": "assistant"}, "logprobs": None, "finish_reason": None}, piece]
+        role = {"delta": {"role": "assistant"}, "logprobs": None, "finish_reason": None}
+        return [role] if type(event) is Choice else [role, piece]
 
     def _start_call(self, event: CallStart) -> Json:
         self._call += 1
