@@ -47,7 +47,7 @@ class _Teller(Transform):
         return [Ids(prompt, output, self._later), *events]
 
     def _rest(self, count: int) -> list[int] | None:
-        """A worker may have written past a stop string, and so past `count`."""
+        """`count` is the usage's, which is 0 for a request that only has its prompt read."""
         ids, told = self._round.ids, self._told
         if told and (ids is None or list(ids[: len(told)]) != told):
             raise ProxyError("The token ids sent so far cannot be completed.", code="ids_lost")

@@ -55,13 +55,18 @@ class Check(Transform):
         self._called = False
         self._unfinished = ""
 
-    def unbind(self) -> None:
+    def unbind(self, covers_thought: bool) -> None:
         """No grammar binds the rest of the output, so all that one stood for must be checked.
-        Raises `Violation` where that cannot be done."""
-        self._wanted, self._unbound = self._wanted.stricter(), True
+        Where that cannot be done, as when the constraint covers a thought that is not seen here, it
+        raises `Violation` and changes nothing."""
         answer = self._wanted.answer
-        if answer and (answer.kind in ("grammar", "structural_tag") or unusable(_schema(answer))):
+        if answer and (
+            covers_thought
+            or answer.kind in ("grammar", "structural_tag")
+            or unusable(_schema(answer))
+        ):
             raise Violation(f"{answer.param} can be enforced only by a grammar.")
+        self._wanted, self._unbound = self._wanted.stricter(), True
 
     def feed(self, events: list[Event]) -> list[Event]:
         for event in events:

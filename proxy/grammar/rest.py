@@ -23,10 +23,10 @@ def remainder(wanted: Wanted, formats: Formats, opening: str, output: str) -> Wa
         closer = max(reasoning.closers, key=output.rfind)
         if closer not in output and reasoning.state(opening + output) == "open":
             start = wanted if wanted.start == "gated" else replace(wanted, start="open")
-            return None if _ends_inside(output, reasoning.closers) else start
+            return None if ends_inside(output, reasoning.closers) else start
         if closer in output:
             answer = output.partition(closer)[2]
-        elif not output.strip() or _ends_inside(output.lstrip(), reasoning.openers):
+        elif not output.strip() or ends_inside(output.lstrip(), reasoning.openers):
             return None if output.strip() else wanted
     if not answer.strip():
         return replace(wanted, start="closed" if answer == output else "gated")
@@ -38,7 +38,7 @@ def remainder(wanted: Wanted, formats: Formats, opening: str, output: str) -> Wa
     ):
         return None
     starts = call_starts(formats.tool, [*(tool.name for tool in wanted.callees), *wanted.barred])
-    if any(start in answer for start in starts) or _ends_inside(answer, starts):
+    if any(start in answer for start in starts) or ends_inside(answer, starts):
         return None
     return replace(wanted, start="closed", prefilled=True)
 
@@ -51,5 +51,5 @@ def spells_the_thought(wanted: Wanted, formats: Formats) -> bool:
     return any(closer in msgspec.json.encode(answer.value).decode() for closer in closers)
 
 
-def _ends_inside(text: str, markers: Iterable[str]) -> bool:
+def ends_inside(text: str, markers: Iterable[str]) -> bool:
     return any(text.endswith(marker[:cut]) for marker in markers for cut in range(1, len(marker)))

@@ -30,7 +30,7 @@ from proxy.formats.families import TOOL_FORMATS
 from proxy.grammar import precompile
 from proxy.grammar.build import Builder, refusal, screen
 from proxy.grammar.check import Check, promises
-from proxy.grammar.rest import remainder
+from proxy.grammar.rest import remainder, spells_the_thought
 from proxy.grammar.wanted import Start, Wanted, callees
 from proxy.store.cache import Cache
 
@@ -123,7 +123,7 @@ class Constrainer:
             waits = reasoning.state(opening + output) == "open"
             if waits or output.rstrip().endswith(reasoning.closers):
                 return grammar  # The worker has not begun to apply it.
-        check.unbind()
+        check.unbind(wanted.start != "raw" and spells_the_thought(wanted, self.formats))
         return None
 
     async def grammar(self, request: Request) -> Grammar | None:

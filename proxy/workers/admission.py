@@ -42,6 +42,25 @@ class Admission:
         self._places.release()
 
 
+class Place:
+    """One round's place. The round keeps it from lease to lease, or it would queue again in the
+    middle of its reply. Taking it twice, or leaving it twice, does nothing more."""
+
+    def __init__(self, admission: Admission) -> None:
+        self._admission = admission
+        self._taken = False
+
+    async def take(self, resumed: bool) -> None:
+        if not self._taken:
+            await self._admission.enter(resumed)
+            self._taken = True
+
+    def leave(self) -> None:
+        if self._taken:
+            self._taken = False
+            self._admission.leave()
+
+
 class RetryBudget:
     """Allows a burst of retries, then one for every five rounds, so they cannot multiply load."""
 

@@ -24,7 +24,7 @@ from proxy.model import Model
 from proxy.telemetry.metrics import WORKER_RETRIES
 from proxy.telemetry.tracing import note
 from proxy.workers.adapter import Adapter, WorkerInfo
-from proxy.workers.admission import Admission, RetryBudget
+from proxy.workers.admission import Admission, Place, RetryBudget
 from proxy.workers.discovery import addresses
 from proxy.workers.engines import check_protocol
 from proxy.workers.identity import Identity
@@ -154,22 +154,28 @@ class Pool:
             raise failure
         return False
 
-    async def lease(self, hint: Hint, send: Send[Piece], resuming: bool = False) -> Lease[Piece]:
-        """Start a round, and return once it has output. The caller must close the lease."""
-        await self._admission.enter(hint.resumed or resuming)
+    def place(self) -> Place:
+        return Place(self._admission)
+
+    async def lease(self, hint: Hint, send: Send[Piece], kept: Place | None = None) -> Lease[Piece]:
+        """Start a round, and return once it has output. The caller must close the lease. A round
+        that may be resumed brings a place that is `kept`, and must leave that too."""
+        place = kept or self.place()
+        await place.take(hint.resumed)
         try:
-            lease = await self._attempt(hint, send, resuming)
+            lease = await self._attempt(hint, send, resuming=False)
         except BaseException:
-            self._admission.leave()
+            place.leave()
             raise
-        lease.on_end = partial(self._ended, hint, lease.worker)
+        lease.on_end = partial(self._ended, hint, lease.worker, None if kept else place)
         return lease
 
     def may_resume(self, hint: Hint, error: ProxyError) -> bool:
         return _may_pass_elsewhere(error) and len(hint.lost) <= self._settings.pool.resumes
 
-    async def resume(self, hint: Hint, send: Send[Piece]) -> Lease[Piece]:
+    async def resume(self, hint: Hint, send: Send[Piece], place: Place) -> Lease[Piece]:
         """A lease for the rest of a round. It waits for a worker, which may be one that returns."""
+        await place.take(resumed=True)
         clock = asyncio.get_running_loop().time
         deadline = clock() + self._settings.pool.resume_timeout
         while True:
@@ -177,7 +183,9 @@ class Pool:
                 async with asyncio.timeout_at(deadline):
                     await self._until(lambda: bool(self._heirs(hint)))
             try:
-                return await self.lease(hint, send, resuming=True)
+                lease = await self._attempt(hint, send, resuming=True)
+                lease.on_end = partial(self._ended, hint, lease.worker, None)
+                return lease
             except ProxyError as error:
                 if not self.may_resume(hint, error) or clock() >= deadline:
                     raise
@@ -186,7 +194,7 @@ class Pool:
     def _heirs(self, hint: Hint) -> list[Worker]:
         """The workers that may take over a round. It may be what killed those that it lost, so
         after two it is kept from the last one that stands."""
-        sound = [worker for worker in self._fit if not worker.suspected]
+        sound = [worker for worker in self._candidates(hint, []) if not worker.suspected]
         known = [worker for worker in sound if worker in hint.lost or worker.key == hint.home]
         if len(hint.lost) > 1 and len(sound) == 1:
             return known
@@ -229,8 +237,11 @@ class Pool:
             return workers
         return [w for w in workers if hint.grammar in w.info.grammars] or workers
 
-    def _ended(self, hint: Hint, worker: Worker, error: ProxyError | None) -> None:
-        self._admission.leave()
+    def _ended(
+        self, hint: Hint, worker: Worker, place: Place | None, error: ProxyError | None
+    ) -> None:
+        if place is not None:
+            place.leave()
         if error is not None:
             hint.lost.append(worker)
             self._blame(worker, error)

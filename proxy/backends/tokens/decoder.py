@@ -50,7 +50,7 @@ class TokenDecoder:
         """False once some of `ids` are the tokenizer's guess, or are missing."""
         self._worker = ""
         self._before = self._cached = 0
-        self._started = False
+        self._started = self._continued = False
         self.read_with(scanner, bound=request.grammar is not None)
 
     def read_with(self, scanner: Scanner | None, bound: bool) -> None:
@@ -74,6 +74,7 @@ class TokenDecoder:
 
     def written_by(self, worker: str) -> None:
         """The chunks that follow are a new lease's, whose counts start from nothing."""
+        self._continued = bool(self._worker)
         self._worker, self._before = worker, self.count
 
     @property
@@ -101,7 +102,7 @@ class TokenDecoder:
         if not self._started:
             self._started = True
             events.append(Started(self._prompt))
-        if chunk.cached_tokens and not self._before:
+        if chunk.cached_tokens and not self._continued:  # A later lease finds the first one's.
             self._cached = chunk.cached_tokens
         before = self.count
         if chunk.text is None:
@@ -202,7 +203,9 @@ class TokenDecoder:
             rest = [] if self._scanner is None else self._scanner.finish(cut)
             events += rest if stops is None else stops.feed(rest) + stops.flush()
         if stops and stops.matched:
-            self.count = stops.tokens()
+            surplus, self.count = self.count - stops.tokens(), stops.tokens()
+            if self.exact:
+                del self.ids[len(self.ids) - surplus :]
 
     def _logprobs(self, entries: Sequence[TokenLogprob]) -> list[Event]:
         spell = self._tokenizer.token_bytes

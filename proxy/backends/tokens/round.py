@@ -55,7 +55,7 @@ class TokenRound:
 
     def __init__(self, site: Site, request: Request, job: Job, decoder: TokenDecoder) -> None:
         self._site, self._request, self._job, self._decoder = site, request, job, decoder
-        self._hint = hint(request)
+        self._hint, self._place = hint(request), site.pool.place()
         self._origin = self._grammar = request.grammar
         """The grammar that was last given, and the one that is in force."""
         self._origin_from = self._grammar_from = 0
@@ -70,7 +70,7 @@ class TokenRound:
         self.provisional = False
 
     async def start(self) -> None:
-        self.lease = await self._site.pool.lease(self._hint, self._send_first)
+        self.lease = await self._site.pool.lease(self._hint, self._send_first, self._place)
         self._decoder.written_by(self.lease.worker.key)
 
     def __aiter__(self) -> Self:
@@ -79,6 +79,7 @@ class TokenRound:
     async def __anext__(self) -> list[Event]:
         decoder = self._decoder
         if self._over:
+            self._place.leave()
             raise StopAsyncIteration
         while decoder.count >= self._watched and not (decoder.end or decoder.mid_character):
             _, callback = self._watches.pop(0)
@@ -99,11 +100,15 @@ class TokenRound:
         if events:
             self._sent = self._sent or type(events[-1]) is not Started
             if type(events[-1]) is Finish:
-                await self.aclose()
+                self._over = True
+                await self.lease.aclose()
+                if not self.provisional:  # Or else it may yet go on.
+                    self._place.leave()
         return events
 
     async def aclose(self) -> None:
         self._over = True
+        self._place.leave()
         await self.lease.aclose()
 
     def caught_up(self) -> bool:
@@ -180,6 +185,7 @@ class TokenRound:
         if decoder.end or decoder.count >= decoder.limit:  # Only the worker's last word is lost.
             return decoder.decode(Chunk(finish="length"))
         if not self._site.pool.may_resume(self._hint, error):
+            await self.aclose()
             raise error
         anew = self._grammar is not None and not self._sent
         ids = [] if anew else decoder.ids
@@ -188,6 +194,7 @@ class TokenRound:
             await self._continue("worker_lost", ids, grammar)
         except ProxyError as failure:
             log.warning("round not resumed", model=self._request.model, cause=failure.code)
+            await self.aclose()
             raise error from None
         if anew:
             decoder.rewind(ids)
@@ -211,7 +218,7 @@ class TokenRound:
         self._hint.home, self._hint.grammar = old.key, grammar.kind if grammar else None
         if (written := decoder.count + len(ids) - len(decoder.ids) if ids else 0) < decoder.limit:
             send = partial(self._send_rest, ids, written, grammar)
-            self.lease = await self._site.pool.resume(self._hint, send)
+            self.lease = await self._site.pool.resume(self._hint, send, self._place)
         self._broken = self._unread = None
         self._grammar, self._grammar_from, self._over = grammar, len(ids), False
         CONTINUATIONS.labels(self._request.model, cause).inc()

@@ -6,6 +6,7 @@ import structlog
 
 from proxy import ModelFacts, Next, ProxyError, Request, Steering, Stream
 from proxy.formats import ReasoningFormat
+from proxy.grammar.rest import ends_inside
 
 log = structlog.get_logger(__name__)
 
@@ -13,6 +14,8 @@ _MOST_CLOSINGS = 4
 """In one round. A model may begin another thought each time."""
 _STRIDE = 16
 """Tokens between two looks for such a thought."""
+_GRACE = 8
+"""Tokens that a model gets to finish an end marker that it has begun."""
 
 
 async def within_budget(request: Request, model: ModelFacts, call_next: Next) -> Stream:
@@ -54,12 +57,18 @@ class _Watch:
     last: int
     closings: int = 0
     just_closed: bool = False
+    waited: int = 0
 
     async def look(self) -> None:
         round = self.round
         left = min(self.budget - round.reasoning_tokens, self.last - round.tokens)
-        self.just_closed = left <= 0 and self._is_thinking()
-        if self.just_closed:
+        due = left <= 0 and self._is_thinking()
+        if due and self.waited < _GRACE and ends_inside(round.output(), self.reasoning.closers):
+            self.waited += 1
+            round.watch(round.tokens + 1, self.look)
+            return
+        self.just_closed = due
+        if due:
             try:
                 self.closings += 1
                 if self.closings > _MOST_CLOSINGS:

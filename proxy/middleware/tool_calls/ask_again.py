@@ -1,6 +1,8 @@
 """Repair for a chat upstream, which cannot go on from the middle of a reply: it is asked again,
 with a call forced. That gives a reply's first call, so only a first call can be replaced."""
 
+from collections import deque
+from collections.abc import AsyncIterator
 from dataclasses import replace
 
 import structlog
@@ -17,10 +19,23 @@ class AskAgain(Holder):
     def __init__(self, request: Request, attempts: int, model: Constrainer, ask: Next) -> None:
         super().__init__(request, attempts)
         self._model, self._ask = model, ask
+        self._unread: deque[list[Event]] = deque()
+
+    def batches(self, stream: AsyncIterator[list[Event]]) -> AsyncIterator[list[Event]]:
+        async def source() -> AsyncIterator[list[Event]]:
+            async for events in stream:
+                yield events
+            while self._unread:
+                yield self._unread.popleft()
+
+        self._stream = stream
+        return super().batches(source())
 
     async def settle(self, held: list[Event], end: CallEnd) -> list[Event]:
         if self.calls or self.request.tool_choice.mode == "none" or not self.is_broken(end):
             return held
+        # The first reply must end, since the second may need its place at the upstream.
+        self._unread.extend([events async for events in self._stream])
         try:
             for _ in range(self.attempts):
                 if call := await self._forced(end.call.name):

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator
 
-from proxy import CallDelta, CallEnd, CallStart, Event, Finish, Request, Span, Stream
+from proxy import CallDelta, CallEnd, CallStart, Event, Finish, Request, Span, TextDelta
 from proxy.schema.validation import violation
 
 
@@ -14,6 +14,8 @@ class Holder(ABC):
         """How many have been passed on."""
         self.cut = False
         """The output has run into its limit."""
+        self._batch: list[Event] = []
+        self._read = 0
         self._schemas = {tool.name: tool.parameters for tool in request.tools}
 
     @abstractmethod
@@ -32,13 +34,21 @@ class Holder(ABC):
             return True
         return violation(self._schemas[end.call.name], end.call.arguments) is not None
 
-    async def batches(self, stream: Stream) -> AsyncIterator[list[Event]]:
+    def ahead(self) -> int:
+        """About how many characters of output follow the event at hand, and never too many."""
+        rest = self._batch[self._read :]
+        raw = sum(len(event.raw) for event in rest if type(event) is Span)
+        return raw + sum(len(event.text) for event in rest if type(event) is TextDelta)
+
+    async def batches(self, stream: AsyncIterator[list[Event]]) -> AsyncIterator[list[Event]]:
         held: list[Event] = []
         async for events in stream:
             self.cut = isinstance(last := events[-1], Finish) and last.reason == "length"
             passed: list[Event] = []
             # When the output is taken back, the rest of the batch goes with it.
+            self._batch, self._read = events, 0
             for event in events:
+                self._read += 1
                 if not (held or any(type(each) is CallStart for each in of_call(event))):
                     if await self.between(event, passed):
                         break

@@ -43,7 +43,7 @@ class Repair(Holder):
 
     async def between(self, event: Event, passed: list[Event]) -> bool:
         if type(event) is TextDelta:
-            torn = None if self.cut else self._torn.search(event.text)
+            torn = None if self.cut else self._find_torn(event.text)
             before = event.text[: torn.start()] if torn else event.text
             self._backticks += before.count("`")  # Between them, markup is only quoted.
             if before.strip():
@@ -53,6 +53,25 @@ class Repair(Holder):
                 return True
             self._backticks += event.text.count("`", len(before))
         return await super().between(event, passed)
+
+    def _find_torn(self, text: str) -> re.Match[str] | None:
+        """Markup is only text in a constrained answer, and in a thought that stays in the text."""
+        torn, reasoning = self._torn.search(text), self._model.formats.reasoning
+        if torn is None or self.request.constraint:
+            return None
+        if reasoning is None:
+            return torn
+        output, prompt = self._round.output(), self.request.prompt
+        start = self._start(output, text)
+        said = (prompt.opening if prompt else "") + output[: max(start, 0)]
+        matches = self._torn.finditer(text)
+        return next(
+            (x for x in matches if reasoning.state(said + text[: x.start()]) != "open"), None
+        )
+
+    def _start(self, output: str, source: str) -> int:
+        """Where the event at hand stands in the output. The same text may come again after it."""
+        return output.rfind(source, 0, len(output) - self.ahead())
 
     async def _rewrite(self, source: str) -> bool:
         """Have the call that was written as `source` written again, if that can be done."""
@@ -85,7 +104,7 @@ class Repair(Holder):
 
     def _find(self, source: str) -> tuple[int, bool] | None:
         """A call's source starts with what parts it from the text or the call before."""
-        if not source.strip() or (start := self._round.output().rfind(source)) < 0:
+        if not source.strip() or (start := self._start(self._round.output(), source)) < 0:
             return None
         tool = self._tool if self._after_call else None
         call = source.lstrip().removeprefix(tool.separator.strip() if tool else "").lstrip()
