@@ -3,12 +3,15 @@
 import openai
 import pytest
 
-from proxy.core.items import Turn
-from proxy.testing import Reply
-from tests.api.rig import LEDGER, rigged, think
-from tests.continuing.writer import PAIRS, continuations, every_format, written
+from proxy.testing import Reply, write_model
+from tests.api.rig import think
+from tests.continuing.writer import (
+    continuations,
+    stack,
+    written,
+)
 from tests.grammar.oracle import Oracle
-from tests.harness import ASK, TIDE, call, stack
+from tests.harness import ASK, TIDE, call
 
 CLOSING = " Enough."
 SETTINGS = {"thinking": {"closing": CLOSING}}
@@ -40,19 +43,6 @@ async def test_the_thought_is_closed_at_the_very_token(model, per_chunk):
         assert reply.usage.prompt_tokens == len(proxy.worker.requests[0].ids)
 
 
-async def test_every_format_closes_its_own_way(tmp_path):
-    async with every_format(tmp_path) as proxy:
-        for name, pair in PAIRS.items():
-            output = pair.write(Turn("x" * 200, "Noon."))
-            proxy.worker.queue(
-                Reply(output, per_chunk=50), output.partition("x" + pair.reasoning.close)[2]
-            )
-            reply = await proxy.chat(extra_body={"model": name, "thinking_token_budget": 40})
-            assert thought(reply).count("x") < 45, name
-            assert thought(reply).endswith("I will answer now."), name
-            assert reply.choices[0].message.content == "Noon.", name
-
-
 @pytest.mark.parametrize("output", [think("Short.") + "y" * 50, "y" * 50])
 async def test_a_thought_within_its_budget_costs_nothing(model, output):
     async with stack(model, output) as proxy:
@@ -75,6 +65,40 @@ async def test_the_answer_is_under_the_requests_grammar(model):
     assert grammar.accepts(call("get_tide", port="Cork"))
     assert not grammar.accepts("Noon.")
     assert not grammar.accepts(think("More.") + call("get_tide", port="Cork"))
+
+
+async def test_an_end_marker_of_several_tokens_is_not_torn(tmp_path):
+    model = write_model(tmp_path)
+    vocabulary = model / "tokenizer.json"
+    vocabulary.write_text(vocabulary.read_text().replace("</think>", "<unused>"))
+    async with stack(model, model_settings=SETTINGS | {"reasoning_format": "qwen3"}) as proxy:
+        proxy.worker.respond = lambda got: "Noon." if written(got) else "<think>x</think>Noon."
+        assert {thought(await proxy.chat(**budget(n))) for n in range(3, 11)} == {"x"}
+        proxy.worker.queue("<think>" + "<" * 99)
+        assert thought(await proxy.chat(**budget(3))) == "<" * 10 + CLOSING
+
+
+async def test_a_grammar_that_spells_the_thought_outranks_the_budget(model):
+    output = "<think>" + "x" * 30 + "</think>ebb"
+    async with stack(model, respond=lambda _: output) as proxy:
+        for shape in {"grammar": 'root ::= "<think>" "x"* "</think>ebb"'}, {"regex": output}:
+            raw = await proxy.client.chat.completions.with_raw_response.create(
+                model="m",
+                messages=ASK,
+                extra_body={"thinking_token_budget": 5, "structured_outputs": shape},
+            )
+            assert raw.parse().choices[0].message.content == "ebb"
+            assert "the thinking budget was not held" in raw.headers["x-proxy-warning"]
+
+
+async def test_an_engine_that_waits_out_the_thought_gets_a_grammar_for_the_answer(model):
+    good = call("get_tide", port="Cork")
+    replies = Reply(ENDLESS, break_at=5), "x" * 99, good
+    async with stack(model, *replies, model_settings={"grammar_start": "after_reasoning"}) as proxy:
+        reply = await proxy.chat(tools=[TIDE], tool_choice="required", **budget(10))
+    assert reply.choices[0].finish_reason == "tool_calls"
+    (grammar,) = {each.grammar for each in proxy.worker.requests}
+    assert Oracle(grammar).accepts("\n\n" + good)
 
 
 async def test_the_request_then_its_effort_then_the_default_sets_the_budget(model):
@@ -130,20 +154,3 @@ async def test_a_budget_that_is_no_count_is_refused(model):
         for wrong in (-2, "many", 1.5):
             with pytest.raises(openai.BadRequestError, match="thinking_token_budget"):
                 await proxy.chat(**budget(wrong))
-
-
-async def test_each_mcp_round_of_each_api_is_held(tmp_path):
-    replies = ENDLESS, call("add", a=1, b=2), ENDLESS, "Three."
-    mcp = {"servers": {"ledger": LEDGER | {"attach": "always"}}}
-    async with rigged(tmp_path, model=SETTINGS, mcp=mcp) as rig:
-        response = await rig.response(*replies, **budget(10))
-        thoughts = [x.content[0].text for x in response.output if x.type == "reasoning"]
-        assert (thoughts, response.output_text) == (["x" * 8 + CLOSING] * 2, "Three.")
-        assert not rig.warnings
-        message = await rig.message(*replies, thinking={"type": "enabled", "budget_tokens": 10})
-        assert "".join(x.thinking for x in message.content[:-1]).count("x") == 16
-        assert (message.content[-1].text, rig.warnings) == ("Three.", "")
-        rig.worker.queue(*replies)
-        await rig.openai.chat.completions.create(model="m", messages=ASK, **budget(10))
-    prompts = [each.text for each in rig.worker.requests[-4:]]
-    assert all(map(str.startswith, prompts[1:], prompts))

@@ -1,81 +1,30 @@
 """A round outlives its worker, and the client cannot tell."""
 
 import asyncio
-import json
-import re
-from contextlib import AsyncExitStack, asynccontextmanager
 
 import openai
 import pytest
 
-from proxy.core.items import Call, Turn
-from proxy.testing import Reply, ScriptedWorker, running_proxy
-from tests.api.rig import LEDGER, kinds, rigged, think
-from tests.continuing.writer import OPENING, PAIRS, continuations, every_format, rest_of, written
+from proxy.testing import Reply, running_proxy
+from tests.api.rig import think
+from tests.continuing.writer import (
+    at_every_cut,
+    content,
+    continuations,
+    holding,
+    pool_of,
+    stack,
+    wire,
+    written,
+)
 from tests.grammar.oracle import Oracle
-from tests.harness import ASK, TIDE, call, clients, eventually, stack
-from tests.telemetry.test_metrics import scrape, value
+from tests.harness import TIDE, call, clients
 from tests.workers.engines.http_servers import LlamaCpp
 from tests.workers.engines.test_adapters import SERVERS
 
-STRIDE = 12
-SCRIPTS = []
 PORT = {"type": "object", "properties": {"port": {"type": "string"}}, "required": ["port"]}
 ANSWER = {"type": "json_schema", "json_schema": {"name": "a", "schema": PORT}}
 THOUGHT = think("Hm, tides.")
-
-
-async def wire(proxy, question="Hi", **body):
-    """All that a stream says, whatever its deltas were."""
-    body = {"model": "m", "messages": [{"role": "user", "content": question}]} | body
-    body |= {"stream": True, "stream_options": {"include_usage": True}}
-    said = {"content": "", "reasoning_content": "", "calls": [], "logprobs": []}
-    async with proxy.http.post("/v1/chat/completions", json=body) as reply:
-        assert reply.ok, await reply.text()
-        lines = re.findall(r"^data: ({.*)$", await reply.text(), re.M)
-    for chunk in map(json.loads, lines):
-        assert "error" not in chunk
-        if usage := chunk.get("usage"):
-            said["usage"] = usage | {"prompt_tokens_details": None}
-        for choice in chunk["choices"]:
-            for key in ("content", "reasoning_content"):
-                said[key] += choice["delta"].get(key) or ""
-            for each in choice["delta"].get("tool_calls") or ():
-                said["calls"] += [""] * (each["index"] + 1 - len(said["calls"]))
-                said["calls"][each["index"]] += "".join(each["function"].values())
-            said["logprobs"] += (choice.get("logprobs") or {}).get("content") or ()
-            said["finish"] = choice["finish_reason"]
-    return said
-
-
-async def at_every_cut(proxy, output, opening=OPENING, **body):
-    """The reply, after a check that no cut changes it. Request `n` is cut after token `n`, and
-    after every twelfth from there."""
-    end = len(proxy.worker.encode(output)) + 2
-    proxy.worker.respond = lambda got: SCRIPTS[int(re.search(r"#(\d{6})", got.text)[1])](got)
-
-    def ask(cuts):
-        SCRIPTS.append(rest_of(proxy.worker, output, cuts, opening))
-        return wire(proxy, f"#{len(SCRIPTS) - 1:06}", **body)
-
-    cut = (ask(range(first, end, STRIDE)) for first in range(1, STRIDE + 1))
-    whole, *others = await asyncio.gather(ask(()), *cut)
-    assert others == [whole] * STRIDE
-    return whole
-
-
-async def test_no_cut_shows_in_any_format(tmp_path):
-    turn = Turn("é.", "So.", (Call("a1B2c3D4e", "get_tide", '{"port": "🌊"}'),))
-
-    async def check(name):
-        said = await at_every_cut(
-            proxy, PAIRS[name].write(turn), "Reply:", model=name, tools=[TIDE]
-        )
-        assert (said["reasoning_content"], said["finish"]) == ("é.", "tool_calls"), name
-        assert json.loads(said["calls"][0].removeprefix("get_tide")) == {"port": "🌊"}, name
-
-    async with every_format(tmp_path, pool={"resumes": 1000}) as proxy:
-        await asyncio.gather(*map(check, PAIRS))
 
 
 @pytest.mark.parametrize(
@@ -101,38 +50,6 @@ async def test_no_cut_shows_on_any_protocol(model, kind):
             async with clients(url, worker) as proxy:
                 said = await at_every_cut(proxy, THOUGHT + "Cóbh 🌊, at noon.")
     assert (said["reasoning_content"], said["content"]) == ("Hm, tides.", "Cóbh 🌊, at noon.")
-
-
-@asynccontextmanager
-async def pool_of(model, count, **pool):
-    async with AsyncExitStack() as exits:
-        workers = [await exits.enter_async_context(ScriptedWorker(model)) for _ in range(count)]
-        entry = {"name": "m", "workers": [x.url for x in workers], "tokenizer": str(model)}
-        url = await exits.enter_async_context(running_proxy({"models": [entry | {"pool": pool}]}))
-        proxy = await exits.enter_async_context(clients(url, None))
-
-        async def all_up():
-            page = await scrape(proxy)
-            return all(value(page, "proxy_worker_healthy", worker=x.url) for x in workers)
-
-        await eventually(all_up)
-        yield proxy, workers
-
-
-async def holding(proxy, workers, **options):
-    """A reply under way, and the worker that has stopped in the middle of it."""
-    first = Reply("High water.", hold_at="High ")
-    for worker in workers:
-        worker.respond = lambda got: "water." if written(got) == "High " else first
-    chunks = await proxy.chat(stream=True, **options)
-    text = ""
-    while text != "High ":
-        text += (await anext(chunks)).choices[0].delta.content or ""
-    return chunks, next(worker for worker in workers if worker.requests)
-
-
-async def content(chunks):
-    return "".join([chunk.choices[0].delta.content or "" async for chunk in chunks])
 
 
 async def test_a_killed_worker_hands_over_what_is_left_of_the_limits(model):
@@ -275,11 +192,11 @@ async def test_a_server_that_can_be_fed_goes_on_under_the_grammar(model, feeds):
     assert (second.grammar, worker.fed) == fed
 
 
-async def test_what_only_a_grammar_can_hold_does_not_go_on_without_it(model):
-    ebnf = {"structured_outputs": {"grammar": 'root ::= "ebb tide"'}}
+@pytest.mark.parametrize("shape", [{"grammar": 'root ::= "ebb tide"'}, {"regex": ".*</think>.*"}])
+async def test_what_only_a_grammar_can_hold_does_not_go_on_without_it(model, shape):
     async with stack(model, Reply("ebb tide", break_at="ebb"), " flow") as proxy:
         with pytest.raises(openai.InternalServerError, match="scripted failure"):
-            await proxy.chat(extra_body=ebnf)
+            await proxy.chat(extra_body={"structured_outputs": shape})
     assert len(proxy.worker.requests) == 1
 
 
@@ -287,20 +204,3 @@ async def test_a_completion_goes_on(model):
     async with stack(model, Reply("one two", break_at="one"), " two") as proxy:
         reply = await proxy.client.completions.create(model="m", prompt="Count: ")
     assert (reply.choices[0].text, proxy.worker.requests[1].text) == ("one two", "Count: one")
-
-
-async def test_mcp_rounds_go_on_in_every_api_and_the_prompt_only_grows(tmp_path):
-    adding = THOUGHT + call("add", a=1, b=2)
-    replies = Reply(adding, break_at='"ad'), adding.partition('"ad')[2]
-    replies += Reply("Three.", break_at=2), "ree."
-    mcp = {"servers": {"ledger": LEDGER | {"attach": "always"}}}
-    async with rigged(tmp_path, mcp=mcp) as rig:
-        assert (await rig.response(*replies)).output_text == "Three."
-        message = await rig.message(*replies)
-        assert (kinds(message.content), message.content[1].text) == (["thinking", "text"], "Three.")
-        rig.worker.queue(*replies)
-        reply = await rig.openai.chat.completions.create(model="m", messages=ASK)
-        assert reply.choices[0].message.content == "Three."
-    prompts = [each.text for each in rig.worker.requests[-4:]]
-    assert all(map(str.startswith, prompts[1:], prompts))
-    assert "sum=3" in prompts[-1]

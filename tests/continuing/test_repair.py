@@ -1,17 +1,19 @@
 """A broken call is written again under a grammar, and the client sees only the good one."""
 
 import json
-from itertools import product
 
 import pytest
 
 from proxy import ConfigError
-from proxy.core.items import Call, Turn
-from proxy.testing import Reply
-from tests.api.rig import LEDGER, rigged, think
-from tests.continuing.writer import PAIRS, continuations, every_format, written
+from proxy.testing import Reply, write_model
+from tests.api.rig import think
+from tests.continuing.writer import (
+    continuations,
+    stack,
+    written,
+)
 from tests.grammar.oracle import Oracle
-from tests.harness import TIDE, WIND, call, stack
+from tests.harness import TIDE, WIND, call
 
 REPAIR = {"middleware": {"tool_calls": {"repair": True}}}
 GOOD = call("get_tide", port="Cork")
@@ -57,35 +59,6 @@ async def test_each_kind_of_fault_is_repaired(model, per_chunk):
     assert not any(map(grammar.accepts, ["", "Sorry.", *BROKEN.values()]))
 
 
-async def test_every_format_keeps_the_good_calls_and_can_write_the_rest(tmp_path):
-    ports = ["Cork", "Cóbh", "Sligo"]
-    good = [Call("a1B2c3D4e", "get_tide", json.dumps({"port": port})) for port in ports]
-    broken = Call("a1B2c3D4e", "get_tide", '{"harbour": "x"}')
-    async with every_format(tmp_path, **REPAIR) as proxy:
-        for (name, pair), place in product(PAIRS.items(), (0, 1)):
-            bad = [*good[:place], broken, *good[place + 1 :]]
-            count = 1 if name == "harmony" else 3  # There, the end of a call ends the turn.
-            if place >= count:
-                continue
-            right, wrong = (pair.write(Turn("Hm.", "So.", tuple(x[:count]))) for x in (good, bad))
-
-            def respond(received, right=right, wrong=wrong):
-                done = written(received, "Reply:")
-                return Reply(right.removeprefix(done) if done else wrong, per_chunk=37)
-
-            proxy.worker.respond = respond
-            reply = await proxy.chat(tools=[TIDE], extra_body={"model": name})
-            assert calls(reply) == [("get_tide", {"port": port}) for port in ports[:count]], name
-            assert reply.choices[0].message.content == "So.", name
-            again = proxy.worker.requests[-1]
-            done, grammar = written(again, "Reply:"), Oracle(again.grammar)
-            assert right.startswith(done), name
-            assert done.count("Cork") == place, name
-            rest = right.removeprefix(done)
-            assert grammar.accepts(rest) or grammar.accepts(rest.removesuffix("<|call|>")), name
-            assert not grammar.accepts(wrong.removeprefix(done)), name
-
-
 async def test_a_good_call_takes_one_round_and_no_grammar_and_arrives_whole(model):
     async with stack(model, BEFORE + GOOD, **REPAIR) as proxy:
         chunks = [chunk async for chunk in await proxy.chat(tools=[TIDE], stream=True)]
@@ -128,6 +101,66 @@ async def test_markup_that_is_only_quoted_is_left_alone(model):
         assert (await proxy.chat(tools=[TIDE])).choices[0].message.content == text
 
 
+@pytest.mark.parametrize("per_chunk", [1, 1000])
+async def test_markup_in_an_inline_thought_or_a_constrained_answer_is_no_call(model, per_chunk):
+    drafted = think(f"Maybe {GOOD} or not.")
+    inline = {"tools": [TIDE], "extra_body": {"separate_reasoning": False}}
+    shaped = {"tools": [TIDE], "response_format": {"type": "json_object"}}
+    async with stack(model, **REPAIR) as proxy:
+        for text, options in (drafted + "Noon.", inline), ('{"tag": "<tool_call>{x"}', shaped):
+            proxy.worker.queue(Reply(text, per_chunk=per_chunk))
+            assert (await proxy.chat(**options)).choices[0].message.content == text
+        assert len(proxy.worker.requests) == 2
+        proxy.worker.queue(Reply(drafted + BROKEN["bad envelope"], per_chunk=per_chunk), GOOD)
+        assert calls(await proxy.chat(**inline)) == [("get_tide", {"port": "Cork"})]
+    assert written(proxy.worker.requests[-1]) == drafted
+
+
+@pytest.mark.parametrize("kind", ["missing", "bad envelope"])
+async def test_of_two_equal_broken_calls_in_one_batch_the_first_is_repaired(model, kind):
+    output = "\n".join(["So.", BROKEN[kind], call("get_tide", port="Hull"), BROKEN[kind]])
+    async with stack(model, Reply(output, per_chunk=1000), GOOD, **REPAIR) as proxy:
+        assert calls(await proxy.chat(tools=[TIDE])) == [("get_tide", {"port": "Cork"})]
+    assert written(proxy.worker.requests[1]) == "So.\n"
+
+
+async def test_a_token_that_spans_the_calls_start_is_cut_in_two(tmp_path):
+    model = write_model(tmp_path, tokens=["é<tool"])
+    async with stack(model, **REPAIR) as proxy:
+        encode = proxy.worker.encode
+        ids = [*b"Caf", *encode("é<tool"), *BROKEN["missing"].removeprefix("<tool").encode()]
+        proxy.worker.queue(Reply(ids=ids), GOOD)
+        reply = await proxy.chat(tools=[TIDE])
+    assert (reply.choices[0].message.content, len(calls(reply))) == ("Café", 1)
+    assert written(proxy.worker.requests[1]) == "Café"
+    assert reply.usage.completion_tokens == len(encode("Café") + encode(GOOD)) + 1
+
+
+async def test_usage_is_that_of_the_kept_output_and_the_first_prompt(model):
+    stopped = Reply("So." + BROKEN["missing"] + "a <tool_ca b", per_chunk=1000)
+    async with stack(model, BROKEN["missing"], GOOD, stopped, GOOD, **REPAIR) as proxy:
+        usage = (await proxy.chat(tools=[TIDE])).usage
+        assert (
+            proxy.worker.requests[1].cached_tokens > 0 == usage.prompt_tokens_details.cached_tokens
+        )
+        usage = (await proxy.chat(tools=[TIDE], stop="<to")).usage
+    assert usage.completion_tokens == len(proxy.worker.encode("So." + GOOD)) + 1
+
+
+async def test_each_choice_is_repaired_on_its_own(model):
+    async with stack(model, **REPAIR) as proxy:
+        proxy.worker.respond = lambda got: (
+            GOOD
+            if got.grammar or got.sampling.seed == 1
+            else f"{got.sampling.seed}" + BROKEN["missing"]
+        )
+        reply = await proxy.streamed(tools=[TIDE], n=3, seed=0)
+    assert [x.message.content or "" for x in reply.choices] == ["0", "", "2"]
+    assert {x.message.tool_calls[0].function.arguments for x in reply.choices} == {
+        '{"port": "Cork"}'
+    }
+
+
 async def test_it_is_off_by_default(model):
     async with stack(model, BROKEN["mistyped"]) as proxy:
         assert calls(await proxy.chat(tools=[TIDE])) == [("get_tide", {"port": [7]})]
@@ -154,14 +187,3 @@ async def test_it_needs_the_constraint_injector(model):
     with pytest.raises(ConfigError, match=r"needs middleware\.constraints"):
         async with stack(model, middleware=middleware):
             pass
-
-
-async def test_an_mcp_tool_gets_only_the_repaired_call_in_each_api(tmp_path):
-    replies = call("add", a="one", b=2), call("add", a=1, b=2), "Three."
-    mcp = {"servers": {"ledger": LEDGER | {"attach": "always"}}}
-    async with rigged(tmp_path, mcp=mcp, **REPAIR) as rig:
-        assert (await rig.response(*replies)).output_text == "Three."
-        assert (await rig.message(*replies)).content[0].text == "Three."
-    _, repaired, answered = rig.worker.requests[-3:]
-    assert answered.text.startswith(repaired.text + replies[1])
-    assert "sum=3" in answered.text

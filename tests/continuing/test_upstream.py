@@ -15,7 +15,8 @@ THINKING = {"type": "enabled", "budget_tokens": 9}
 
 @asynccontextmanager
 async def rigged(upstream, **tables):
-    model = {"name": "m", "workers": [upstream.url], "protocol": "chat"}
+    # With one place, a second reply can begin only when the first has ended.
+    model = {"name": "m", "workers": [upstream.url], "protocol": "chat", "pool": {"max_active": 1}}
     async with running_proxy({"models": [model]} | tables) as url:
         rig = Rig(None, url)
         async with rig.openai, rig.anthropic:
