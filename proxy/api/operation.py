@@ -16,7 +16,7 @@ class Incoming:
     """An HTTP request that has passed the guard and the limits."""
 
     id: str
-    """32 hex digits, also in the logs and the `x-request-id` header."""
+    """32 hex digits. It is the `x-request-id` too, unless the client sent its own."""
     caller: Caller
     body: Json
     """Without its null fields. Empty unless the method is POST."""

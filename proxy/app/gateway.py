@@ -26,6 +26,7 @@ from proxy.core.request import Request
 from proxy.core.stream import Stream, usage_of
 from proxy.formats import Registry
 from proxy.store import Store, open_store
+from proxy.telemetry.account import account
 from proxy.workers import Pool
 
 log = structlog.get_logger(__name__)
@@ -171,6 +172,11 @@ class Gateway:
         return names[0] if len(names) == 1 else None
 
     def find(self, name: str) -> ServedModel:
+        model = self._find(name)
+        account().served = model.settings.name
+        return model
+
+    def _find(self, name: str) -> ServedModel:
         for model in self.models:
             if model.answers_to(name):
                 return model

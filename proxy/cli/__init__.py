@@ -14,6 +14,7 @@ _EXAMPLES = """examples:
   proxy --config proxy.toml
   proxy --worker grpc://127.0.0.1:50051
   proxy check --config proxy.toml
+  proxy status --config proxy.toml
   proxy explain request.json --output raw.txt
   proxy verify --config proxy.toml --against http://127.0.0.1:8000
 
@@ -31,6 +32,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             from proxy.cli import demo
 
             return demo.run(getattr(options, "model", None), getattr(options, "port", None))
+        if options.command == "status":
+            from proxy.cli.status import status
+
+            return status(options)
         from proxy.cli import commands
 
         return commands.run(options, argv)
@@ -88,6 +93,12 @@ def _parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary, parents=parents)
 
     command("check", "validate the configuration, and reach each worker and MCP server", source)
+    add = command(
+        "status", "show a running proxy's models, workers and MCP servers", source
+    ).add_argument
+    add("--url", help="where it listens (default: the configuration's address)")
+    add("--key", help="an API key, or '${NAME}' to read a variable (default: the configuration's)")
+    add("--json", action="store_true", help="print JSON in place of tables")
     add = command(
         "explain", "show a request's prompt and grammar, without a worker", source
     ).add_argument

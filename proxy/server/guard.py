@@ -17,7 +17,7 @@ from proxy.core.request import Caller
 
 class Guard:
     def __init__(self, settings: ServerSettings) -> None:
-        self._digests = [_digest(key.encode()) for key in _keys(settings)]
+        self._digests = [_digest(key.encode()) for key in keys(settings)]
         self._may_be_open = settings.allow_unauthenticated
         self._origins = settings.cors_origins
         self._hosts = {host.lower() for host in settings.allowed_hosts}
@@ -62,15 +62,15 @@ class Guard:
         return Caller(headers=headers)
 
 
-def _keys(settings: ServerSettings) -> Iterator[str]:
+def keys(settings: ServerSettings) -> Iterator[str]:
     for key in settings.api_keys:
         yield key.get_secret_value().strip()
     for path in settings.api_key_files:
         lines = [line.strip() for line in read_text(path).splitlines()]
-        keys = [line for line in lines if line and not line.startswith("#")]
-        if not keys:
+        found = [line for line in lines if line and not line.startswith("#")]
+        if not found:
             raise ConfigError(f"server.api_key_files: {path} holds no key")
-        yield from keys
+        yield from found
 
 
 def _digest(key: bytes) -> str:

@@ -7,14 +7,16 @@ import resource
 import signal
 import socket
 import sys
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 
 import structlog
 
 from proxy.config.settings import Settings
+from proxy.server.copies import answering
 from proxy.server.reload import Reloader, Source
 from proxy.server.serving import running
 from proxy.server.sockets import url
+from proxy.server.status import snapshot
 
 log = structlog.get_logger(__name__)
 
@@ -57,7 +59,12 @@ async def serve(
     if supervised:
         loop.add_reader(sys.stdin, lambda: reloader.ask() if os.read(0, 4096) else stop())
     with suppress(asyncio.CancelledError):
-        async with running(settings, source.files, sock) as service:
+        async with AsyncExitStack() as stack:
+            service = await stack.enter_async_context(running(settings, source.files, sock))
+            if supervised:
+                await stack.enter_async_context(
+                    answering(lambda: snapshot(service.current.gateway))
+                )
             started = True
             gc.freeze()  # What start-up made lives on, so collections need not walk it.
             # Requests leave few cycles, and each collection walks all that are under way.

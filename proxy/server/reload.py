@@ -18,6 +18,7 @@ from proxy.config.settings import Settings
 from proxy.config.telemetry import TelemetrySettings
 from proxy.core.errors import ConfigError
 from proxy.server.service import Service
+from proxy.server.status import Reload, history
 from proxy.telemetry import logs, metrics
 
 log = structlog.get_logger(__name__)
@@ -41,16 +42,9 @@ class Source:
     """As they were at the start."""
 
 
-@dataclass(frozen=True, slots=True)
-class Outcome:
-    time: float
-    error: str | None
-    needs_restart: list[str]
-
-
 class Reloader:
     def __init__(self, source: Source) -> None:
-        self.last: Outcome | None = None
+        self.last: Reload | None = None
         self._load, self._files = source.load, source.files
         self._asked = asyncio.Event()
         self._held_back: list[str] = []
@@ -66,7 +60,8 @@ class Reloader:
             self._asked.clear()
             began, error = time.monotonic(), await self._reload(service)
             repeated = trigger == "retry" and self.last and self.last.error == error
-            self.last = Outcome(time.time(), error, self._held_back)
+            self.last = Reload(time.time(), error, self._held_back)
+            history(service.current.gateway).reload = self.last
             metrics.CONFIG_APPLIED.set(error is None)
             metrics.RESTART_NEEDED.set(len(self._held_back))
             metrics.RELOADS.labels("refused" if error else "applied").inc()

@@ -69,9 +69,9 @@ class Responder:
         settings = self._settings
         request_id = secrets.token_hex(16)
         headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in scope["headers"]}
-        connection = ClientConnection(receive, send, request_id, settings.server, settings.limits)
-        self._open.add(connection)
         with Visit(request_id, operation.method, operation.path, headers) as visit:
+            connection = ClientConnection(receive, send, visit.id, settings.server, settings.limits)
+            self._open.add(connection)
             reply = _Handling(operation, self._gateway, connection, visit)
             try:
                 if self._closed:

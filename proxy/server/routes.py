@@ -15,6 +15,7 @@ from proxy.api.operation import Incoming, Operation
 from proxy.app.gateway import Gateway
 from proxy.core.errors import NotFound, Refused
 from proxy.core.request import Json
+from proxy.server import status
 from proxy.server.responder import OperationApp, Responder
 from proxy.telemetry import metrics
 
@@ -28,15 +29,15 @@ def application(gateway: Gateway, responder: Responder) -> ASGIApp:
     async def ready(_: Request) -> Response:
         # One model is enough: replicas share workers, so one model's outage would unready them all.
         up = sum(model.ready for model in gateway.models)
-        status = "draining" if responder.draining else "ready" if up else "waiting for workers"
-        body = {"status": status, "models": len(gateway.models), "models_ready": up}
-        return JSONResponse(body, 200 if status == "ready" else 503)
+        state = "draining" if responder.draining else "ready" if up else "waiting for workers"
+        body = {"status": state, "models": len(gateway.models), "models_ready": up}
+        return JSONResponse(body, 200 if state == "ready" else 503)
 
     async def scrape(_: Request) -> Response:
         page = await asyncio.to_thread(lambda: generate_latest(metrics.registry()))
         return Response(page, media_type=CONTENT_TYPE_LATEST)
 
-    known = operations(gateway)
+    known = [*operations(gateway), status.operation(gateway)]
     routes = [
         *(Route(op.path, OperationApp(responder, op), methods=[op.method]) for op in known),
         Route("/health", JSONResponse({"status": "ok"}), methods=["GET"]),

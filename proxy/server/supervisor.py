@@ -21,7 +21,7 @@ from prometheus_client.multiprocess import mark_process_dead
 
 from proxy.config.settings import Settings
 from proxy.core.errors import ConfigError
-from proxy.server.copies import FOLDER, SOCKET
+from proxy.server.copies import FOLDER, SOCKET, line
 from proxy.server.sockets import bind
 from proxy.telemetry.export import exporting
 
@@ -109,6 +109,7 @@ class _Copies:
             child.kill()
         code = await waits[0]
         mark_process_dead(child.pid)  # type: ignore[no-untyped-call]
+        line(child.pid).unlink(missing_ok=True)
         return child.pid, code
 
     def _time_to_drain(self) -> float:

@@ -18,6 +18,9 @@ GONE = math.inf
 """Marks a gauge's series as ended, since the files that processes share cannot drop one."""
 
 REQUESTS = Counter("proxy_requests", "HTTP requests, by outcome", ["route", "status"])
+MODEL_REQUESTS = Counter(
+    "proxy_model_requests", "HTTP requests that named a model", ["model", "route", "status"]
+)
 REQUEST_DURATION = Histogram(
     "gen_ai_server_request_duration_seconds", "Time to the last token", _MODEL, buckets=_SECONDS
 )
@@ -56,6 +59,9 @@ MCP_SERVER_UP = Gauge(
 )
 QUEUED = Gauge(
     "proxy_queued_requests", "Requests awaiting admission", ["model"], multiprocess_mode="livesum"
+)
+QUEUE_WAIT = Histogram(
+    "proxy_queue_wait_seconds", "Waits of the rounds that queued", ["model"], buckets=_SECONDS[1:]
 )
 WORKER_HEALTHY = Gauge(
     "proxy_worker_healthy", "1 while in rotation", ["model", "worker"], multiprocess_mode="livemin"

@@ -13,6 +13,7 @@ from proxy.core.items import Call, Item, Result, Text, Thought, Turn, turns
 from proxy.core.request import Json, Request
 from proxy.core.stream import Middleware, Next, Stream, Transform
 from proxy.telemetry import tracing
+from proxy.telemetry.account import account
 
 _PENALTIES = ("frequency_penalty", "presence_penalty")
 
@@ -41,7 +42,7 @@ async def _trace(tracer: trace.Tracer, provider: str, request: Request, call_nex
         with tracing.current(span):
             stream = await call_next(request)
     except BaseException:
-        span.end()
+        recorder.end()
         raise
     span.set_attribute("gen_ai.response.time_to_first_chunk", perf_counter() - began)
     return stream.pipe(recorder).on_close(recorder.close)
@@ -50,6 +51,8 @@ async def _trace(tracer: trace.Tracer, provider: str, request: Request, call_nex
 class _Recorder(Transform):
     def __init__(self, span: trace.Span, request: Request) -> None:
         self._span = span
+        self._account = account()
+        self._failures = self._account.failures
         self._output: list[Event] | None = None
         if tracing.capture_content and span.is_recording():
             self._output = []
@@ -77,12 +80,18 @@ class _Recorder(Transform):
         if self._output is not None:
             message = _message(turn_of(self._output)) | {"finish_reason": finish.reason}
             self._span.set_attribute("gen_ai.output.messages", _json([message]))
+        self.end()
+
+    def end(self) -> None:
+        if self._account.failures > self._failures:
+            self._span.set_attribute("proxy.failed_worker", str(self._account.failed_worker))
+            self._span.set_attribute("proxy.engine_error", str(self._account.engine_error))
         self._span.end()
 
     async def close(self) -> None:
         if self._span.is_recording():
             tracing.mark_failed(self._span, "unfinished")
-            self._span.end()
+            self.end()
 
 
 def _messages(items: Iterable[Item]) -> list[Json]:

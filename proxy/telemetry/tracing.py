@@ -12,6 +12,7 @@ from opentelemetry import context, trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from proxy.core.items import Call
+from proxy.telemetry.account import account
 
 MAX_CONTENT = 64 * 1024
 
@@ -40,7 +41,7 @@ def note(name: str, **attributes: str | int | bool) -> None:
     trace.get_current_span().add_event(name, attributes)
 
 
-def describe(name: str, value: str | int) -> None:
+def describe(name: str, value: str | float) -> None:
     """Set an attribute of the current span. It holds no user content."""
     if tracer:
         trace.get_current_span().set_attribute(name, value)
@@ -77,6 +78,17 @@ def record_result(span: trace.Span, result: str, error: str | None) -> None:
 
 @contextmanager
 def tool_span(server: str, call: Call) -> Iterator[trace.Span]:
+    """Around each MCP call, whose time also goes on the request's account."""
+    (clock := account().tools).start()
+    try:
+        with _tool_span(server, call) as span:
+            yield span
+    finally:
+        clock.stop()
+
+
+@contextmanager
+def _tool_span(server: str, call: Call) -> Iterator[trace.Span]:
     if tracer is None:
         yield trace.INVALID_SPAN
         return

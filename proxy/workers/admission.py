@@ -4,7 +4,7 @@ import asyncio
 
 from proxy.config.pool import PoolSettings
 from proxy.core.errors import Overloaded
-from proxy.telemetry.metrics import QUEUED
+from proxy.telemetry.waiting import Waiting
 
 
 class Admission:
@@ -14,29 +14,24 @@ class Admission:
         self._model = model
         self._settings = settings
         self._places = asyncio.Semaphore(settings.max_active)
-        self._queued = 0
-        self._gauge = QUEUED.labels(model)
+        self.waiting = Waiting(model)
 
     async def enter(self, resumed: bool) -> None:
         """Take a place. A resumed round may wait in a full queue, since its tools have run."""
         if not self._places.locked():
             await self._places.acquire()
             return
-        if self._queued >= self._settings.max_queued and not resumed:
+        if self.waiting.count >= self._settings.max_queued and not resumed:
             raise Overloaded(f"Model {self._model} is busy and its queue is full; try again soon.")
-        self._queued += 1
-        self._gauge.inc()
         try:
-            async with asyncio.timeout(self._settings.queue_timeout):
-                await self._places.acquire()
+            with self.waiting.one():
+                async with asyncio.timeout(self._settings.queue_timeout):
+                    await self._places.acquire()
         except TimeoutError:
             raise Overloaded(
                 f"Model {self._model} stayed busy for {self._settings.queue_timeout:g} s "
                 "(queue_timeout); try again soon."
             ) from None
-        finally:
-            self._queued -= 1
-            self._gauge.dec()
 
     def leave(self) -> None:
         self._places.release()

@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import math
 import random
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import Context
@@ -21,8 +22,9 @@ import structlog
 from proxy.config.models import ModelSettings
 from proxy.core.errors import ConfigError, Overloaded, ProxyError, Unavailable, WorkerTimeout
 from proxy.model import Model
+from proxy.telemetry.account import account
 from proxy.telemetry.metrics import WORKER_RETRIES
-from proxy.telemetry.tracing import note
+from proxy.telemetry.tracing import describe, note
 from proxy.workers.adapter import Adapter, WorkerInfo
 from proxy.workers.admission import Admission, Place, RetryBudget
 from proxy.workers.discovery import addresses
@@ -106,6 +108,10 @@ class Pool:
     @property
     def ready(self) -> bool:
         return bool(self._fit)
+
+    @property
+    def queued(self) -> int:
+        return self._admission.waiting.count
 
     @property
     def offered(self) -> dict[str, str]:
@@ -205,8 +211,11 @@ class Pool:
         if not (workers := self._heirs(hint) if resuming else self._candidates(hint, tried)):
             raise Unavailable(f"No worker of model {self._settings.name} is up; try again soon.")
         self._budget.earn()
+        noted = account()
         while True:
             worker = self._router.choose(hint, workers)
+            noted.worker = worker.key
+            describe("proxy.worker", worker.key)
             lease: Lease[Piece] = Lease(worker, self._settings.pool, self._flush_interval)
             try:
                 await lease.begin(send)
@@ -227,6 +236,7 @@ class Pool:
                 self._retries.inc()
                 note("retry", worker=worker.key, error=error.code)
             else:
+                noted.answered(new_round=not resuming)
                 return lease
 
     def _candidates(self, hint: Hint, tried: list[Worker]) -> list[Worker]:
@@ -247,9 +257,15 @@ class Pool:
             self._blame(worker, error)
 
     def _blame(self, worker: Worker, error: ProxyError) -> None:
+        if not _may_pass_elsewhere(error):
+            return
+        cause = account().failed(worker.key, error)
+        if worker.error is None:
+            worker.last_error = time.time(), cause
         if not _is_workers_fault(error) or worker.error is not None:
             return
-        log.warning("round failed", model=self._settings.name, worker=worker.key, reason=error.code)
+        name = self._settings.name
+        log.warning("round failed", model=name, worker=worker.key, reason=error.code, cause=cause)
         worker.suspect()
         # The last worker leaves only on its health checks, or bad requests could stop the model.
         if worker.failures >= _FAILURES_TO_EJECT and len(self._fit) > 1:

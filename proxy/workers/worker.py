@@ -54,6 +54,8 @@ class Worker:
         """`vet` raises if the worker does not suit the pool; `changed` hears of each new state."""
         self.key = f"{url} ({address})" if address else url
         self.error: str | None = "not checked yet"
+        self.last_error: tuple[float, str] | None = None
+        """When a check or a round last failed, and why. It outlasts a recovery."""
         self.checked = self.mismatched = False
         shortest = min(settings.pool.first_token_timeout, settings.pool.silence_timeout)
         self.work = Patrol[Work](min(shortest / 20, 0.5))
@@ -218,6 +220,8 @@ class Worker:
         news = not self.checked or (error is None) != (self.error is None)
         news = news or mismatched > self.mismatched
         self.error, self.checked, self.mismatched = error, True, mismatched
+        if error is not None:
+            self.last_error = time.time(), error
         self._changed(self)
         if not news or self._retired:
             return
