@@ -355,6 +355,10 @@ async def test_sighup_reaches_every_process_and_names_what_needs_a_restart(model
         proxy.client.api_key = "next"
         for _ in range(8):
             assert await said(proxy, extra_headers={"connection": "close"}) == "Noon."
+        async with proxy.http.get("/status", headers={"x-api-key": "next"}) as reply:
+            status = await reply.json()
+        [listed] = status["models"]
+        assert (status["processes"], listed["active"], len(listed["workers"])) == (2, 1, 1)
         held.release()
         assert await text_of(stream) == "High water"
 

@@ -4,12 +4,14 @@ import re
 import shutil
 
 import aiohttp
+import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.harness import ROOT, TIDE, call, eventually, free_port, stack
 
 DASHBOARD = json.loads((ROOT / "examples/grafana/dashboard.json").read_text())
+ALERTS = (ROOT / "examples/grafana/alerts.yml").read_text()
 QUERIES = [target["expr"] for panel in DASHBOARD["panels"] for target in panel["targets"]]
 
 
@@ -29,6 +31,7 @@ async def test_the_dashboard_and_the_manual_name_real_metrics(model):
     pattern = r"\b(?:proxy|gen_ai_server)_\w+"
     queried = {name.removesuffix("_bucket") for name in re.findall(pattern, " ".join(QUERIES))}
     assert queried == real
+    assert {name.removesuffix("_bucket") for name in re.findall(pattern, ALERTS)} <= real
     assert set(re.findall(pattern, (ROOT / "docs/observability.md").read_text())) == real
 
 
@@ -55,12 +58,13 @@ async def test_no_label_comes_from_a_request(model):
 
 
 @pytest.mark.skipif(not shutil.which("prometheus"), reason="prometheus is not installed")
-async def test_prometheus_scrapes_and_answers_the_dashboards_queries(model, tmp_path):
+async def test_prometheus_answers_the_dashboards_queries_and_raises_an_alert(model, tmp_path):
     async with stack(model, "Noon.", model_settings={"aliases": ["m"], "name": "scraped"}) as proxy:
         await proxy.chat()
         config = (ROOT / "examples/docker/prometheus.yml").read_text().replace("10s", "1s")
         config = config.replace("proxy:8080", proxy.url.removeprefix("http://"))
-        (tmp_path / "prometheus.yml").write_text(config)
+        (tmp_path / "prometheus.yml").write_text("global: {evaluation_interval: 1s}\n" + config)
+        (tmp_path / "alerts.yml").write_text(re.sub(r"for: \w+", "for: 0s", ALERTS))
         address = f"127.0.0.1:{free_port()}"
         prometheus = await asyncio.create_subprocess_exec(
             "prometheus",
@@ -78,6 +82,16 @@ async def test_prometheus_scrapes_and_answers_the_dashboards_queries(model, tmp_
                 assert (await eventually(query))[0]["value"][1] == "6"
                 for text in QUERIES:
                     assert await query(text.replace("$__rate_interval", "1m")) is not None, text
+                await proxy.worker.stop()
+                with pytest.raises(openai.InternalServerError):
+                    await proxy.chat()
+                alert = 'ALERTS{alertname="ProxyModelHasNoWorker",model="scraped"}'
+                assert (await eventually(lambda: query(alert)))[0]["metric"][
+                    "alertstate"
+                ] == "firing"
+                async with http.get("/api/v1/rules") as reply:
+                    [group] = (await reply.json())["data"]["groups"]
+                assert {rule["health"] for rule in group["rules"]} == {"ok"}
         finally:
             prometheus.kill()
             await prometheus.wait()
