@@ -57,7 +57,7 @@ async def test_status_shows_what_is_busy_and_what_is_down(model, tmp_path, capsy
                 ["", "modles: unknown key; did you mean models?"],
                 ["", "a restart is needed for server.workers"],
             ]
-            assert rows["m"] == ["ready", "qwen", "think", "1/1", "1/1024", "-"]
+            assert rows["m"] == ["ready", "qwen", "qwen3", "1/1", "1/1024", "-"]
             *cells, error = rows[worker.url]
             assert cells == ["m", "up", "vllm", "1"]
             assert error == "TIME The worker failed: engine [2J died"

@@ -70,7 +70,7 @@ async def test_the_log_and_the_spans_say_why_a_request_was_slow_or_failed(model,
         rounds = [x for span, x in spans if (span.trace_id, span.name) == (root.trace_id, "chat m")]
         assert [each["proxy.worker"] for each in rounds] == [worker.url] * line.get("rounds", 0)
         assert all(each.get("proxy.engine_error") == line.get("engine_error") for each in rounds)
-        assert (sum(each["proxy.queue"] for each in rounds) >= 0.05) or id != "slow"
+        assert (sum(each.get("proxy.queue", 0) for each in rounds) >= 0.05) == (id == "slow")
     assert "high water" not in str(log) + str(receiver.traces.exports)
 
     route = 'route="/v1/chat/completions"'
