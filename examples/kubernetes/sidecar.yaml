@@ -10,6 +10,9 @@ data:
     api_key_files = ["/etc/proxy-keys/keys"]
     shutdown_delay = 5
 
+    [routes]
+    "/metrics/engine" = true
+
     [[models]]
     name = "qwen3"
     workers = ["http://127.0.0.1:8000"]
@@ -62,7 +65,13 @@ spec:
 ---
 apiVersion: v1
 kind: Service
-metadata: {name: qwen3}
+metadata:
+  name: qwen3
+  # The pod's annotations lead Prometheus to the proxy's metrics, and these to the engine's.
+  annotations:
+    prometheus.io/scrape: "true"
+    prometheus.io/port: "8080"
+    prometheus.io/path: /metrics/engine
 spec:
   selector: {app: qwen3}
   ports: [{port: 80, targetPort: http}]

@@ -7,7 +7,7 @@ from typing import Protocol
 import msgspec
 
 from proxy.core.errors import ProxyError
-from proxy.core.events import Event
+from proxy.core.events import Event, Usage
 from proxy.core.request import Caller, Json, Request
 
 
@@ -52,12 +52,27 @@ class Exchange:
     """Adds to `Operation.fields`, where this request chose between two names."""
 
 
+@dataclass(slots=True)
+class Answer:
+    body: Json | msgspec.Raw
+    usage: Usage = field(default_factory=Usage)
+    warnings: Sequence[str] = ()
+
+
+@dataclass(slots=True)
+class Errand:
+    """Work for a model that is no generation, and has its whole answer at once."""
+
+    model: str
+    run: Callable[[], Awaitable[Answer]]
+
+
 @dataclass(frozen=True, slots=True)
 class Operation:
     method: str
     path: str
     """In Starlette's notation."""
-    handle: Callable[[Incoming], Awaitable[Exchange | Json]]
+    handle: Callable[[Incoming], Awaitable[Exchange | Errand | Json]]
     error_body: Callable[[ProxyError], Json]
     fields: Mapping[str, str] = field(default_factory=dict)
     """This API's names for the values of `ProxyError.param`, where they differ."""

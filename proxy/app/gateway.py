@@ -185,6 +185,14 @@ class Gateway:
         known = (model for model in self.models if listed in model.names)
         return next(known, None) or self.catalog.open(listed)
 
+    async def locate(self, name: str) -> ServedModel:
+        """As `find`, once the model has had its first worker."""
+        await self.find(name).settle()
+        await (model := self.find(name)).settle()  # Its workers may have named another.
+        if model.backend is None:
+            raise UnknownModel(name, self.names())
+        return model
+
     async def count_tokens(self, request: Request) -> int:
         return (await usage_of(await self.generate(replace(request, purpose="count")))).prompt
 

@@ -12,6 +12,7 @@ from proxy.config.formats import FormatsSettings
 from proxy.config.mcp import HostedTools, McpSettings
 from proxy.config.middleware import MiddlewareSettings, PluginSettings
 from proxy.config.models import ModelSettings
+from proxy.config.routes import DEFAULTS, Routes
 from proxy.config.server import Limits, ServerSettings
 from proxy.config.store import StoreSettings
 from proxy.config.telemetry import LoggingSettings, TelemetrySettings
@@ -23,6 +24,7 @@ class Settings(BaseSettings, Table):
     models: tuple[ModelSettings, ...] = Field(min_length=1)
     server: ServerSettings = ServerSettings()
     limits: Limits = Limits()
+    routes: Routes = DEFAULTS
     middleware: MiddlewareSettings = MiddlewareSettings()
     plugins: tuple[PluginSettings, ...] = ()
     formats: FormatsSettings = Field(default_factory=FormatsSettings)

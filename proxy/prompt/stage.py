@@ -70,6 +70,13 @@ class PromptStage:
             return await _run(request, self._raw, request.raw)
         return (await self._grow(request)).prompt
 
+    async def tokenize(self, text: str, framed: bool) -> list[int]:
+        def encode(text: str) -> list[int]:
+            self._refuse_huge(text, "raw")
+            return self._model.tokenizer.encode(well_formed(text), framed=framed)
+
+        return await _run(Request("", "", raw=text), encode, text)
+
     def _grow(self, request: Request) -> Awaitable[Grown]:
         if self._keeps and request.thinking.keep is None:
             request = replace(request, thinking=replace(request.thinking, keep=True))

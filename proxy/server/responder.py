@@ -14,7 +14,7 @@ from starlette.datastructures import QueryParams
 from starlette.types import Receive, Scope, Send
 
 from proxy.api import body
-from proxy.api.operation import Exchange, Incoming, Operation, encode
+from proxy.api.operation import Errand, Exchange, Incoming, Operation, encode
 from proxy.app.fan_out import merge
 from proxy.app.gateway import Gateway
 from proxy.config.server import ServerSettings
@@ -115,7 +115,7 @@ class _Handling:
         exchange = await self.operation.handle(incoming)
         del incoming
         if not isinstance(exchange, Exchange):
-            return encode(exchange)
+            return await self._run(exchange) if isinstance(exchange, Errand) else encode(exchange)
         self.exchange = exchange
         connection, encoder = self.connection, exchange.encoder
         body.check(exchange.requests, self.gateway.settings.limits)
@@ -144,6 +144,13 @@ class _Handling:
         if stream.warnings != told:  # A later round's.
             connection.warn([text for text in stream.warnings if text not in told])
         return await encoder.end() if exchange.streamed else encode(await encoder.fold(self.held))
+
+    async def _run(self, errand: Errand) -> bytes:
+        self.visit.model = errand.model
+        answer = await errand.run()
+        self.visit.usages.append(answer.usage)
+        self.connection.warn(answer.warnings)
+        return encode(answer.body)
 
     async def fail(self, cause: Exception) -> None:
         operation, exchange = self.operation, self.exchange

@@ -9,19 +9,19 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route, Router, compile_path
 from starlette.types import ASGIApp
 
-from proxy.api import chat, completions, messages, models, responses
+from proxy.api import chat, completions, messages, models, passthrough, responses
 from proxy.api.openai import error_body
 from proxy.api.operation import Incoming, Operation
 from proxy.app.gateway import Gateway
 from proxy.core.errors import NotFound, Refused
 from proxy.core.request import Json
-from proxy.server import status
+from proxy.server import engine_metrics, status
 from proxy.server.responder import OperationApp, Responder
 from proxy.telemetry import metrics
 
 
 def operations(gateway: Gateway) -> list[Operation]:
-    apis = chat, completions, responses, messages, models
+    apis = chat, completions, responses, messages, models, passthrough
     return [operation for api in apis for operation in api.operations(gateway)]
 
 
@@ -43,6 +43,7 @@ def application(gateway: Gateway, responder: Responder) -> ASGIApp:
         Route("/health", JSONResponse({"status": "ok"}), methods=["GET"]),
         Route("/ready", ready),
         Route("/metrics", scrape),
+        *engine_metrics.routes(gateway),
         Route("/{path:path}", OperationApp(responder, _fallback(known))),
     ]
     # The responder handles every error, and Starlette's own handlers would wrap each write.

@@ -201,6 +201,7 @@ class Pool:
         """The workers that may take over a round. It may be what killed those that it lost, so
         after two it is kept from the last one that stands."""
         sound = [worker for worker in self._candidates(hint, []) if not worker.suspected]
+        sound = [*filter(hint.suits, sound)] if hint.suits else sound
         known = [worker for worker in sound if worker in hint.lost or worker.key == hint.home]
         if len(hint.lost) > 1 and len(sound) == 1:
             return known
@@ -243,6 +244,8 @@ class Pool:
         workers = [worker for worker in self._fit if worker not in tried] if tried else self._fit
         if self.only:
             return [worker for worker in workers if worker.key == self.only]
+        if hint.suits and any(map(hint.suits, self._fit)):
+            workers = [*filter(hint.suits, workers)]
         if hint.grammar is None:
             return workers
         return [w for w in workers if hint.grammar in w.info.grammars] or workers

@@ -5,7 +5,7 @@ while conversations that merely open alike, with one system prompt, spread over 
 """
 
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -28,6 +28,8 @@ class Hint:
     """Its tools have run or its output has begun, so it is not turned away from a full queue."""
     lost: list[Worker] = field(default_factory=list)
     """The workers that failed while they had it. The pool adds to this."""
+    suits: Callable[[Worker], bool] | None = None
+    """Which workers can take it. If none can, any is chosen, and sending to it must say why."""
 
 
 class Router:

@@ -25,7 +25,7 @@ class TokenBackend:
         grammars = info.grammars, info.grammar_start, info.grammar_dialect
         self.facts = ModelFacts(settings, model.formats, False, context, *grammars)
         self.protocol = info.protocol
-        stage = PromptStage(model, settings, context)
+        self.stage = stage = PromptStage(model, settings, context)
         self.prompt: Middleware | None = stage
         self._site = Site(pool, model, stage.encode_rest, self._context, settings.pool.resumes > 0)
         self._defaults = defaults(settings, model.sampling, info.sampling)

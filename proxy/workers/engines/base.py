@@ -53,6 +53,10 @@ class Engine(Adapter, Generic[Transport]):
         self._served_name = settings.served_name
 
     @property
+    def transport(self) -> Transport:
+        return self._transport
+
+    @property
     def dropped(self) -> bool | None:
         return self._transport.dropped
 

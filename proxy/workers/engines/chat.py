@@ -24,7 +24,6 @@ _SIGNATURES = {name: name for name in ("vllm", "sglang", "llamacpp")} | {
 class ChatAdapter(Engine[HttpTransport]):
     def __init__(self, transport: HttpTransport, settings: ModelSettings) -> None:
         super().__init__(transport, settings)
-        self.transport = transport
         self.model = settings.served_name or settings.name
         self.dialect = "openai"
         self.newer_length = False

@@ -35,6 +35,11 @@ _FULL = re.compile(
 class NoSuchRoute(WorkerFailed):
     """The worker is up, and does not know this route or method."""
 
+    def __init__(self, message: str, detail: str = "") -> None:
+        super().__init__(message)
+        self.detail = detail
+        """The worker's own words."""
+
 
 class Endpoint:
     def __init__(
@@ -87,7 +92,8 @@ class Endpoint:
             )
         if status in (404, 405, 501):
             return NoSuchRoute(
-                f"The worker lacks the route or the model (see protocol and served_name): {detail}"
+                f"The worker lacks the route or the model (see protocol and served_name): {detail}",
+                detail,
             )
         if status == 429 or (status == 503 and _FULL.search(detail)):
             return Overloaded(f"The worker is overloaded: {detail}")

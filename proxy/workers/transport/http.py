@@ -87,6 +87,13 @@ class HttpTransport:
         async with await self._send("POST", path, msgspec.json.encode(body), {}) as response:
             return _parse(await _body(response))
 
+    async def fetch(
+        self, method: str, path: str, data: bytes | None, headers: Mapping[str, str]
+    ) -> bytes:
+        """The body of the answer, unread."""
+        async with await self._send(method, path, data, headers) as response:
+            return await _body(response)
+
     async def stream(
         self,
         path: str,
