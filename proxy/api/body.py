@@ -82,7 +82,7 @@ def check(requests: Sequence[Request], limits: Limits) -> None:
         raise _over("tools in tool_choice", "tools", limits.tools, "tool_choice")
     if request.n * len(requests) > limits.n:
         raise _over("choices", "n", limits.n, "n")
-    names = set()
+    names = set(request.mcp.search.kinds if request.mcp.search else ())
     for tool in request.tools:
         if not _TOOL_NAME.fullmatch(tool.name):
             raise invalid("tools", "A name is 1 to 256 letters, digits and the signs _ - . : /")

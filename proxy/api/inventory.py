@@ -39,6 +39,11 @@ class Inventory:
         self.removed.discard(tool.name)
         (self._unseen.add if tool.deferred else self._unseen.discard)(tool.name)
 
+    def search(self, name: str, kind: SearchKind) -> None:
+        self.searches[name] = kind
+        self.tools.pop(name, None)
+        self.removed.discard(name)
+
     def add(self, tool: Tool) -> str:
         known = self.tools.get(tool.name)
         self.tools[tool.name] = replace(tool, deferred=known is None or known.deferred)

@@ -23,6 +23,7 @@ TEXT = {"type": "text", "text": "When?"}
 SAMPLING = {"model": "m", "stream": True, "temperature": 1, "seed": 1, "stop": ["x"]}
 MCP = {"type": "mcp", "server_label": "s", "require_approval": {"never": {"tool_names": ["t"]}}}
 
+LATER = {"type": "function", "name": "rain", "defer_loading": True}
 SEEDS = {
     "chat": SAMPLING
     | {
@@ -65,11 +66,23 @@ SEEDS = {
             {"type": "custom_tool_call_output", "call_id": "d", "output": "Done"},
             {"type": "mcp_call", "id": "e", "error": {"content": [TEXT]}} | CALL,
             {"type": "additional_tools", "tools": [{"type": "function", "name": "wind"}]},
+            {"type": "tool_search_call", "call_id": "f", "arguments": {"query": "sea"}},
+            {"type": "tool_search_output", "call_id": "f", "execution": "server", "tools": [LATER]},
+            {
+                "type": "configuration_update",
+                "reasoning": {"effort": "low"},
+                "tools": {
+                    "add": [{"definition": LATER}, {"reference": {"type": "tool_search"}}],
+                    "remove": [{"type": "namespace", "name": "sea"}],
+                },
+            },
         ],
         "tools": [
             {"type": "namespace", "name": "sea", "tools": [{"type": "function"} | FUNCTION]},
             {"type": "custom", "name": "patch", "format": {"type": "grammar", "definition": "a"}},
             {"type": "web_search"},
+            {"type": "tool_search", "execution": "server"},
+            LATER,
         ],
         "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "web_search"}]},
         "text": {"format": {"type": "json_schema", "schema": SCHEMA}},
@@ -89,6 +102,12 @@ SEEDS = {
                 "role": "assistant",
                 "content": [
                     {"type": "thinking", "thinking": "", "signature": "thought.v1.SG0="},
+                    {"type": "server_tool_use", "id": "s", "name": "tool_search_", "input": {}},
+                    {
+                        "type": "tool_search_tool_result",
+                        "tool_use_id": "s",
+                        "content": {"tool_references": [{"tool_name": "rain"}]},
+                    },
                     {"type": "tool_use", "id": "c", "name": "tide", "input": {"port": "Cork"}},
                 ],
             },
@@ -97,7 +116,12 @@ SEEDS = {
                 "content": [{"type": "tool_result", "tool_use_id": "c", "content": [TEXT]}],
             },
         ],
-        "tools": [{"name": "tide", "input_schema": SCHEMA}, {"type": "web_search_20250305"}],
+        "tools": [
+            {"name": "tide", "input_schema": SCHEMA},
+            {"name": "rain", "input_schema": {}, "defer_loading": True},
+            {"type": "web_search_20250305"},
+            {"type": "tool_search_tool_regex"},
+        ],
         "tool_choice": {"type": "auto", "name": "tide"},
         "thinking": {"type": "adaptive", "display": "omitted"},
         "output_config": {"format": {"type": "json_schema", "schema": SCHEMA}},
@@ -118,9 +142,14 @@ SPARE = {
     "content": [
         {"type": "thinking", "thinking": [TEXT]},
         {"type": "input_image", "image_url": "data:,"},
+        {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": {"type": "a"}}},
+        {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "tide"}},
+        {"type": "tool_removal", "tool": {"type": "mcp_toolset_reference", "server_name": "s"}},
         {"type": "image", "source": {"type": "base64", "data": ""}},
         {"type": "search_result", "title": "", "source": "", "content": [TEXT]},
     ],
+    "replace": [{"reference": {"type": "mcp", "server_label": "s", "name": "t"}}],
+    "execution": "client",
     "prompt": [[1, 2], [3]],
     "messages": [{"role": "assistant", "content": "It is"}],
     "previous_response_id": f"resp_{'0' * 32}",

@@ -175,6 +175,14 @@ async def test_tools_are_added_and_removed_where_the_item_stands(rig):
     assert (await turn(call("get_weather", city="a"))).type == "message"
 
 
+async def test_a_replacement_may_bring_the_search_and_its_tools_back(rig):
+    again = update(tools={"replace": [{"definition": x} for x in (SEARCH, LATER[0])]})
+    script = call("tool_search", query="rain room"), "Ok."
+    response = await rig.create(*script, input=[user("Hi"), again], tools=[OWN_SEARCH, *LATER])
+    assert [tool.name for tool in response.output[1].tools] == ["get_weather"]
+    assert "Look it up." not in rig.prompt and "no longer" not in rig.prompt
+
+
 async def test_a_stored_update_stays_in_effect(rig):
     shape = {"type": "json_schema", "name": "place", "schema": CITY}
     settings = {"reasoning": {"effort": "none"}, "text": {"format": shape}}

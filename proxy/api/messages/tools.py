@@ -128,7 +128,7 @@ class Tools(Toolbox):
             case "mcp_toolset":
                 return convert(tool, _Toolset, path)
             case _ if search := _SEARCHES.get(family(kind)):
-                self.own.searches[family(kind)] = search
+                self.own.search(family(kind), search)
             case _:
                 self._kinds[str(tool.get("name"))] = kind
                 self.host(kind)

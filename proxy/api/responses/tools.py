@@ -134,7 +134,8 @@ class Tools(Toolbox):
         for name, entry in entries.items():
             deferred = findable and bool(entry.wire.defer_loading)
             tool = self._tool(name, entry, None if deferred else described)
-            if deferred and (known := self.own.tools.get(name)) and known.deferred:
+            known = None if name in self.own.removed else self.own.tools.get(name)
+            if deferred and known and known.deferred:
                 self.own.tools[name] = tool  # It stays found, if it was.
             elif deferred or first:
                 self.own.declare(tool)
@@ -245,13 +246,17 @@ class Tools(Toolbox):
         self.echo.append(without_secrets(tool))
 
     def _search(self, path: str, wire: _Search) -> Iterator[_Entry]:
+        """It replaces any earlier search, whoever ran that one."""
+        name = self._names.setdefault(_SEARCH, self._free(_SEARCH[1]))
+        if wire.execution != "client":
+            self._entries.pop(name, None)
+            self.own.search(name, "query")
+            return
+        self.own.searches.pop(name, None)
         usual = text.search_tool(_SEARCH[1], "query", ())
         description = wire.description or usual.description
         own = _Function("function", usual.name, description, wire.parameters or usual.parameters)
-        if wire.execution == "client":
-            yield _Entry(path, _SEARCH, own)
-        else:
-            self.own.searches[self._names.setdefault(_SEARCH, self._free(_SEARCH[1]))] = "query"
+        yield _Entry(path, _SEARCH, own)
 
     def _named(self, entries: Iterable[_Entry]) -> dict[str, _Entry]:
         """The entries by the names that the model sees. Of two in the input, the later holds."""
@@ -275,7 +280,7 @@ class Tools(Toolbox):
         return named
 
     def _taken(self, name: str) -> bool:
-        return name in self._entries or name in self.own.searches
+        return name in self._entries or name == self._names.get(_SEARCH)
 
     def _free(self, name: str) -> str:
         free, number = name, 1
