@@ -77,7 +77,9 @@ def recall(folder: Path) -> None:
         for words, _, wanted in cases(folder, name):
             found = {tool.name for tool in by_query(entries, words, RESULTS)}
             scores.setdefault(name, []).append(len(wanted & found) / len(wanted))
-    scores["all"] = [score for each in scores.values() for score in each]
+    built = [score for name in SETS if "live" not in name for score in scores[name]]
+    live = [score for name in SETS if "live" in name for score in scores[name]]
+    scores |= {"all but live": built, "all live": live, "all": built + live}
     for name, each in scores.items():
         print(f"{name:24}{len(each):6}{statistics.mean(each):8.1%}")
 

@@ -34,6 +34,7 @@ def test_a_file_as_an_editor_saves_it(load, tmp_path, monkeypatch):
         /* Not set up yet. */
         "off": {"disabled": true, "command": "${UNSET}"},
         "docs": {"type": "streamable-http", "url": "https://docs.example//mcp", "timeout": 90,
+                 "defer": true, "description": "Prices in ${dollars}",
                  "headers": {"Authorization": "Bearer ${env:TOKEN}", "X-B": "${TOKEN}"}},
       },
     }""".replace("\n", "\r\n")
@@ -43,6 +44,7 @@ def test_a_file_as_an_editor_saves_it(load, tmp_path, monkeypatch):
     assert (git.args, git.deny, git.timeout) == ((str(tmp_path), "a,]", "1"), ("git_reset",), 30)
     assert (docs.url, docs.transport, docs.timeout) == ("https://docs.example//mcp", "http", 90)
     assert docs.headers == {"authorization": "Bearer t0ken", "x-b": "t0ken"}
+    assert (docs.defer, docs.description) == (True, "Prices in ${dollars}")
     assert "t0ken" not in repr(servers)
 
 
