@@ -24,8 +24,8 @@ def operations(gateway: Gateway) -> list[Operation]:
             "lifecycle": "active",
         }
 
-    async def listing(_: Incoming) -> Json:
-        names = gateway.names()
+    async def listing(incoming: Incoming) -> Json:
+        names = gateway.names(incoming.caller)
         return {
             "object": "list",
             "data": [card(name) for name in names],
@@ -36,8 +36,9 @@ def operations(gateway: Gateway) -> list[Operation]:
 
     async def retrieve(incoming: Incoming) -> Json:
         name = incoming.path["model"]
-        if name not in gateway.names() and name not in gateway.catalog.offered:
-            raise UnknownModel(name, gateway.names())
+        exists = name in gateway.names() or name in gateway.catalog.offered
+        if not (exists and gateway.allows(incoming.caller, name)):
+            raise UnknownModel(name, gateway.names(incoming.caller))
         return card(name)
 
     return [

@@ -26,7 +26,7 @@ class _Usage(msgspec.Struct):
 
 def operations(gateway: Gateway) -> list[Operation]:
     async def handle(path: str, incoming: Incoming) -> Errand:
-        if (name := incoming.body.get("model", gateway.only_model())) is None:
+        if (name := incoming.body.get("model", gateway.only_model(incoming.caller))) is None:
             raise invalid("model", "This field is required, since there are several models.")
         if incoming.body.get("stream"):
             raise invalid("stream", "This route cannot stream through the proxy.")
@@ -34,11 +34,14 @@ def operations(gateway: Gateway) -> list[Operation]:
         return Errand(name, partial(run, path, name, incoming))
 
     async def run(path: str, name: str, incoming: Incoming) -> Answer:
-        served = await gateway.locate(name)
+        served = await gateway.locate(name, incoming.caller)
         if path in tokenize.ROUTES and served.model:
             return await tokenize.ROUTES[path](served, incoming, gateway.settings.limits)
         body = incoming.body | {"model": served.settings.served_name or served.settings.name}
-        return _answer(await relay(served.pool, path, body), name)
+        answer = _answer(await relay(served.pool, path, body, incoming.caller), name)
+        if gateway.callers:
+            await gateway.callers.charge(incoming.caller, served.settings.name, answer.usage)
+        return answer
 
     return [
         Operation("POST", path, partial(handle, path), error_body, tokenize.FIELDS)

@@ -54,12 +54,15 @@ def _recorder(backend: Backend) -> Middleware | None:
 
 ROUTING = Stage("routing", True)
 """The gateway finds the model here, so all that follows is built once for each model."""
+CALLERS = Stage("callers", purposes=("generate",))
+"""Charges each round to its caller, if the configuration names any."""
 STAGES = (
     Stage(make=lambda _: fan_out, purposes=("generate",)),
     Stage(make=lambda backend: Meter(backend.facts.settings.name).run, purposes=("generate",)),
     Stage("mcp", True, McpLoop, plumbing.without_mcp, completions=False),
     # From here on, once for each round.
     Stage(make=lambda backend: Meter(backend.facts.settings.name).round, purposes=("generate",)),
+    CALLERS,
     Stage(make=lambda backend: trace_rounds(backend.protocol), purposes=("generate",)),
     Stage(make=lambda _: plumbing.check_tool_choice, completions=False),
     Stage("tool_choice", True, filter_tool_choice, completions=False),

@@ -12,6 +12,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from contextvars import Context
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 import structlog
 
@@ -22,12 +23,15 @@ from proxy.config.models import UNNAMED, ModelSettings
 from proxy.config.parts import Parts, without
 from proxy.config.settings import Settings
 from proxy.core.errors import ConfigError, UnknownModel
-from proxy.core.request import Request
+from proxy.core.request import Caller, Request
 from proxy.core.stream import Stream, usage_of
 from proxy.formats import Registry
 from proxy.store import Store, open_store
 from proxy.telemetry.account import account
 from proxy.workers import Pool
+
+if TYPE_CHECKING:
+    from proxy.callers import Callers
 
 log = structlog.get_logger(__name__)
 
@@ -43,7 +47,13 @@ class Gateway:
         self.parts = parts = parts or Parts()
         store, formats = settings.store, settings.formats
         self.store = parts.keep("store", partial(open_store, store), store, Store.aclose)
-        self.plugins = Plugins(settings, self.store, parts)
+        self.callers: Callers | None = None
+        if settings.callers:
+            from proxy import callers
+
+            self.callers = callers.Callers(settings, self.store, parts)
+        meter = self.callers.meter if self.callers else None
+        self.plugins = Plugins(settings, self.store, parts, meter)
         self.generate = self.plugins.loaded.routing(self._route)
         self._registry = parts.keep("formats", partial(Registry, formats), formats)
         self._inherited = {model.pool: model for model in previous.opened} if previous else {}
@@ -160,48 +170,63 @@ class Gateway:
             else:
                 log.error("model cannot be served", model=model.settings.name, cause=model.error)
 
-    def names(self) -> list[str]:
+    def names(self, caller: Caller | None = None) -> list[str]:
         own = [name for model in self.models if not model.undecided for name in model.names]
-        return list(dict.fromkeys([*own, *self.catalog.offered.values()]))
+        names = dict.fromkeys([*own, *self.catalog.offered.values()])
+        return [name for name in names if caller is None or self.allows(caller, name)]
 
-    def only_model(self) -> str | None:
+    def allows(self, caller: Caller, name: str) -> bool:
+        """To be allowed one of a model's names is to be allowed all of them."""
+        if caller.models is None:
+            return True
+        listed = self.catalog.offered.get(name, name)
+        known = (
+            model.names for each in (name, listed) for model in self.models if each in model.names
+        )
+        return not caller.models.isdisjoint(next(known, (name, listed)))
+
+    def only_model(self, caller: Caller) -> str | None:
         """The model's name, if there is just one. Its aliases do not count."""
         own = [model for model in self.models if not model.undecided]
         listed = set(self.catalog.offered.values()).difference(*(model.names for model in own))
         names = [*(model.names[0] for model in own), *listed]
+        names = [name for name in names if self.allows(caller, name)]
         return names[0] if len(names) == 1 else None
 
-    def find(self, name: str) -> ServedModel:
-        model = self._find(name)
+    def find(self, name: str, caller: Caller) -> ServedModel:
+        """A model that is not for this caller is as unknown as one that does not exist."""
+        if not self.allows(caller, name):
+            raise UnknownModel(name, self.names(caller))
+        model = self._find(name, caller)
         account().served = model.settings.name
         return model
 
-    def _find(self, name: str) -> ServedModel:
+    def _find(self, name: str, caller: Caller) -> ServedModel:
         for model in self.models:
             if model.answers_to(name):
                 return model
         if (listed := self.catalog.offered.get(name)) is None:
-            raise UnknownModel(name, self.names())
+            raise UnknownModel(name, self.names(caller))
         known = (model for model in self.models if listed in model.names)
         return next(known, None) or self.catalog.open(listed)
 
-    async def locate(self, name: str) -> ServedModel:
+    async def locate(self, name: str, caller: Caller) -> ServedModel:
         """As `find`, once the model has had its first worker."""
-        await self.find(name).settle()
-        await (model := self.find(name)).settle()  # Its workers may have named another.
+        await self.find(name, caller).settle()
+        await (model := self.find(name, caller)).settle()  # Its workers may have named another.
         if model.backend is None:
-            raise UnknownModel(name, self.names())
+            raise UnknownModel(name, self.names(caller))
         return model
 
     async def count_tokens(self, request: Request) -> int:
         return (await usage_of(await self.generate(replace(request, purpose="count")))).prompt
 
     def _route(self, request: Request) -> Awaitable[Stream]:
-        model = self.find(request.model)
+        model = self.find(request.model, request.caller)
         guessed = request.model not in model.names and model.answers_to(request.model)
         return self._route_later(model, request) if guessed else model.generate(request)
 
     async def _route_later(self, unnamed: ServedModel, request: Request) -> Stream:
         """Which names the workers have is not known until one is up."""
         await unnamed.settle()
-        return await self.find(request.model).generate(request)
+        return await self.find(request.model, request.caller).generate(request)

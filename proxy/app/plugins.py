@@ -24,7 +24,7 @@ import structlog
 from pydantic import ValidationError
 
 from proxy.app.boundary import bounded
-from proxy.app.chain import POSITIONS, ROUTING, STAGES, TOOL, Link, Loaded, link
+from proxy.app.chain import CALLERS, POSITIONS, ROUTING, STAGES, TOOL, Link, Loaded, link
 from proxy.app.lifetime import Lifetime
 from proxy.config.load import describe
 from proxy.config.middleware import PluginSettings
@@ -32,7 +32,7 @@ from proxy.config.parts import Parts
 from proxy.config.settings import Settings
 from proxy.context import Context, ModelFacts
 from proxy.core.errors import ConfigError
-from proxy.core.stream import NextTool, ToolResult, ToolRun
+from proxy.core.stream import Middleware, NextTool, ToolResult, ToolRun
 from proxy.store import Store
 
 GROUP = "proxy.middleware"
@@ -85,8 +85,14 @@ class _Plugin:
 
 
 class Plugins:
-    def __init__(self, settings: Settings, store: Store, parts: Parts | None = None) -> None:
-        """Raises `ConfigError`."""
+    def __init__(
+        self,
+        settings: Settings,
+        store: Store,
+        parts: Parts | None = None,
+        meter: Middleware | None = None,
+    ) -> None:
+        """`meter` is the stage of the named callers. Raises `ConfigError`."""
         self._parts = parts = parts or Parts()
         self._models: dict[str, ModelFacts] = {}
         self._watchers: list[Callable[[ModelFacts], object]] = []
@@ -109,6 +115,8 @@ class Plugins:
             for stage in STAGES
             if stage.builtin and (table := getattr(settings.middleware, str(stage.name))).enabled
         }
+        if meter:
+            self._builtins[CALLERS.name] = meter
         uses = Counter[str]()
         for index, entry in enumerate(settings.plugins):
             uses[entry.use] += 1

@@ -17,6 +17,7 @@ def hint(request: Request) -> Hint:
         previous.worker if previous else None,
         grammar.kind if grammar else None,
         request.round.resumed,
+        caller=request.caller,
     )
 
 

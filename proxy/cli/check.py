@@ -25,7 +25,7 @@ _LOAD_SECONDS = 120
 
 async def check(settings: Settings) -> int:
     load_certificate(settings.server)
-    Guard(settings.server)
+    Guard(settings.server, settings.callers)
     gateway = Gateway(_for_trial(settings))
     print("ok    configuration")
     models = (_model(gateway, served) for served in gateway.models)

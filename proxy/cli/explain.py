@@ -63,7 +63,7 @@ async def _explain(gateway: Gateway, request: Request, output: str | None) -> No
     seen: list[tuple[Request, Model]] = []
 
     async def route(request: Request) -> Stream:
-        served = gateway.find(request.model)
+        served = gateway.find(request.model, request.caller)
         await served.prepare()
         if (model := served.model) is None:
             raise ConfigError(

@@ -11,7 +11,7 @@ from proxy.context import ModelFacts
 from proxy.core.errors import InvalidRequest, Overloaded, ProxyError, WorkerTimeout
 from proxy.core.events import TextDelta
 from proxy.core.items import Text
-from proxy.core.request import Constraint, Request, Sampling, Tool
+from proxy.core.request import Caller, Constraint, Request, Sampling, Tool
 from proxy.core.stream import Next
 from proxy.workers.adapter import WorkerInfo
 
@@ -30,7 +30,7 @@ async def trial(gateway: Gateway, served: ServedModel, name: str, info: WorkerIn
     # One of its models is enough, since trying one loads it. Not all of them can generate text.
     gap = None
     for listed in list(dict.fromkeys(served.pool.offered.values()))[:_MODELS]:
-        model = gateway.find(listed)
+        model = gateway.find(listed, Caller())
         try:
             await model.settle()
         except ProxyError as error:

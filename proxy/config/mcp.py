@@ -12,7 +12,6 @@ from pydantic import (
     Field,
     PositiveFloat,
     PositiveInt,
-    field_validator,
     model_validator,
 )
 
@@ -118,6 +117,7 @@ class McpSettings(Table):
     """The enabled servers: those of the `config` file, then those of the tables."""
     allowed_urls: tuple[Url, ...] = ()
     """Where a request's own `server_url` may point."""
+    _disabled: list[str]
 
     @model_validator(mode="before")
     @classmethod
@@ -132,10 +132,15 @@ class McpSettings(Table):
             servers[name] = servers.get(name, {}) | table if isinstance(table, dict) else table
         return values | {"servers": servers}
 
-    @field_validator("servers")
-    @classmethod
-    def _keep_enabled(cls, servers: dict[str, McpServerSettings]) -> dict[str, McpServerSettings]:
-        return {name: server for name, server in servers.items() if server.enabled}
+    def model_post_init(self, _: object) -> None:
+        self._disabled = [name for name, server in self.servers.items() if not server.enabled]
+        for name in self._disabled:
+            del self.servers[name]
+
+    @property
+    def labels(self) -> list[str]:
+        """Of all servers, the disabled ones too."""
+        return [*self.servers, *self._disabled]
 
 
 class HostedTool(Table):

@@ -8,13 +8,15 @@ from pydantic import Field, PositiveFloat, PositiveInt, SecretStr, model_validat
 
 from proxy.config.base import LocalFile, Table
 
+ApiKey = Annotated[SecretStr, Field(min_length=1)]
+
 
 class ServerSettings(Table):
     host: str = Field("127.0.0.1", min_length=1)  # Empty would mean every address.
     port: int = Field(8080, ge=0, le=65535)
     workers: PositiveInt = 1
     http: Literal["hypercorn", "uvicorn"] = "hypercorn"
-    api_keys: tuple[Annotated[SecretStr, Field(min_length=1)], ...] = ()
+    api_keys: tuple[ApiKey, ...] = ()
     api_key_files: tuple[LocalFile, ...] = ()
     allow_unauthenticated: bool = False
     cert_file: LocalFile | None = None

@@ -1,6 +1,8 @@
 """The whole configuration."""
 
 from collections import Counter
+from collections.abc import Collection
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Self
 
@@ -8,10 +10,11 @@ from pydantic import Field, PrivateAttr, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from proxy.config.base import BASE_DIR, Table
+from proxy.config.callers import CallerSettings
 from proxy.config.formats import FormatsSettings
 from proxy.config.mcp import HostedTools, McpSettings
 from proxy.config.middleware import MiddlewareSettings, PluginSettings
-from proxy.config.models import ModelSettings
+from proxy.config.models import UNNAMED, ModelSettings
 from proxy.config.routes import DEFAULTS, Routes
 from proxy.config.server import Limits, ServerSettings
 from proxy.config.store import StoreSettings
@@ -23,6 +26,7 @@ class Settings(BaseSettings, Table):
 
     models: tuple[ModelSettings, ...] = Field(min_length=1)
     server: ServerSettings = ServerSettings()
+    callers: tuple[CallerSettings, ...] = ()
     limits: Limits = Limits()
     routes: Routes = DEFAULTS
     middleware: MiddlewareSettings = MiddlewareSettings()
@@ -51,3 +55,21 @@ class Settings(BaseSettings, Table):
         if count > 1:
             raise ValueError(f"{name!r} is used twice as a model's name or alias")
         return self
+
+    @model_validator(mode="after")
+    def _callers_fit(self) -> Self:
+        models = [name for model in self.models for name in (model.name, *model.aliases)]
+        for index, caller in enumerate(self.callers):
+            if any(other.name == caller.name for other in self.callers[:index]):
+                raise ValueError(f"{caller.name!r} is used twice as a caller's name")
+            if UNNAMED not in models:  # Otherwise the workers have names of their own.
+                _all_known(f"callers[{index}].models", caller.models or (), models)
+            _all_known(f"callers[{index}].mcp_servers", caller.mcp_servers or (), self.mcp.labels)
+        return self
+
+
+def _all_known(key: str, names: Collection[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            hint = "".join(f"; did you mean {near}?" for near in get_close_matches(name, known, 1))
+            raise ValueError(f"{key}: {name!r} is not configured{hint}")

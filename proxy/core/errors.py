@@ -17,6 +17,8 @@ class ProxyError(Exception):
 
     status = 500
     code = "internal_error"
+    retry_after = 1
+    """Seconds, for the `Retry-After` of a 429 or a 503."""
 
     def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
@@ -71,7 +73,7 @@ class UnknownModel(NotFound):
     code = "model_not_found"
 
     def __init__(self, name: str, known: list[str]) -> None:
-        message = f"There is no model {name[:200]!r}. The models are: {', '.join(known)}."
+        message = f"There is no model {name[:200]!r}. The models are: {', '.join(known) or 'none'}."
         super().__init__(message, param="model")
 
 

@@ -182,9 +182,14 @@ class Mcp:
 @dataclass(frozen=True, slots=True)
 class Caller:
     id: str = "anonymous"
-    """A digest of the API key. It scopes everything that is stored."""
+    """It scopes everything that is stored: a digest of the API key, or made from `name`."""
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     """The HTTP headers, with lower-case names. They may hold secrets."""
+    name: str | None = None
+    """Its name in `[[callers]]`. The fields below come from there too, and None allows all."""
+    models: frozenset[str] | None = None
+    mcp_servers: frozenset[str] | None = None
+    priority: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,7 +18,7 @@ from functools import partial
 
 from proxy.config.mcp import McpServerSettings, McpSettings, check_header_name, check_header_value
 from proxy.config.parts import Keep, Parts, without
-from proxy.core.errors import ConfigError, InvalidRequest, Overloaded
+from proxy.core.errors import ConfigError, Forbidden, InvalidRequest, Overloaded
 from proxy.core.events import McpListed
 from proxy.core.request import Caller, Json, McpSource, Request
 from proxy.mcp.allowlist import LEADS_OUTSIDE, Allowlist
@@ -110,7 +110,7 @@ class Hub:
 
     def concerns(self, request: Request) -> bool:
         """Whether any server could have a part in this request."""
-        return bool(self._always or request.mcp.sources or request.mcp.approvals)
+        return bool(self._attached(request.caller) or request.mcp.sources or request.mcp.approvals)
 
     async def offer(self, request: Request) -> Toolset:
         asked = {source.label: source for source in request.mcp.sources}
@@ -118,7 +118,7 @@ class Hub:
             raise InvalidRequest("Two mcp tools have the same server_label.", param="tools")
         if len(asked) > _MAX_SOURCES:
             raise InvalidRequest(f"At most {_MAX_SOURCES} mcp tools are allowed.", param="tools")
-        sources = self._always | asked
+        sources = self._attached(request.caller) | asked
         labels = [label for label in self._servers if label in sources]
         labels += [label for label in asked if label not in self._servers]
         servers = [self._resolve(sources[label], request.caller) for label in labels]
@@ -157,7 +157,20 @@ class Hub:
         timeout = min(seconds, offer.server.settings.timeout)
         return await connection.call(offer.name, arguments, timeout)
 
+    def _attached(self, caller: Caller) -> dict[str, McpSource]:
+        if (allowed := caller.mcp_servers) is None:
+            return self._always
+        return {label: source for label, source in self._always.items() if label in allowed}
+
     def _resolve(self, source: McpSource, caller: Caller) -> Server:
+        allowed = caller.mcp_servers
+        if allowed is not None and not (source.label in allowed and source.label in self._servers):
+            raise Forbidden(
+                f"The caller {caller.name} may not use the MCP server {source.label[:200]!r}. "
+                f"It may use: {', '.join(sorted(allowed & self._servers.keys())) or 'none'}.",
+                param="tools",
+                code="mcp_server_not_allowed",
+            )
         known = self._servers.get(source.label)
         if known and source.url in (None, known.settings.url):
             given = {name.lower(): value for name, value in source.headers.items()}

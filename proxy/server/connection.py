@@ -196,7 +196,7 @@ class ClientConnection:
             async with asyncio.timeout(self._limits.send_timeout):
                 await self.flush(more=False)
 
-    async def reply(self, status: int, body: bytes, *, retry: bool = True) -> None:
+    async def reply(self, status: int, body: bytes, *, retry: bool = True, after: int = 1) -> None:
         """Send a whole JSON reply."""
         self.close()
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
@@ -205,7 +205,7 @@ class ClientConnection:
         if not retry:
             headers.append((b"x-should-retry", b"false"))
         elif status in (429, 503):
-            headers.append((b"retry-after", b"1"))
+            headers.append((b"retry-after", b"%d" % after))
         elif status == 401:
             headers.append((b"www-authenticate", b"Bearer"))
         more = self._unread

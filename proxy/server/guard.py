@@ -6,18 +6,21 @@ loopback in place of keys answers only to loopback's names.
 """
 
 import hashlib
-import hmac
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
+from proxy.config.callers import CallerSettings
 from proxy.config.server import ServerSettings, is_loopback
 from proxy.config.text import read_text
 from proxy.core.errors import ConfigError, Forbidden, Refused
 from proxy.core.request import Caller
+from proxy.store.records import FORMERLY
 
 
 class Guard:
-    def __init__(self, settings: ServerSettings) -> None:
-        self._digests = [_digest(key.encode()) for key in keys(settings)]
+    def __init__(self, settings: ServerSettings, callers: Sequence[CallerSettings] = ()) -> None:
+        self._named = _named(callers)
+        self._digests = {_digest(key.encode()) for key in keys(settings)}.union(self._named)
         self._may_be_open = settings.allow_unauthenticated
         self._origins = settings.cors_origins
         self._hosts = {host.lower() for host in settings.allowed_hosts}
@@ -52,9 +55,13 @@ class Guard:
         scheme, _, token = headers.get("authorization", "").partition(" ")
         offered = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key")]
         for key in filter(None, offered):
+            # The time that a look-up takes can tell of a digest at most, and never of a key.
             digest = _digest(key.encode("latin-1"))
+            if caller := self._named.get(digest):
+                FORMERLY.set((caller.id, digest[:32]))
+                return replace(caller, headers=headers)
             # Without configured keys any key is let in, and still scopes what is stored.
-            if not self._digests or sum(hmac.compare_digest(digest, d) for d in self._digests):
+            if not self._digests or digest in self._digests:
                 return Caller(digest[:32], headers)
         if self._digests:
             message = "Send a valid API key, as 'Authorization: Bearer' or 'x-api-key'."
@@ -62,15 +69,32 @@ class Guard:
         return Caller(headers=headers)
 
 
-def keys(settings: ServerSettings) -> Iterator[str]:
+def keys(settings: ServerSettings | CallerSettings, table: str = "server") -> Iterator[str]:
     for key in settings.api_keys:
         yield key.get_secret_value().strip()
     for path in settings.api_key_files:
         lines = [line.strip() for line in read_text(path).splitlines()]
         found = [line for line in lines if line and not line.startswith("#")]
         if not found:
-            raise ConfigError(f"server.api_key_files: {path} holds no key")
+            raise ConfigError(f"{table}.api_key_files: {path} holds no key")
         yield from found
+
+
+def _named(callers: Sequence[CallerSettings]) -> dict[str, Caller]:
+    """The callers, by the digests of their keys."""
+    named: dict[str, Caller] = {}
+    for index, each in enumerate(callers):
+        caller = Caller(
+            f"caller:{each.name}",
+            name=each.name,
+            models=None if each.models is None else frozenset(each.models),
+            mcp_servers=None if each.mcp_servers is None else frozenset(each.mcp_servers),
+            priority=each.priority,
+        )
+        for key in keys(each, f"callers[{index}]"):
+            if (first := named.setdefault(_digest(key.encode()), caller)) is not caller:
+                raise ConfigError(f"the callers {first.name} and {each.name} have the same key")
+    return named
 
 
 def _digest(key: bytes) -> str:

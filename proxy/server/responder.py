@@ -33,7 +33,7 @@ class Responder:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
         self._settings = settings = gateway.settings
-        self.guard = Guard(settings.server)
+        self.guard = Guard(settings.server, settings.callers)
         shortest = min(settings.server.keep_alive_interval, settings.limits.send_timeout)
         self._open = Patrol[ClientConnection](shortest / 8)
         self._closed = False
@@ -77,6 +77,7 @@ class Responder:
                 if self._closed:
                     raise _shutting_down()
                 caller = self.guard.admit(operation.method, headers)
+                visit.caller = caller.name
                 await reply.send(request_id, caller, scope)
             except ClientGone as error:
                 visit.error = error
@@ -106,6 +107,8 @@ class _Handling:
         query = QueryParams(scope["query_string"]) if scope["query_string"] else {}
         path = scope.get("path_params", {})
         work = self._handle(Incoming(request_id, caller, parsed, path, query))
+        if caller.name and (callers := self.gateway.callers) and self.operation.method == "POST":
+            work = callers.limit(caller.name, request_id, work)
         del data, parsed  # A long stream need not keep its body.
         last = await connection.watch(work, scope.get(HANG_UP))
         await (connection.end(last) if connection.streamed else connection.reply(200, last))
@@ -162,7 +165,7 @@ class _Handling:
             # The official SDKs resend a request that failed, which would run tools again.
             retry = not any(type(event) is McpCall for event in self.held)
             data = encode(operation.error_body(error))
-            await self.connection.reply(error.status, data, retry=retry)
+            await self.connection.reply(error.status, data, retry=retry, after=error.retry_after)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from proxy.api.openai import error_body
 from proxy.api.operation import Incoming, Operation
 from proxy.app.gateway import Gateway
 from proxy.app.served import ServedModel
+from proxy.core.errors import Forbidden
 from proxy.core.request import Json
 from proxy.mcp.connection import Connection
 from proxy.server import copies
@@ -39,7 +40,9 @@ def history(gateway: Gateway) -> History:
 def operation(gateway: Gateway) -> Operation:
     history(gateway)  # Each generation must hold it, or it would end with the one before.
 
-    async def status(_: Incoming) -> Json:
+    async def status(incoming: Incoming) -> Json:
+        if incoming.caller.models is not None or incoming.caller.mcp_servers is not None:
+            raise Forbidden("The status names every model and MCP server; use a key that has all.")
         report = snapshot(gateway)
         for other in await copies.ask_the_others():
             report = _merge(report, other)

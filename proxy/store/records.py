@@ -8,6 +8,7 @@ import asyncio
 import hashlib
 import json
 from collections.abc import Awaitable, Callable, Sequence
+from contextvars import ContextVar
 from functools import partial
 from typing import Protocol, TypeVar
 
@@ -25,6 +26,9 @@ OVERHEAD = 256
 """Bytes counted for a record's name and index entries, so that tiny records are bounded too."""
 TURNS = 16
 """How many operations a database is given at once."""
+FORMERLY: ContextVar[tuple[str, str] | None] = ContextVar("formerly", default=None)
+"""In a named caller's request: its id, and the id that the request's key had before it was named.
+What is not found under the first is looked for under the second, in the same round trip."""
 
 
 class StoreFault(Exception):
@@ -50,7 +54,7 @@ class Database(Protocol):
 
     async def read(self, name: str, delete: bool) -> bytes | None: ...
 
-    async def read_many(self, names: Sequence[str]) -> list[bytes | None]: ...
+    async def read_many(self, names: Sequence[str], delete: bool = False) -> list[bytes | None]: ...
 
     async def aclose(self) -> None: ...
 
@@ -62,7 +66,7 @@ class Store:
     """
 
     def __init__(self, database: Database, settings: StoreSettings) -> None:
-        self._database = database
+        self.database = database
         self._settings = settings
         self._capacity = int(settings.max_mb * 2**20)
         self._has_evicted = False
@@ -75,26 +79,38 @@ class Store:
         if size > self._capacity:
             raise _report(StoreFault(f"is full: a record of {size} bytes is over store.max_mb"))
         name, ttl = _name(caller, kind, key), self._settings.ttl
-        write = partial(self._database.write, name, value, size, ttl, self._capacity)
+        write = partial(self.database.write, name, value, size, ttl, self._capacity)
         evicted = await self._run(write)
         if evicted and not self._has_evicted:
             self._has_evicted = True
             log.warning("store is evicting its oldest records", max_mb=self._settings.max_mb)
 
     async def get(self, caller: str, kind: str, key: str) -> bytes | None:
-        return await self._run(partial(self._database.read, _name(caller, kind, key), delete=False))
+        return await self._read(caller, kind, key, delete=False)
 
     async def get_many(self, caller: str, kind: str, keys: Sequence[str]) -> list[bytes | None]:
         """Each key's record, in one round trip."""
-        names = [_name(caller, kind, key) for key in keys]
-        return await self._run(partial(self._database.read_many, names)) if names else []
+        return await self._read_many(_ids(caller), kind, keys, delete=False) if keys else []
 
     async def take(self, caller: str, kind: str, key: str) -> bytes | None:
         """Read and delete at once: of several processes that try, one gets the record."""
-        return await self._run(partial(self._database.read, _name(caller, kind, key), delete=True))
+        return await self._read(caller, kind, key, delete=True)
 
     async def aclose(self) -> None:
-        await self._database.aclose()
+        await self.database.aclose()
+
+    async def _read(self, caller: str, kind: str, key: str, delete: bool) -> bytes | None:
+        if len(ids := _ids(caller)) > 1:
+            return (await self._read_many(ids, kind, [key], delete))[0]
+        return await self._run(partial(self.database.read, _name(caller, kind, key), delete))
+
+    async def _read_many(
+        self, ids: Sequence[str], kind: str, keys: Sequence[str], delete: bool
+    ) -> list[bytes | None]:
+        names = [_name(caller, kind, key) for caller in ids for key in keys]
+        found = await self._run(partial(self.database.read_many, names, delete))
+        pairs = zip(found[: len(keys)], found[-len(keys) :], strict=True)
+        return [former if own is None else own for own, former in pairs]
 
     async def _run(self, operation: Callable[[], Awaitable[T]]) -> T:
         """The deadline starts with the operation's turn, so a burst is not taken for an outage.
@@ -117,6 +133,11 @@ class Store:
         except TimeoutError:
             self._timeouts += 1
             raise
+
+
+def _ids(caller: str) -> Sequence[str]:
+    both = FORMERLY.get()
+    return both if both and both[0] == caller else (caller,)
 
 
 def _name(caller: str, kind: str, key: str) -> str:

@@ -11,7 +11,7 @@ import asyncio
 import math
 import re
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from redis import exceptions
 from redis.asyncio import BlockingConnectionPool, Redis, RedisCluster
@@ -21,6 +21,8 @@ from redis.commands.core import AsyncScript
 
 from proxy.core.errors import ConfigError
 from proxy.store.records import TURNS, VERSION, StoreFault, wrong_version
+
+T = TypeVar("T")
 
 PREFIX = "llm-edge-proxy:"
 CLUSTER_PREFIX = "{llm-edge-proxy}:"
@@ -150,18 +152,19 @@ class RedisDatabase:
                 pipeline.execute_command("GETDEL" if delete else "GET", PREFIX + name)
             return pipeline.execute()
 
-        return dict(zip(names, await self._send(read), strict=True))
+        return dict(zip(names, await self.send(read), strict=True))
 
     async def _script(self, script: AsyncScript, names: Sequence[str], *args: bytes | int) -> Any:
         keys = "meta", "expiries", "sizes", *names
-        version, result = await self._send(
+        version, result = await self.send(
             lambda to: script([self._prefix + key for key in keys], args, to)
         )
         if version != b"%d" % VERSION:
             raise wrong_version(version.decode(errors="replace"))
         return result
 
-    async def _send(self, command: Callable[[Any], Awaitable[Any]]) -> Any:
+    async def send(self, command: Callable[[Any], Awaitable[T]]) -> T:
+        """Give `command` the client. It may be called again, with a cluster's."""
         try:
             async with self._turns:
                 return await self._route(command)
@@ -172,7 +175,7 @@ class RedisDatabase:
                 detail = detail.replace(self._password, "***")
             raise StoreFault(_state(error), detail) from None
 
-    async def _route(self, command: Callable[[Any], Awaitable[Any]]) -> Any:
+    async def _route(self, command: Callable[[Any], Awaitable[T]]) -> T:
         """A cluster is known by its refusals. Its nodes' own addresses, which may be out of reach,
         are used only once the one in the URL has pointed to another."""
         if self._cluster is None:

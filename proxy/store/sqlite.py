@@ -67,7 +67,7 @@ class SqliteDatabase:
 
         return await asyncio.wrap_future(self._thread.submit(self._transact, read, delete))
 
-    async def read_many(self, names: Sequence[str]) -> list[bytes | None]:
+    async def read_many(self, names: Sequence[str], delete: bool = False) -> list[bytes | None]:
         def read(db: sqlite3.Connection) -> list[bytes | None]:
             # One row, since after each the thread waits for a busy event loop to give up the GIL.
             query = (
@@ -75,9 +75,11 @@ class SqliteDatabase:
                 " WHERE name IN (SELECT value FROM json_each(?)) AND +expires > ?"
             )
             found = json.loads(db.execute(query, (json.dumps(names), time.time())).fetchone()[0])
+            if delete:
+                db.executemany("DELETE FROM records WHERE name = ?", zip(names))
             return [bytes.fromhex(found[name]) if name in found else None for name in names]
 
-        return await asyncio.wrap_future(self._thread.submit(self._transact, read, False))
+        return await asyncio.wrap_future(self._thread.submit(self._transact, read, delete))
 
     async def aclose(self) -> None:
         await asyncio.wrap_future(self._thread.submit(self._disconnect))

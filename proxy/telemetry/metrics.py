@@ -34,6 +34,12 @@ TIME_PER_TOKEN = Histogram(
     buckets=_TOKEN_SECONDS,
 )
 TOKENS = Counter("proxy_tokens", "Tokens: input, cached, output and reasoning", ["model", "kind"])
+CALLER_TOKENS = Counter(
+    "proxy_caller_tokens", "The tokens of named callers", ["caller", "model", "kind"]
+)
+CALLER_REFUSALS = Counter(
+    "proxy_caller_refusals", "Requests past a named caller's limit", ["caller", "limit"]
+)
 STAGE_DURATION = Histogram(
     "proxy_stage_duration_seconds",
     "Time a stage held a request on its way down",

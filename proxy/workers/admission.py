@@ -1,40 +1,101 @@
 """The two bounds on what a pool sends to its workers: rounds at once, and retries."""
 
 import asyncio
+from dataclasses import dataclass, field
 
 from proxy.config.pool import PoolSettings
 from proxy.core.errors import Overloaded
+from proxy.core.request import Caller
 from proxy.telemetry.waiting import Waiting
 
 
+@dataclass(slots=True)
+class _Lane:
+    """One caller's waiting rounds. Those without a name share a lane."""
+
+    step: float
+    due: float
+    """The lane with the least goes next, and then `step` is added."""
+    waiting: dict[asyncio.Future[bool], bool] = field(default_factory=dict)
+    """In order of arrival, each with whether it is resumed. The result tells if it has a place."""
+
+
 class Admission:
-    """Lets `max_active` rounds run, and `max_queued` more wait in order of arrival."""
+    """Lets `max_active` rounds run, and `max_queued` more wait.
+
+    Callers take turns, as often as their priorities say, so none waits behind another's burst.
+    """
 
     def __init__(self, model: str, settings: PoolSettings) -> None:
         self._model = model
         self._settings = settings
-        self._places = asyncio.Semaphore(settings.max_active)
+        self._free = settings.max_active
+        self._lanes: dict[str | None, _Lane] = {}
+        self._now = 0.0
+        self._queued = 0
         self.waiting = Waiting(model)
 
-    async def enter(self, resumed: bool) -> None:
+    async def enter(self, resumed: bool, caller: Caller | None = None) -> None:
         """Take a place. A resumed round may wait in a full queue, since its tools have run."""
-        if not self._places.locked():
-            await self._places.acquire()
+        if self._free:
+            self._free -= 1
             return
-        if self.waiting.count >= self._settings.max_queued and not resumed:
-            raise Overloaded(f"Model {self._model} is busy and its queue is full; try again soon.")
+        name, step = (caller.name, 2.0**-caller.priority) if caller else (None, 1.0)
+        if self._queued >= self._settings.max_queued and not (resumed or self._make_room(name)):
+            raise self._full()
+        turn = asyncio.get_running_loop().create_future()
+        lane = self._lanes.setdefault(name, _Lane(step, self._now + step))
+        lane.step, lane.waiting[turn] = step, resumed
+        self._queued += 1
         try:
             with self.waiting.one():
-                async with asyncio.timeout(self._settings.queue_timeout):
-                    await self._places.acquire()
-        except TimeoutError:
+                await asyncio.wait([turn], timeout=self._settings.queue_timeout)
+        except BaseException:
+            if turn.done() and turn.result():
+                self.leave()
+            raise
+        finally:
+            if not turn.done():
+                self._remove(name, turn)
+        if not turn.done():
             raise Overloaded(
                 f"Model {self._model} stayed busy for {self._settings.queue_timeout:g} s "
                 "(queue_timeout); try again soon."
-            ) from None
+            )
+        if not turn.result():
+            raise self._full()
 
     def leave(self) -> None:
-        self._places.release()
+        if not self._lanes:
+            self._free += 1
+            return
+        name, lane = min(self._lanes.items(), key=lambda entry: entry[1].due)
+        self._now, lane.due = lane.due, lane.due + lane.step
+        self._remove(name, turn := next(iter(lane.waiting)))
+        turn.set_result(True)
+
+    def _make_room(self, newcomer: str | None) -> bool:
+        """Turn away the latest round of the caller with the most, if that has over its share."""
+        own = len(self._lanes[newcomer].waiting) if newcomer in self._lanes else 0
+        for name, lane in sorted(self._lanes.items(), key=lambda entry: -len(entry[1].waiting)):
+            if len(lane.waiting) <= own + 1:
+                break
+            for turn, resumed in reversed(lane.waiting.items()):
+                if not resumed:
+                    self._remove(name, turn)
+                    turn.set_result(False)
+                    return True
+        return False
+
+    def _remove(self, name: str | None, turn: asyncio.Future[bool]) -> None:
+        waiting = self._lanes[name].waiting
+        del waiting[turn]
+        if not waiting:
+            del self._lanes[name]
+        self._queued -= 1
+
+    def _full(self) -> Overloaded:
+        return Overloaded(f"Model {self._model} is busy and its queue is full; try again soon.")
 
 
 class Place:
@@ -45,9 +106,9 @@ class Place:
         self._admission = admission
         self._taken = False
 
-    async def take(self, resumed: bool) -> None:
+    async def take(self, resumed: bool, caller: Caller | None = None) -> None:
         if not self._taken:
-            await self._admission.enter(resumed)
+            await self._admission.enter(resumed, caller)
             self._taken = True
 
     def leave(self) -> None:

@@ -167,7 +167,7 @@ class Pool:
         """Start a round, and return once it has output. The caller must close the lease. A round
         that may be resumed brings a place that is `kept`, and must leave that too."""
         place = kept or self.place()
-        await place.take(hint.resumed)
+        await place.take(hint.resumed, hint.caller)
         try:
             lease = await self._attempt(hint, send, resuming=False)
         except BaseException:
@@ -181,7 +181,7 @@ class Pool:
 
     async def resume(self, hint: Hint, send: Send[Piece], place: Place) -> Lease[Piece]:
         """A lease for the rest of a round. It waits for a worker, which may be one that returns."""
-        await place.take(resumed=True)
+        await place.take(resumed=True, caller=hint.caller)
         clock = asyncio.get_running_loop().time
         deadline = clock() + self._settings.pool.resume_timeout
         while True:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import msgspec
 
 from proxy.core.errors import NotFound, WorkerFailed
-from proxy.core.request import Json
+from proxy.core.request import Caller, Json
 from proxy.telemetry.tracing import trace_headers
 from proxy.workers.engines.base import Engine
 from proxy.workers.lease import Attempt
@@ -37,7 +37,7 @@ def http_of(worker: Worker) -> HttpTransport | None:
     return transport if isinstance(transport, HttpTransport) else None
 
 
-async def relay(pool: Pool, path: str, body: Json) -> bytes:
+async def relay(pool: Pool, path: str, body: Json, caller: Caller) -> bytes:
     """Post `body` to a worker, under the name by which that one knows the model."""
     outcome = _Outcome()
 
@@ -55,7 +55,9 @@ async def relay(pool: Pool, path: str, body: Json) -> bytes:
             outcome.answer = error
         return Attempt(outcome, lambda _: [], bool)
 
-    lease = await pool.lease(Hint(suits=lambda worker: http_of(worker) is not None), send)
+    lease = await pool.lease(
+        Hint(caller=caller, suits=lambda worker: http_of(worker) is not None), send
+    )
     await lease.aclose()
     if isinstance(outcome.answer, WorkerFailed):
         raise outcome.answer

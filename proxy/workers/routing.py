@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
-from proxy.core.request import GrammarKind
+from proxy.core.request import Caller, GrammarKind
 from proxy.workers.worker import Worker
 
 _REMEMBERED = 32_768
@@ -30,6 +30,8 @@ class Hint:
     """The workers that failed while they had it. The pool adds to this."""
     suits: Callable[[Worker], bool] | None = None
     """Which workers can take it. If none can, any is chosen, and sending to it must say why."""
+    caller: Caller | None = None
+    """Whose turn it takes in the queue."""
 
 
 class Router:

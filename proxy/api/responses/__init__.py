@@ -39,7 +39,7 @@ def operations(gateway: Gateway) -> list[Operation]:
     records = StoredResponses(gateway.store, limits)
 
     async def read(incoming: Incoming) -> tuple[ResponsesBody, list[Json], Decoded]:
-        body = convert(_with_model(incoming.body, gateway), ResponsesBody)
+        body = convert(_with_model(incoming, gateway), ResponsesBody)
         earlier, new = await records.gather(incoming.caller, body.previous_response_id, body.items)
         return body, earlier + new, decode(body, earlier, new, incoming, hosted)
 
@@ -84,11 +84,12 @@ def operations(gateway: Gateway) -> list[Operation]:
     ]
 
 
-def _with_model(body: Json, gateway: Gateway) -> Json:
+def _with_model(incoming: Incoming, gateway: Gateway) -> Json:
+    body, caller = incoming.body, incoming.caller
     if "model" in body:
         return body
-    if (name := gateway.only_model()) is None:
-        raise invalid("model", f"Name one of the models: {', '.join(gateway.names())}.")
+    if (name := gateway.only_model(caller)) is None:
+        raise invalid("model", f"Name one of the models: {', '.join(gateway.names(caller))}.")
     return body | {"model": name}
 
 

@@ -24,7 +24,7 @@ from proxy.config.server import ServerSettings
 from proxy.config.settings import Settings
 from proxy.config.store import StoreSettings
 from proxy.core.errors import ConfigError, UnknownModel
-from proxy.core.request import Json
+from proxy.core.request import Caller, Json
 
 _LOAD_SECONDS = 120
 _PROBE = {
@@ -93,6 +93,7 @@ async def own_proxy(label: str, settings: Settings, model: str | None) -> AsyncI
         kept = settings.server.model_dump(include={"http", "flush_interval", "keep_alive_interval"})
         private = {
             "server": ServerSettings(port=0, api_keys=(key,), shutdown_timeout=0, **kept),
+            "callers": (),
             "store": StoreSettings(path=Path(folder, "store.db")),
             "middleware": settings.middleware.model_copy(
                 update={"mcp": McpLoopSettings(enabled=False)}
@@ -103,7 +104,7 @@ async def own_proxy(label: str, settings: Settings, model: str | None) -> AsyncI
             async with serving(settings, sock) as gateway:
                 name = model or settings.models[0].name
                 try:
-                    served = gateway.find(name)
+                    served = gateway.find(name, Caller())
                 except UnknownModel:
                     names = ", ".join(gateway.names())
                     raise ConfigError(f"--model should be one of {names}") from None

@@ -155,7 +155,7 @@ class Dispatcher:
         log.info(
             "mcp tool call",
             request_id=self._request.id,
-            caller=self._request.caller.id,
+            caller=self._request.caller.name or self._request.caller.id,
             server=ticket.server,
             tool=ticket.offer.name if ticket.offer else ticket.call.name[:100],
             call_id=ticket.call.id,

@@ -91,7 +91,7 @@ class McpLoop:
 
 def _check(settings: Settings) -> None:
     server = settings.server
-    keyed = server.api_keys or server.api_key_files
+    keyed = server.api_keys or server.api_key_files or settings.callers
     if not (is_loopback(server.host) or keyed or server.allow_unauthenticated):
         raise ConfigError(
             f"anyone who can reach {server.host}:{server.port} could run the MCP servers' tools; "
