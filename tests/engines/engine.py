@@ -51,6 +51,8 @@ class Engine:
     """Asks the engine itself how many requests it is working on."""
 
     tables: dict = field(default_factory=dict)
+    endless: dict = field(default_factory=lambda: {"extra_body": {"ignore_eos": True}})
+    """What makes a reply go on until `max_tokens`."""
 
     def tuned(self):
         """The same engine behind the settings of examples/tuned.toml."""

@@ -81,7 +81,7 @@ async def check_schema(client):
 
 async def check_hang_up(engine, client, stream):
     async def read():
-        long = {"max_tokens": 1900, "extra_body": {"ignore_eos": True}}
+        long = {"max_tokens": 1900, **engine.endless}
         async with await chat(client, COUNT, stream=stream, **long) as chunks:
             async for _ in chunks:
                 pass
@@ -91,6 +91,15 @@ async def check_hang_up(engine, client, stream):
     await engine.until_running(1)
     assert reading.cancel()
     await engine.until_running(0)
+
+
+async def check_chat_constraints(client):
+    """Every kind that is not JSON, on the chat route."""
+    tag = {"type": "structural_tag", "format": {"type": "const_string", "value": "7-b"}}
+    kinds = {"regex": "7-b", "choice": ["7-b"], "grammar": 'root ::= "7-b"', "structural_tag": tag}
+    for kind, value in kinds.items():
+        reply = await chat(client, "Hello", extra_body={"structured_outputs": {kind: value}})
+        assert reply.choices[0].message.content == "7-b", kind
 
 
 SEQUENCE = [check_choice, check_call, check_schema, check_strict_call, check_regex]

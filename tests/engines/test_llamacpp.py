@@ -23,7 +23,7 @@ def engine():
     command = [
         *(DIR / "llama/bin/llama-server", "--model", DIR / f"{SMALL.name}.gguf"),
         *("--host", "127.0.0.1", "--port", PORT, "--ctx-size", CONTEXT, "--parallel", 1),
-        *("--chat-template-file", TEMPLATE),  # Only the chat upstream uses it.
+        *("--chat-template-file", TEMPLATE),
     ]
     model = {
         "workers": [f"http://127.0.0.1:{PORT}"],

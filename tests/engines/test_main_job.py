@@ -15,7 +15,7 @@ from openai import AsyncOpenAI
 
 from proxy.cli import demo
 from tests import harness
-from tests.engines import sglang, suite
+from tests.engines import ollama, sglang, suite
 from tests.engines.engine import (
     CONTEXT,
     DIR,
@@ -111,6 +111,19 @@ def llamacpp(router):
             yield Worker(workers, running, thinks=False, question=question)
 
 
+@contextmanager
+def ollama_with_several():
+    """Its `demo` cannot think. test_ollama.py has a model that can."""
+    with ollama.serving():
+        yield Worker(
+            {"workers": [ollama.URL]},
+            ollama.running,
+            endless=ollama.ENDLESS,
+            thinks=False,
+            question="What time is it in the Asia/Tokyo timezone?",
+        )
+
+
 ENGINES = {
     "vllm-grpc": partial(vllm, "grpc"),
     "vllm-http": partial(vllm, "http"),
@@ -118,6 +131,7 @@ ENGINES = {
     "sglang-native": sglang_native,
     "llamacpp-gguf": partial(llamacpp, router=False),
     "llamacpp-router": partial(llamacpp, router=True),
+    "ollama": ollama_with_several,
 }
 
 

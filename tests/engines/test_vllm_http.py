@@ -47,3 +47,6 @@ class TestChatUpstream(suite.Basics):
     @pytest.fixture
     def engine(self, engine):
         return Engine({"workers": WORKERS, "protocol": "chat"}, running)
+
+    async def test_constraints_of_every_kind(self, client):
+        await suite.check_chat_constraints(client)
