@@ -83,8 +83,7 @@ class ChatBackend:
         if request.raw is not None:
             body = completion_body(request, model, dialect)
         else:
-            # A hosted API shows its model the schema itself; an engine only enforces it.
-            shown = self._settings.show_response_schema and upstream.dialect != "openai"
+            shown = self._settings.show_response_schema and not dialect.shows_schema
             asked = with_schema(request, joined=True) if shown else request
             body = chat_body(asked, model, dialect)
             scanner = self._scanner(request, dialect, len(call_ids))

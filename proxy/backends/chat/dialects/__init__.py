@@ -13,7 +13,7 @@ from proxy.workers.engines.fields import any_of
 __all__ = ["DIALECTS", "SWITCHES", "Dialect"]
 
 DIALECTS = {
-    "openai": Dialect("This model's upstream"),
+    "openai": Dialect("This model's upstream", shows_schema=True),
     "lmstudio": Dialect("LM Studio", named_choice=False),
     "vllm": Dialect(
         "vLLM",

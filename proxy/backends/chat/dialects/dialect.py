@@ -1,4 +1,4 @@
-"""What may differ between chat upstreams. The defaults are OpenAI's API."""
+"""What may differ between chat upstreams. Most defaults are OpenAI's API."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
@@ -44,6 +44,8 @@ class Dialect:
     """A tool's name may be longer, and hold more kinds of character, than OpenAI allows."""
     engine_fields: bool = False
     """It takes the thinking switch in `chat_template_kwargs`, and `skip_special_tokens`."""
+    shows_schema: bool = False
+    """It shows its model the answer's schema, as hosted APIs do. An engine only enforces it."""
     budget: str | None = None
     """The field for the most tokens that a thought may take."""
     ignored: tuple[str, ...] = ()
