@@ -5,6 +5,7 @@ Decoding is by bytes and needs no context, so a text decodes the same whole or s
 
 import codecs
 from collections.abc import Iterable
+from functools import lru_cache
 
 from proxy.model.vocabulary import Vocabulary
 
@@ -18,6 +19,8 @@ class Tokenizer:
         """The part of `added_ids` that the model flags as special."""
         self._whole: dict[int, str] = {}
         """The tokens seen so far that are whole characters."""
+        # Its own cache, since a shared one would keep a tokenizer that a reload has replaced.
+        self.added_in = lru_cache(maxsize=64)(self._added_in)
 
     def encode(self, text: str, *, framed: bool = False) -> list[int]:
         """Added tokens in `text` become their ids. `framed` adds the model's first token."""
@@ -33,6 +36,11 @@ class Tokenizer:
         if id in self.added_ids:
             return self.added_ids[id].encode()
         return self.vocabulary.piece(id) if 0 <= id < self.vocab_size else b""
+
+    def _added_in(self, markers: tuple[str, ...]) -> dict[int, str]:
+        """The added tokens in `markers`, but for runs of whitespace, which mark nothing."""
+        added, ids = self.added_ids, (id for text in markers for id in self.encode(text))
+        return {id: added[id] for id in ids if added.get(id, "").strip()}
 
     def stream(self) -> "Detokenizer":
         return Detokenizer(self, self._whole)

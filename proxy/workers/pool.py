@@ -63,6 +63,7 @@ class Pool:
         """A worker's name keeps rounds from all the others, so that this one can be tried."""
         self._first: WorkerInfo | None = None
         self._identity: Identity | None = None
+        self._outdated = False
         self._news = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
         self._admission = Admission(settings.name, settings.pool)
@@ -77,7 +78,10 @@ class Pool:
                 self._start_following(url)
 
     def outlasts(self, urls: Sequence[str]) -> bool:
-        """Whether it could go over to this list of workers without a gap in its service."""
+        """Whether it could go over to this list of workers without a gap in its service. It
+        cannot if its workers are no longer what its model was loaded for."""
+        if self._outdated or (not self._fit and any(w.mismatched for w in self.workers)):
+            return False
         staying = [self._members[url].values() for url in urls if url in self._members]
         return any(not self._fit or any(w.error is None for w in each) for each in staying)
 
@@ -298,7 +302,8 @@ class Pool:
         if self._identity and not info.chat:
             await self._identity.verify(adapter, info, before, thorough)
             if (info.model, info.launch) != (before.model, before.launch):
-                fix = "Restart the proxy to follow its chat template and its flags."
+                self._outdated = True
+                fix = "Reload the proxy (SIGHUP) to follow its chat template and its flags."
                 log.warning("worker changed", model=self._settings.name, now=info.model, fix=fix)
 
     def _changed(self, worker: Worker) -> None:

@@ -96,6 +96,22 @@ async def test_workers_come_and_go_and_the_model_keeps_its_caches_and_its_limit(
         assert (len(one.requests), len(two.requests)) == (3, 2)
 
 
+async def test_a_reload_follows_a_worker_that_came_back_as_another_model(model, tmp_path):
+    async with ScriptedWorker(model, respond=noon, name="old") as worker:
+        config = f'[[models]]\nname = "default"\nworkers = ["{worker.url}"]\n'
+        config += "pool.health_interval = 0.05"
+        async with following(tmp_path, config) as served, clients(served.url, worker) as proxy:
+            [known] = served.service.current.gateway.models[0].pool.workers
+            assert await served.reload(config) is None
+            assert [each.id async for each in proxy.client.models.list()] == ["old", "default"]
+            await worker.stop()
+            worker.name = "m"
+            await worker.start()
+            await until(lambda: known.error is None and known.info.model == "m")
+            assert await served.reload(config) is None
+            assert await said(proxy) == "Noon."
+
+
 async def test_a_bad_file_changes_nothing(model, tmp_path):
     (tmp_path / "broken.py").write_text("raise SystemExit('no')")
     (tmp_path / "empty").write_text("")
@@ -306,8 +322,8 @@ async def test_reloads_under_load_fail_no_request_and_leave_nothing_behind(model
 
     def left():
         gc.collect()
-        now = served.service.current.gateway.models[0].pool
-        return [each for each in (*gateways, *pools) if each() not in (None, now)]
+        now = served.service.current.gateway.models[0].model.tokenizer
+        return [each for each in (*gateways, *tokenizers) if each() not in (None, now)]
 
     async with (
         ScriptedWorker(model, respond=lambda _: Reply("Noon.", pace=0.01)) as one,
@@ -315,15 +331,16 @@ async def test_reloads_under_load_fail_no_request_and_leave_nothing_behind(model
         following(tmp_path, models(model, one)) as served,
         clients(served.url, one) as proxy,
     ):
-        gateways, pools = [], []
+        gateways, tokenizers = [], []
         async with asyncio.TaskGroup() as load:
             for _ in range(3):
                 load.create_task(ask())
             for turn in range(12):
                 gateways.append(weakref.ref(served.service.current.gateway))
-                pools.append(weakref.ref(gateways[-1]().models[0].pool))
+                tokenizers.append(weakref.ref(gateways[-1]().models[0].model.tokenizer))
                 workers = [(one, two), (two,), (one,)][turn % 3]
-                assert await served.reload(keys("key", str(turn)) + models(model, *workers)) is None
+                table = models(model, *workers, more=f"sampling.top_k = {1 + turn // 4}")
+                assert await served.reload(keys("key", str(turn)) + table) is None
         await until(lambda: not left())
 
 

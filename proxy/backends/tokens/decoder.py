@@ -6,7 +6,6 @@ is counted, but never shown.
 """
 
 from collections.abc import Callable, Sequence, Set
-from functools import lru_cache
 
 from proxy.backends.tokens.stops import Stops
 from proxy.core.events import (
@@ -62,7 +61,7 @@ class TokenDecoder:
         self._closers: dict[int, str] = {}
         """The tokens without which a thought does not end. A grammar sees only characters."""
         if scanner and not bound:
-            self._closers = _added_tokens(self._tokenizer, scanner.spelling.ends)
+            self._closers = self._tokenizer.added_in(scanner.spelling.ends)
             scanner.spelling.tokens = self._closers.values()
         self._notable = {*self._ends, *self._closers}
 
@@ -225,13 +224,6 @@ class TokenDecoder:
         exact = len(self.ids) == count
         generation = Generation(self._request, self.ids, self._worker) if exact else None
         return Finish(self.end or chunk.finish or "stop", usage, generation=generation)
-
-
-@lru_cache(maxsize=64)
-def _added_tokens(tokenizer: Tokenizer, markers: tuple[str, ...]) -> dict[int, str]:
-    """Those in `markers`. Some vocabularies add runs of whitespace, which mark nothing."""
-    added, ids = tokenizer.added_ids, (id for text in markers for id in tokenizer.encode(text))
-    return {id: added[id] for id in ids if added.get(id, "").strip()}
 
 
 def _merged(events: list[Event]) -> list[Event]:
