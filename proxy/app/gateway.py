@@ -134,7 +134,7 @@ class Gateway:
             partial(Pool, settings, flush_interval),
             (without(settings, "workers", "aliases"), flush_interval, self._registry),
             Pool.aclose,
-            lambda pool: pool.outlasts(settings.workers),
+            lambda pool: pool in self._inherited and pool.outlasts(settings.workers),
         )
         if kept := self._inherited.get(pool):
             return kept.again(settings, self.plugins)

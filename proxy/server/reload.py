@@ -30,7 +30,7 @@ _FIXED = {
     "telemetry": tuple(TelemetrySettings.model_fields),
 }
 _TLS = ("cert_file", "key_file")
-_RETRY_SECONDS = (5.0, 300.0)
+RETRY_SECONDS = (5.0, 300.0)
 _QUIET_SECONDS = 0.5
 
 
@@ -93,7 +93,7 @@ class Reloader:
 
     async def _reload(self, service: Service) -> str | None:
         """Why it was refused, if it was."""
-        least, most = _RETRY_SECONDS
+        least, most = RETRY_SECONDS
         waited, self._patience, self._files = self._patience, None, {}
         try:
             with noting(self._files):

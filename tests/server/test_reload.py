@@ -14,7 +14,9 @@ import openai
 import pytest
 import trustme
 
+from proxy.server import reload
 from proxy.testing import Reply, ScriptedWorker
+from tests.backends.test_chat import upstream as upstream
 from tests.harness import ASK, call, clients, free_port, server
 from tests.server.reloading import following, mcp_server, models, save, text_of, until
 from tests.telemetry.test_metrics import scrape, value
@@ -110,6 +112,38 @@ async def test_a_reload_follows_a_worker_that_came_back_as_another_model(model, 
             await until(lambda: known.error is None and known.info.model == "m")
             assert await served.reload(config) is None
             assert await said(proxy) == "Noon."
+
+
+async def test_the_models_that_a_server_lists_stay_open(upstream, tmp_path):
+    async def opened():
+        await proxy.client.chat.completions.create(model="big", messages=ASK)
+        assert upstream.bodies[-1]["model"] == "big"
+        return served.service.current.gateway.find("big").backend
+
+    upstream.models = [{"id": "small"}, {"id": "big"}]
+    config = f'[[models]]\nname = "default"\nworkers = ["{upstream.url}"]\n'
+    async with following(tmp_path, config) as served, clients(served.url, None) as proxy:
+        first = await opened()
+        assert await served.reload(keys("key") + config) is None
+        assert await opened() is first
+        assert await served.reload(keys("key") + config + "sampling.top_p = 0.5") is None
+        assert await opened() is not first
+        assert upstream.bodies[-1]["top_p"] == 0.5
+
+
+async def test_a_file_that_waits_for_its_worker_is_tried_again(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(reload, "RETRY_SECONDS", (0.05, 0.05))
+    async with (
+        ScriptedWorker(model) as old,
+        ScriptedWorker(model, "Noon.") as new,
+        following(tmp_path, models(model, old), watch=0.01) as served,
+        clients(served.url, old) as proxy,
+    ):
+        await new.stop()
+        assert "would stop serving" in await served.reload(models(model, new))
+        await new.start()
+        await until(lambda: served.reloader.last.error is None)
+        assert await said(proxy) == "Noon."
 
 
 async def test_a_bad_file_changes_nothing(model, tmp_path):
