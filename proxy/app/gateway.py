@@ -74,6 +74,10 @@ class Gateway:
         """The configured models, and those of the workers' own that have been asked for."""
         return [*self.models, *self.catalog.opened.values()]
 
+    def large_parts(self) -> set[object]:
+        """Those that may hold much memory."""
+        return {*(model.pool for model in self.opened), *self.plugins.theirs}
+
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Load what is local, start the middleware, and look for workers in the background."""

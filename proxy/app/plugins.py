@@ -98,7 +98,7 @@ class Plugins:
         self._watchers: list[Callable[[ModelFacts], object]] = []
         self._tool: list[Callable[[ToolRun, NextTool], Awaitable[ToolResult]]] = []
         self._plugins: dict[str | None, list[Link]] = defaultdict(list)
-        self._theirs: list[_Plugin] = []
+        self.theirs: list[_Plugin] = []
         self.lasting: dict[str, Lifetime] = {}
         """The third parties' that are started and stopped, by their places in the file."""
         self._context = Context(
@@ -125,7 +125,7 @@ class Plugins:
 
     def announce(self, facts: ModelFacts, names: list[str]) -> None:
         """Raises `ConfigError` if a middleware cannot serve such a model."""
-        for watchers in self._watchers, *(plugin.watchers for plugin in self._theirs):
+        for watchers in self._watchers, *(plugin.watchers for plugin in self.theirs):
             for watcher in watchers:
                 watcher(facts)
         self._models |= dict.fromkeys(names, facts)
@@ -140,7 +140,7 @@ class Plugins:
 
     def take_over(self) -> None:
         """Show this configuration to the plugins that were kept."""
-        for plugin in self._theirs:
+        for plugin in self.theirs:
             plugin.context.config, plugin.run_tool = self._context.config, self._run_tool
             plugin.models.maps.sort(key=lambda models: models is not self._models)
 
@@ -158,7 +158,7 @@ class Plugins:
             _Plugin.aclose,
         )
         plugin.load(entry, key, parts)  # Only now, so that what a failed one kept is closed.
-        self._theirs.append(plugin)
+        self.theirs.append(plugin)
         plugin.models.maps.append(self._models)
         parts.keep(object(), lambda: plugin, close=self._withdraw)
         if plugin.lifetime:

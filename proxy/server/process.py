@@ -7,7 +7,10 @@ import resource
 import signal
 import socket
 import sys
+from collections.abc import Iterator
 from contextlib import AsyncExitStack, suppress
+from functools import partial
+from itertools import count
 
 import structlog
 
@@ -19,6 +22,8 @@ from proxy.server.sockets import url
 from proxy.server.status import snapshot
 
 log = structlog.get_logger(__name__)
+
+_COLLECT_EVERY = 16
 
 
 async def serve(
@@ -69,7 +74,7 @@ async def serve(
             gc.freeze()  # What start-up made lives on, so collections need not walk it.
             # Requests leave few cycles, and each collection walks all that are under way.
             gc.set_threshold(20_000)
-            service.after_retiring = _collect
+            service.after_retiring = partial(_collect, count(1))
             failure, models = service.current.gateway.failure, service.current.gateway.names()
             log.info("listening", url=url(settings.server, sock), models=models)
             reloading = asyncio.create_task(reloader.run(service))
@@ -83,11 +88,10 @@ async def serve(
             log.info("draining")
 
 
-def _collect(model_left: bool) -> None:
-    """Free what a reload replaced, which is too old for the usual collections to come to. Only a
-    model is large enough to be worth a walk through what is frozen."""
-    if model_left:
+def _collect(retired: Iterator[int], large: bool) -> None:
+    """Free what reloads have replaced, which is frozen or too old for the usual collections. That
+    holds up every stream for a moment, so small things wait until there are several."""
+    if next(retired) % _COLLECT_EVERY == 0 or large:
         gc.unfreeze()
-    gc.collect()
-    if model_left:
+        gc.collect()
         gc.freeze()

@@ -25,7 +25,7 @@ class Service:
         self.tls = first.certificate
         """The context that the server listens with."""
         self.after_retiring: Callable[[bool], None] = lambda _: None
-        """Told when a generation has been closed, and whether a model went with it."""
+        """Told when a generation has been closed, and whether a model or a plugin went with it."""
         self._retiring: dict[asyncio.Task[None], Generation] = {}
 
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
@@ -39,11 +39,11 @@ class Service:
         limit_sending(self._sock, settings)
         if self.tls and new.certificate:
             replace_certificate(self.tls, new.certificate)
-        lost = {m.pool for m in old.gateway.opened} - {m.pool for m in new.gateway.opened}
+        lost = not old.gateway.large_parts() <= new.gateway.large_parts()
         task = asyncio.create_task(self._retire(old))
         self._retiring[task] = old
         task.add_done_callback(self._retiring.pop)
-        task.add_done_callback(lambda _: self.after_retiring(bool(lost)))
+        task.add_done_callback(lambda _: self.after_retiring(lost))
 
     async def _retire(self, old: Generation) -> None:
         while old.responder.busy:  # noqa: ASYNC110  An event would cost every request something.
