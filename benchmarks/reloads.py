@@ -8,6 +8,7 @@ every tenth an MCP server. It needs Linux, and exits with 1 if a request or a re
 
 import argparse
 import asyncio
+import gc
 import json
 import signal
 import statistics
@@ -96,6 +97,7 @@ def main():
     parser.add_argument("--reloads", type=int, default=100)
     parser.add_argument("--streams", type=int, default=16)
     parser.add_argument("--http", choices=["hypercorn", "uvicorn"], default="hypercorn")
+    gc.freeze()  # A collection in this process would count as a pause of the proxy.
     with TemporaryDirectory() as folder:
         return asyncio.run(run(parser.parse_args(), Path(folder)))
 

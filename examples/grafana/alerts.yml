@@ -46,7 +46,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value | humanizePercentage }} of the requests for {{ $labels.model }} get 429."
-          description: "The `error` in their log lines tells a full queue from a limit."
+          description: "Its queue is full or too slow, or its workers are overloaded."
+
+      - alert: ProxyCallerAtItsLimit
+        expr: sum by (job, caller, limit) (rate(proxy_caller_refusals_total[10m])) * 60 > 1
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.caller }} keeps reaching its {{ $labels.limit }}."
 
       - alert: ProxyQueueIsSlow
         expr: >

@@ -1,7 +1,7 @@
 """Gives each API key so many tokens a day. Load it before `routing`.
 
 The counts are kept in memory, and in the proxy's store from a stop to the next start. So they cover
-one process, and it needs `server.api_keys`: without them, a caller could simply make up a new key.
+one process, and it needs configured keys: without them, a caller could simply make up a new one.
 """
 
 import json
@@ -22,8 +22,9 @@ class Quota:
         tokens_per_day: PositiveInt
 
     def __init__(self, settings: Settings, context: Context) -> None:
-        if not (context.config.server.api_keys or context.config.server.api_key_files):
-            raise ConfigError("the quota needs server.api_keys or server.api_key_files")
+        server = context.config.server
+        if not (server.api_keys or server.api_key_files or context.config.callers):
+            raise ConfigError("the quota needs server.api_keys, server.api_key_files or callers")
         self.limit = settings.tokens_per_day
         self.store = context.store
         self.days: dict[str, Counter[str]] = context.keep("spent", dict)

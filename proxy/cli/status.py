@@ -46,8 +46,8 @@ def _target(options: Namespace) -> tuple[str, str | None, ssl.SSLContext | bool]
         except ValueError as error:
             raise ConfigError(f"--url {error}") from None
     try:
-        server = _server(vars(options))
-        key = key or next(keys(server), None)
+        server, usual = _server(vars(options))
+        key = key or usual
     except ConfigError as error:
         raise ConfigError(f"{error}\nto do without the file, pass --url and --key") from None
     host = _LOOPBACK.get(server.host, server.host)
@@ -65,12 +65,20 @@ def _target(options: Namespace) -> tuple[str, str | None, ssl.SSLContext | bool]
     return f"https://{address}", key, trust
 
 
-def _server(given: dict[str, Any]) -> ServerSettings:
-    """Only `[server]` is read, since a fault in the rest may be just what is being looked for."""
+def _server(given: dict[str, Any]) -> tuple[ServerSettings, str | None]:
+    """Where the proxy listens, and a key that may see its status. No more of the file is checked,
+    since a fault in the rest may be just what is being looked for."""
     path = given.get("config", Path("proxy.toml"))
     values = read_file(path) if "config" in given or path.exists() else {}
-    server = validate({"server": values.get("server", {}), "models": [_ANY_MODEL]}, path.parent)
-    return server.server.model_copy(update={k: given[k] for k in ("host", "port") if k in given})
+    tables = {"server": values.get("server", {}), "models": [_ANY_MODEL]}
+    settings = validate(tables, path.parent)
+    if not (key := next(keys(settings.server), None)) and not given["key"]:
+        callers = values["callers"] if isinstance(values.get("callers"), list) else []
+        free = [x for x in callers if isinstance(x, dict) and not {"models", "mcp_servers"} & {*x}]
+        named = validate(tables | {"callers": free[:1]}, path.parent).callers
+        key = next((key for caller in named for key in keys(caller)), None)
+    flags: dict[str, Any] = {name: given[name] for name in ("host", "port") if name in given}
+    return settings.server.model_copy(update=flags), key
 
 
 def _fetch(url: str, key: str | None, trust: ssl.SSLContext | bool) -> Any:
@@ -86,7 +94,9 @@ def _fetch(url: str, key: str | None, trust: ssl.SSLContext | bool) -> Any:
     except (httpx2.HTTPError, httpx2.InvalidURL, OverflowError) as error:
         raise ConfigError(f"no proxy answers at {url}: {error or type(error).__name__}") from None
     if reply.status_code in (401, 403):
-        raise ConfigError(f"{url} refused ({reply.status_code}); pass --key, from server.api_keys")
+        raise ConfigError(
+            f"{url} refused ({reply.status_code}); pass --key, with a key that may use all"
+        )
     try:
         return reply.raise_for_status().json()
     except (httpx2.HTTPError, ValueError):

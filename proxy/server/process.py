@@ -23,7 +23,7 @@ from proxy.server.status import snapshot
 
 log = structlog.get_logger(__name__)
 
-_COLLECT_EVERY = 16
+_COLLECT_EVERY = 64
 
 
 async def serve(

@@ -118,7 +118,7 @@ async def test_the_models_that_a_server_lists_stay_open(upstream, tmp_path):
     async def opened():
         await proxy.client.chat.completions.create(model="big", messages=ASK)
         assert upstream.bodies[-1]["model"] == "big"
-        return served.service.current.gateway.find("big").backend
+        return served.service.current.gateway.catalog.opened["big"].backend
 
     upstream.models = [{"id": "small"}, {"id": "big"}]
     config = f'[[models]]\nname = "default"\nworkers = ["{upstream.url}"]\n'

@@ -75,7 +75,9 @@ async def test_status_shows_what_is_busy_and_what_is_down(model, tmp_path, capsy
     assert code == 2 and f"no proxy answers at {served.url}" in refusal
 
 
-async def test_the_command_trusts_the_configured_certificate(model, tmp_path, capsys):
+async def test_the_command_takes_a_certificate_and_a_callers_key_from_the_file(
+    model, tmp_path, capsys
+):
     def issue():
         pair = trustme.CA().issue_cert("proxy.example")
         pair.private_key_and_cert_chain_pem.write_to_path(tmp_path / "tls.pem")
@@ -83,10 +85,14 @@ async def test_the_command_trusts_the_configured_certificate(model, tmp_path, ca
     issue()
     async with ScriptedWorker(model) as worker:
         config = '[server]\ncert_file = "tls.pem"\nkey_file = "tls.pem"\n' + models(model, worker)
+        config += '[[callers]]\nname = "a"\napi_keys = ["a"]\nmodels = ["m"]\n'
+        config += '[[callers]]\nname = "b"\napi_keys = ["b"]\n'
         async with following(tmp_path, config) as served:
             here = "--config", served.path, "--port", served.url.rpartition(":")[2]
             code, lines = await status(capsys, *here)
             assert (code, lines[1]) == (0, ["last reload: none"])
+            code, [[refusal]] = await status(capsys, *here, "--key", "a")
+            assert code == 2 and "refused (403)" in refusal
             issue()
             code, [[refusal]] = await status(capsys, *here)
             assert code == 2 and "CERTIFICATE_VERIFY_FAILED" in refusal

@@ -15,6 +15,7 @@ FIRST_TOKEN = 'gen_ai_server_time_to_first_token_seconds_bucket{gen_ai_request_m
 WAIT = 'proxy_queue_wait_seconds_bucket{model="m",le="%s"}'
 REQUESTS = 'proxy_model_requests_total{model="m",status="%s"}'
 HEALTHY = 'proxy_worker_healthy{model="m",worker="%s"}'
+REFUSALS = 'proxy_caller_refusals_total{caller="batch",limit="concurrent_requests"}'
 UP, DOWN = "1+0", "0+0"
 WELL = {
     'up{job="proxy"}': UP,
@@ -25,6 +26,7 @@ WELL = {
     **{name % bound: "0+60" for name in (WAIT, FIRST_TOKEN) for bound in (1, 30, "+Inf")},
     'proxy_parse_failures_total{format="qwen"}': "0+0.5",
     'proxy_mcp_server_up{server="time"}': UP,
+    REFUSALS: "0+0.5",
     "proxy_config_applied": UP,
     "proxy_config_restart_needed": DOWN,
 }
@@ -35,6 +37,7 @@ FAULTS = {
     "ProxyWorkerDown": {HEALTHY % "a": DOWN},
     "ProxyRequestsFailing": {REQUESTS % 502: "0+10"},
     "ProxyRequestsTurnedAway": {REQUESTS % 429: "0+20"},
+    "ProxyCallerAtItsLimit": {REFUSALS: "0+2"},
     "ProxyQueueIsSlow": {WAIT % 1: "0+30"},
     "ProxyFirstTokenIsSlow": {FIRST_TOKEN % 1: "0+30"},
     "ProxyCallsAreUnreadable": {'proxy_parse_failures_total{format="qwen"}': "0+2"},

@@ -26,6 +26,7 @@ async def test_the_log_and_the_spans_say_why_a_request_was_slow_or_failed(model,
     async with receiving("http") as receiver, ScriptedWorker(model, *replies) as worker:
         more = 'aliases = ["also"]\npool = { max_active = 1, resumes = 0 }'
         config = models(model, worker, more=more) + mcp_server("a", "required = true")
+        config += '[[callers]]\nname = "search"\napi_keys = ["key"]'
         env = {"OTEL_EXPORTER_OTLP_ENDPOINT": receiver.url}
         async with (
             server(tmp_path, config=config, env=env) as served,
@@ -65,6 +66,7 @@ async def test_the_log_and_the_spans_say_why_a_request_was_slow_or_failed(model,
     spans = [(span, attributes(span)) for span in receiver.spans()]
     for id, line in lines.items():
         [(root, found)] = [each for each in spans if each[1].get("proxy.request.id") == id]
+        assert found["proxy.caller"] == line["caller"] == "search"
         for key in {"queue", "first_token", "worker", "rounds", "engine_error", "param"} & {*line}:
             assert found[f"proxy.{key}"] == line[key]
         rounds = [x for span, x in spans if (span.trace_id, span.name) == (root.trace_id, "chat m")]
