@@ -49,6 +49,7 @@ async def _create(incoming: Incoming) -> Exchange:
             sampling=sampling,
             n=body.n,
             caller=incoming.caller,
+            serving=body.serving(incoming),
             extra=extra,
             harmless=hints,
             tally=body.tally,

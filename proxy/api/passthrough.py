@@ -1,6 +1,7 @@
 """The engines' own routes, such as `/v1/embeddings`. Only those that `[routes]` lists exist.
 
-The proxy reads the body's `model` and the answer's `usage`. The rest passes as it is.
+The proxy reads the body's `model`, `priority` and `cache_salt`, and the answer's `usage`.
+The rest passes as it is.
 """
 
 from functools import partial
@@ -8,9 +9,10 @@ from functools import partial
 import msgspec
 
 from proxy.api import tokenize
-from proxy.api.body import convert, invalid
+from proxy.api.body import convert, invalid, unused
 from proxy.api.openai import error_body
 from proxy.api.operation import Answer, Errand, Incoming, Operation
+from proxy.api.serving import ServingBody
 from proxy.app.gateway import Gateway
 from proxy.config.routes import ENGINE_METRICS
 from proxy.core.errors import WorkerFailed
@@ -37,8 +39,12 @@ def operations(gateway: Gateway) -> list[Operation]:
         served = await gateway.locate(name, incoming.caller)
         if path in tokenize.ROUTES and served.model:
             return await tokenize.ROUTES[path](served, incoming, gateway.settings.limits)
-        body = incoming.body | {"model": served.settings.served_name or served.settings.name}
-        answer = _answer(await relay(served.pool, path, body, incoming.caller), name)
+        serving = served.serving(name, convert(incoming.body, ServingBody).serving(incoming))
+        body = unused(incoming.body, ServingBody)
+        body["model"] = served.settings.served_name or served.settings.name
+        data, warnings = await relay(served.pool, path, body, incoming.caller, serving)
+        answer = _answer(data, name)
+        answer.warnings = warnings
         if gateway.callers:
             await gateway.callers.charge(incoming.caller, served.settings.name, answer.usage)
         return answer

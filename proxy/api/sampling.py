@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from proxy.api.body import invalid
+from proxy.api.serving import ServingBody
 from proxy.core.events import Usage
 from proxy.core.request import Constraint, Json, Sampling
 
@@ -47,7 +48,7 @@ class _StructuredOutputs(Struct, forbid_unknown_fields=True):
     structural_tag: Json | str | None = None
 
 
-class SharedBody(Struct, kw_only=True):
+class SharedBody(ServingBody, kw_only=True):
     model: str
     stream: bool = False
     stream_options: _StreamOptions | None = None

@@ -176,7 +176,8 @@ class Gateway:
 
     def names(self, caller: Caller | None = None) -> list[str]:
         own = [name for model in self.models if not model.undecided for name in model.names]
-        names = dict.fromkeys([*own, *self.catalog.offered.values()])
+        adapters = [name for model in self.models for name in model.pool.loras]
+        names = dict.fromkeys([*own, *self.catalog.offered.values(), *adapters])
         return [name for name in names if caller is None or self.allows(caller, name)]
 
     def allows(self, caller: Caller, name: str) -> bool:
@@ -210,6 +211,8 @@ class Gateway:
             if model.answers_to(name):
                 return model
         if (listed := self.catalog.offered.get(name)) is None:
+            if base := next((model for model in self.models if name in model.pool.loras), None):
+                return base
             raise UnknownModel(name, self.names(caller))
         known = (model for model in self.models if listed in model.names)
         return next(known, None) or self.catalog.open(listed)
@@ -217,8 +220,8 @@ class Gateway:
     async def locate(self, name: str, caller: Caller) -> ServedModel:
         """As `find`, once the model has had its first worker."""
         await self.find(name, caller).settle()
-        await (model := self.find(name, caller)).settle()  # Its workers may have named another.
-        if model.backend is None:
+        await self.find(name, caller).settle()  # Its workers may have named another.
+        if (model := self.find(name, caller)).backend is None:
             raise UnknownModel(name, self.names(caller))
         return model
 

@@ -29,7 +29,7 @@ from proxy.backends.tokens.backend import TokenBackend
 from proxy.config.models import UNNAMED, ModelSettings
 from proxy.context import ModelFacts
 from proxy.core.errors import ConfigError, ProxyError, Unavailable, UnknownModel
-from proxy.core.request import GrammarKind, Request
+from proxy.core.request import GrammarKind, Request, Serving
 from proxy.core.stream import Next, Stream
 from proxy.formats import Formats, Registry
 from proxy.model import Model, load_model
@@ -189,10 +189,15 @@ class ServedModel:
         )
 
     async def generate(self, request: Request) -> Stream:
-        chain = self._chain or await self._wait()
         if request.model != self.settings.name:
-            request = replace(request, model=self.settings.name)
-        return await chain(request)
+            serving = self.serving(request.model, request.serving)
+            request = replace(request, model=self.settings.name, serving=serving)
+        return await (self._chain or await self._wait())(request)
+
+    def serving(self, name: str, asked: Serving) -> Serving:
+        """With the adapter that `name` stands for, if it does."""
+        is_adapter = name in self.pool.loras and name not in self.names
+        return replace(asked, adapter=name) if is_adapter else asked
 
     async def settle(self) -> None:
         """A request that arrives during the start waits a moment, and longer for a tokenizer."""

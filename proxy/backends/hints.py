@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from proxy.core.items import Result, Text
 from proxy.core.request import Request
 from proxy.workers.routing import Hint
+from proxy.workers.serving import suits
 
 _BLOCK = 128
 """A completion's prompt is compared in blocks of this many characters or ids."""
@@ -12,12 +13,16 @@ _BLOCK = 128
 
 def hint(request: Request) -> Hint:
     previous, grammar = request.round.previous, request.grammar
+    serving, pieces = request.serving, _pieces(request)
+    if pieces and (serving.adapter or serving.salt):  # No other's cache is of use to it.
+        pieces[0] = serving.adapter, serving.salt, pieces[0]
     return Hint(
-        _pieces(request),
+        pieces,
         previous.worker if previous else None,
         grammar.kind if grammar else None,
         request.round.resumed,
         caller=request.caller,
+        suits=suits(serving),
     )
 
 

@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from pydantic import Field, PositiveInt, field_validator, model_validator
+from pydantic import Field, PositiveInt, SecretStr, field_validator, model_validator
 
 from proxy.config.base import LocalFile, Table
 from proxy.config.server import ApiKey
@@ -16,6 +16,8 @@ class CallerSettings(Table):
     api_key_files: tuple[LocalFile, ...] = ()
     models: tuple[str, ...] | None = None
     """Left out: all of them."""
+    adapters: tuple[str, ...] = ()
+    """LoRA adapters to allow beside `models`. Only the workers know which there are."""
     mcp_servers: tuple[str, ...] | None = None
     """Left out: all of them, and a request's own."""
     requests_per_minute: PositiveInt | None = None
@@ -23,6 +25,8 @@ class CallerSettings(Table):
     concurrent_requests: PositiveInt | None = None
     priority: int = Field(0, ge=-10, le=10)
     """Each step doubles its share of the places that come free in a model's queue."""
+    cache_salt: SecretStr | None = Field(None, min_length=16)
+    """Keeps its prompt caches apart. Whoever knew it could send the same salt, so it is secret."""
 
     @field_validator("name")
     @classmethod
@@ -32,7 +36,9 @@ class CallerSettings(Table):
         return name
 
     @model_validator(mode="after")
-    def _has_a_key(self) -> Self:
+    def _is_whole(self) -> Self:
         if not (self.api_keys or self.api_key_files):
             raise ValueError("give api_keys or api_key_files")
+        if self.adapters and self.models is None:
+            raise ValueError("adapters limits nothing without models; give both, or neither")
         return self

@@ -45,6 +45,8 @@ class ModelSettings(Table):
     """Which kind of server a chat upstream is. `auto` asks it."""
     served_name: str | None = None
     """The model's name at the workers. Left out: ask them."""
+    serve_adapters: bool = True
+    """The workers' LoRA adapters are served too, each under its own name."""
     tokenizer: str | None = None
     """A hub id, a folder or a GGUF file. Left out: ask the workers."""
     chat_template: LocalFile | None = None

@@ -190,6 +190,28 @@ class Caller:
     models: frozenset[str] | None = None
     mcp_servers: frozenset[str] | None = None
     priority: int = 0
+    salt: str | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Serving:
+    """What the engine is told beside the prompt. Every round and lease of a request has it."""
+
+    adapter: str | None = None
+    """A LoRA adapter of the model."""
+    priority: int | None = None
+    """The client's, in the engine's own sense."""
+    rank: int | None = None
+    """A named caller's priority, which takes the place of the client's. Higher goes first."""
+    salt: str | None = field(default=None, repr=False)
+    """Only requests with the same salt share a cache."""
+    salt_imposed: bool = False
+    """The operator asked for it, so a worker must be known to honour it."""
+
+
+PLAIN = Serving()
+ADAPTER_FIELDS = ("lora_path", "lora")
+"""The keys of `Request.extra` with which engines choose an adapter."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -269,6 +291,7 @@ class Request:
     """The client wants the usage so far with every chunk."""
     token_ids: bool = False
     """The client wants the ids of the prompt and of the output."""
+    serving: Serving = PLAIN
 
     @property
     def head(self) -> tuple[Tool, ...]:

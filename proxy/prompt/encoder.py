@@ -8,6 +8,7 @@ earlier segments, and only the new ones are encoded.
 
 import re
 from collections.abc import Iterator, Mapping
+from sys import getsizeof
 
 from proxy.model.escape import Escaper, unescape
 from proxy.model.tokenizer import Tokenizer
@@ -44,8 +45,9 @@ class PromptEncoder:
         self._contextual = any(token.contextual for token in self._added.values())
         self._cache = Cache[TokenIds]("tokens", cache_bytes)
 
-    def encode(self, escaped: str) -> TokenIds:
-        return TokenIds.join(map(self._encode_segment, self._segments(escaped)))
+    def encode(self, escaped: str, salt: str | None = None) -> TokenIds:
+        """A hit is quicker than a miss, which tells of others' prompts, so a salt counts here."""
+        return TokenIds.join(self._encode_segment(each, salt) for each in self._segments(escaped))
 
     def encode_rest(self, escaped: str) -> TokenIds:
         """Encode text that follows other tokens."""
@@ -59,13 +61,15 @@ class PromptEncoder:
                 start = token.start()
         yield escaped[start:]
 
-    def _encode_segment(self, segment: str) -> TokenIds:
+    def _encode_segment(self, segment: str, salt: str | None) -> TokenIds:
         if len(segment) < _MIN_SEGMENT:
             return TokenIds.of(self._encode_uncached(well_formed(segment)))
-        ids = self._cache.get(segment)
+        key = (salt, segment) if salt else segment
+        ids = self._cache.get(key)
         if ids is None:
             ids = TokenIds.of(self._encode_uncached(well_formed(segment)))
-            self._cache.put(segment, ids, ids.array.itemsize * len(ids) + len(ids.varints))
+            size = ids.array.itemsize * len(ids) + len(ids.varints)
+            self._cache.put(key, ids, size + (sum(map(getsizeof, key)) if salt else 0))
         return ids
 
     def _encode_uncached(self, escaped: str) -> list[int]:

@@ -14,7 +14,7 @@ from proxy.prompt.encoder import well_formed
 from proxy.prompt.extend import extension
 from proxy.prompt.frame import Frame, Miss
 from proxy.prompt.ids import TokenIds
-from proxy.prompt.replies import Link, Recalled, Replies
+from proxy.prompt.replies import Link, Recalled, Replies, owner
 
 
 @dataclass(slots=True)
@@ -70,13 +70,13 @@ class Growth:
         foreign = request.grammar is not None and request.grammar.tool_format is not None
         cut = request.sampling.stop_token_ids or request.sampling.ignore_eos
         if reply and (reply.text.strip() or reply.calls) and not (edited or foreign or cut):
-            self._replies.remember(request.caller.id, grown.recalled, grown.link, round.ids, reply)
+            self._replies.remember(owner(request), grown.recalled, grown.link, round.ids, reply)
 
     def _unknown(self, request: Request, recalled: Recalled, frame: Frame) -> Miss | None:
         """Why the history's last reply is not known."""
         if recalled.stranger is None:
             return None
-        if earlier := self._replies.frame_of(request.caller.id, recalled.stranger):
+        if earlier := self._replies.frame_of(owner(request), recalled.stranger):
             return frame.differs(earlier, request) or "edited_item"
         return "edited_item" if recalled.answered else "unknown_reply"
 

@@ -8,6 +8,7 @@ tokens are stored as what it added to an earlier reply's, so a conversation take
 from array import array
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from hashlib import blake2s
 from itertools import count, groupby
 from sys import getsizeof
 
@@ -71,7 +72,7 @@ class Replies:
         self._cache = Cache[_Known | Link | Frame]("replies", max_bytes)
 
     def recall(self, request: Request) -> Recalled:
-        caller, get = request.caller.id, self._cache.get
+        caller, get = owner(request), self._cache.get
         runs = [(own, [*run]) for own, run in groupby(request.items, is_assistants)]
         prefill = runs.pop()[1] if runs and runs[-1][0] else []
         found = Recalled([], 0, as_turn(prefill))
@@ -110,13 +111,13 @@ class Replies:
             serial = link.parent
         return links[::-1]
 
-    def frame_of(self, caller: str, turn: Turn) -> Frame | None:
+    def frame_of(self, caller: Hashable, turn: Turn) -> Frame | None:
         """That of a reply like this one, whatever came before it. It only explains a miss."""
         frame = self._cache.get((caller, hash(_kept(turn)), None))
         return frame if isinstance(frame, Frame) else None
 
     def remember(
-        self, caller: str, before: Recalled, link: Link, output: Sequence[int], reply: Turn
+        self, caller: Hashable, before: Recalled, link: Link, output: Sequence[int], reply: Turn
     ) -> None:
         begun, put = before.begun, self._cache.put
         thought = begun.thought + reply.thought
@@ -131,6 +132,17 @@ class Replies:
             put((caller, key, hash(sent_back)), known, getsizeof(thought))
 
 
+def owner(request: Request) -> Hashable:
+    """Whose replies a request may know. One key may serve many users, each with a salt, and an
+    adapter must not be given another's thoughts as its own."""
+    caller, serving = request.caller.id, request.serving
+    return (
+        (caller, serving.adapter, _digest(serving.salt))
+        if serving.adapter or serving.salt
+        else caller
+    )
+
+
 def as_turn(items: Sequence[Item]) -> Turn:
     turn = Turn()
     for item in items:
@@ -141,6 +153,11 @@ def as_turn(items: Sequence[Item]) -> Turn:
         else:
             turn.text += item.text
     return turn
+
+
+def _digest(salt: str | None) -> bytes:
+    """The cache does not count the bytes inside a key, so those must be few."""
+    return blake2s((salt or "").encode()).digest()
 
 
 def _hashable(item: Item) -> Hashable:

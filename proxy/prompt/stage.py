@@ -98,7 +98,7 @@ class PromptStage:
             escaped, opening = template.render(request)
         text = well_formed(unescape(escaped))
         self._refuse_huge(text, "items")
-        return Prompt(self._encoder.encode(escaped), text, unescape(opening))
+        return Prompt(self._encoder.encode(escaped, request.serving.salt), text, unescape(opening))
 
     def _rest(self, escaped: str) -> TokenIds:
         self._refuse_huge(unescape(escaped), "items")

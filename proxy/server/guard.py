@@ -87,9 +87,10 @@ def _named(callers: Sequence[CallerSettings]) -> dict[str, Caller]:
         caller = Caller(
             f"caller:{each.name}",
             name=each.name,
-            models=None if each.models is None else frozenset(each.models),
+            models=None if each.models is None else frozenset(each.models + each.adapters),
             mcp_servers=None if each.mcp_servers is None else frozenset(each.mcp_servers),
             priority=each.priority,
+            salt=each.cache_salt.get_secret_value() if each.cache_salt else None,
         )
         for key in keys(each, f"callers[{index}]"):
             if (first := named.setdefault(_digest(key.encode()), caller)) is not caller:

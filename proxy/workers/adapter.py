@@ -4,12 +4,12 @@ Adapters raise `InvalidRequest` when the request is at fault, which is never ret
 worker nothing, and `Overloaded`, `Unavailable`, `WorkerTimeout` or `WorkerFailed` otherwise.
 """
 
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Awaitable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol
 
-from proxy.core.request import Grammar, GrammarKind, Json, Prompt, Sampling
+from proxy.core.request import PLAIN, Grammar, GrammarKind, Json, Prompt, Sampling, Serving
 from proxy.model.sample import Sample
 
 
@@ -53,6 +53,10 @@ class WorkerInfo:
     launch: Launch = field(default_factory=Launch)
     sample: Sample | None = None
     """How it tokenizes, for a worker whose files leave that open."""
+    priorities: Literal["lower_first", "higher_first", "unknown"] | None = None
+    """How it reads a request's priority. None if it has no field for one."""
+    salts: bool | None = False
+    """Whether a salt keeps its prefix caches apart."""
 
 
 @dataclass(slots=True)
@@ -70,6 +74,7 @@ class Job:
     begun: tuple[Grammar, str] | None = None
     """A grammar, and the end of the prompt that was written under it. An engine that can be fed
     that text may go on under it. The output is checked either way."""
+    serving: Serving = PLAIN
 
 
 @dataclass(slots=True)
@@ -118,6 +123,8 @@ class Adapter(Protocol):
     """Set by a server that picks a model by name, if the settings are `open_ended`: each name that
     it takes, with the one that it lists. `check` keeps it current. With several models to choose
     from, `describe` names none."""
+    loras: Collection[str] = ()
+    """The model's LoRA adapters, which a job may name. `check` keeps them current."""
 
     @property
     def dropped(self) -> bool | None:

@@ -10,7 +10,7 @@ import asyncio
 import math
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from contextvars import Context
 from dataclasses import dataclass
@@ -61,6 +61,8 @@ class Pool:
         self._fit: list[Worker] = []
         self.only: str | None = None
         """A worker's name keeps rounds from all the others, so that this one can be tried."""
+        self.loras: Collection[str] = ()
+        """The workers' adapters. In an outage they stay, as unavailable and not unknown."""
         self._first: WorkerInfo | None = None
         self._identity: Identity | None = None
         self._outdated = False
@@ -308,6 +310,8 @@ class Pool:
 
     def _changed(self, worker: Worker) -> None:
         self._fit = [worker for worker in self.workers if worker.error is None]
+        if self._fit and self._settings.serve_adapters:
+            self.loras = dict.fromkeys(name for each in self._fit for name in each.adapter.loras)
         self._news.set()
         if worker.error is not None and self._fit and not worker.resting:
             for work in worker.work:

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 import msgspec
 
 from proxy.core.errors import NotFound, WorkerFailed
-from proxy.core.request import Caller, Json
+from proxy.core.request import Caller, Json, Serving
 from proxy.telemetry.tracing import trace_headers
 from proxy.workers.engines.base import Engine
 from proxy.workers.lease import Attempt
 from proxy.workers.pool import Pool
 from proxy.workers.routing import Hint
+from proxy.workers.serving import fitted, suits, unmet
 from proxy.workers.transport.endpoint import NoSuchRoute
 from proxy.workers.transport.http import HttpTransport
 from proxy.workers.worker import Worker
@@ -37,15 +38,25 @@ def http_of(worker: Worker) -> HttpTransport | None:
     return transport if isinstance(transport, HttpTransport) else None
 
 
-async def relay(pool: Pool, path: str, body: Json, caller: Caller) -> bytes:
-    """Post `body` to a worker, under the name by which that one knows the model."""
-    outcome = _Outcome()
+async def relay(
+    pool: Pool, path: str, body: Json, caller: Caller, serving: Serving
+) -> tuple[bytes, list[str]]:
+    """Post `body` to a worker, under the name by which that one knows the model.
+
+    Returns its answer, and warnings.
+    """
+    outcome, honours = _Outcome(), suits(serving)
+
+    def can_take(worker: Worker) -> bool:
+        return http_of(worker) is not None and (honours is None or honours(worker))
 
     async def send(worker: Worker) -> Attempt[bool]:
         if (transport := http_of(worker)) is None:
             message = f"This model's workers speak gRPC, and {path} needs one that speaks HTTP."
             raise NotFound(message, param="model", code="route_not_served")
-        data = msgspec.json.encode(body | {"model": worker.info.model or body["model"]})
+        assert isinstance(worker.adapter, Engine)
+        own = worker.adapter.serving_fields(fitted(serving, worker))
+        data = msgspec.json.encode(body | {"model": worker.info.model or body["model"]} | own)
         try:
             outcome.answer = await transport.fetch("POST", path, data, trace_headers())
         except NoSuchRoute as error:
@@ -55,10 +66,8 @@ async def relay(pool: Pool, path: str, body: Json, caller: Caller) -> bytes:
             outcome.answer = error
         return Attempt(outcome, lambda _: [], bool)
 
-    lease = await pool.lease(
-        Hint(caller=caller, suits=lambda worker: http_of(worker) is not None), send
-    )
+    lease = await pool.lease(Hint(caller=caller, suits=can_take), send)
     await lease.aclose()
     if isinstance(outcome.answer, WorkerFailed):
         raise outcome.answer
-    return outcome.answer
+    return outcome.answer, unmet(serving, lease.worker)

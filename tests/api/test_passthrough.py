@@ -10,6 +10,7 @@ from proxy.config.settings import Settings
 from proxy.testing import ScriptedWorker, running_proxy
 from proxy.testing.script import Failure
 from tests.harness import ASK, TIDE, clients, eventually, stack
+from tests.server.reloading import following, models
 from tests.workers.engines.http_servers import VllmHttp
 
 KEY = {"authorization": "Bearer key"}
@@ -178,3 +179,16 @@ async def test_the_proxy_tokenizes_for_a_worker_that_has_no_such_route(model):
             assert (status, refusal["error"]["param"]) == (400, param)
         status, refusal = await post(s, "/v1/embeddings", input="a")
         assert status == 404 and "gRPC" in refusal["error"]["message"]
+
+
+async def test_routes_follow_a_reload(model, tmp_path):
+    async with (
+        Pooling(model) as worker,
+        following(tmp_path, text := models(model, worker)) as served,
+        clients(served.url, worker) as s,
+    ):
+        paths = "/v1/embeddings", "/classify"
+        assert [(await post(s, path))[0] for path in paths] == [200, 404]
+        changed = '[routes]\n"/classify" = true\n"/v1/embeddings" = false\n'
+        assert await served.reload(text + changed) is None
+        assert [(await post(s, path))[0] for path in paths] == [404, 200]

@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 from datetime import UTC, datetime
+from uuid import uuid4
 
 import openai
 import pytest
@@ -245,3 +246,15 @@ class Tags:
             padding = -(unpadded + 16) % 128
             usage = await ask("2", padding)
         assert usage.prompt_tokens_details.cached_tokens >= unpadded + padding + 16
+
+
+async def check_salt(client):
+    """Only the same salt finds a prompt cached, and a priority is taken without a flag."""
+
+    async def cached(**fields):
+        reply = await chat(client, f"{salt} {COUNT * 12}", max_tokens=1, extra_body=fields)
+        return bool(reply.usage.prompt_tokens_details.cached_tokens)
+
+    salt = uuid4().hex
+    asked = [{"cache_salt": salt}, {"cache_salt": salt, "priority": -3}, {"cache_salt": "b"}, {}]
+    assert [await cached(**fields) for fields in asked] == [False, True, False, False]

@@ -41,6 +41,12 @@ async def test_the_check_finds_out_what_grpc_does_not_report(engine):
     assert code == 1 and "Set grammar_backend" in out, out
 
 
+async def test_a_salt_keeps_caches_apart(client):
+    await suite.check_salt(client)
+    async with GRPC.client() as over_grpc:
+        await suite.check_salt(over_grpc)
+
+
 async def test_grpc_reports_cached_tokens(engine):
     async with GRPC.client() as client:
         first = await suite.chat(client, suite.COUNT, max_tokens=1)

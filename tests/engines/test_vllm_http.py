@@ -50,3 +50,7 @@ class TestChatUpstream(suite.Basics):
 
     async def test_constraints_of_every_kind(self, client):
         await suite.check_chat_constraints(client)
+
+
+async def test_a_salt_keeps_caches_apart(client):
+    await suite.check_salt(client)

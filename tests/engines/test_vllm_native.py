@@ -47,3 +47,7 @@ class TestTuned(suite.Basics):
     @pytest.fixture
     def engine(self, engine):
         return engine.tuned()
+
+
+async def test_a_salt_keeps_caches_apart(client):
+    await suite.check_salt(client)

@@ -73,6 +73,7 @@ def decode(body: ChatBody, incoming: Incoming, tools: Tools, warnings: list[str]
         template_args=body.chat_template_kwargs,
         mcp=Mcp(tuple(tools.sources)),
         caller=incoming.caller,
+        serving=body.serving(incoming),
         extra=extra,
         tally=body.tally,
         token_ids=body.return_token_ids and body.include_reasoning,

@@ -109,6 +109,7 @@ def decode(
         # Only a client that asks for MCP can be expected to know its blocks.
         mcp=Mcp(toolbox.sources(), visible=bool(toolbox.named), choice=served, search=search),
         caller=incoming.caller,
+        serving=body.serving(incoming),
     )
     return request, warnings
 

@@ -144,6 +144,7 @@ def decode(
             search=search,
         ),
         caller=incoming.caller,
+        serving=body.serving(incoming),
     )
     pack_thoughts = "reasoning.encrypted_content" in body.include
     echo = _echo(body, tools)

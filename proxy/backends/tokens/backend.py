@@ -16,6 +16,7 @@ from proxy.model import Model
 from proxy.prompt import PromptStage
 from proxy.workers.adapter import Job, WorkerInfo
 from proxy.workers.pool import Pool
+from proxy.workers.serving import unmet
 
 
 class TokenBackend:
@@ -45,6 +46,7 @@ class TokenBackend:
         if request.purpose == "count":
             return replay([Finish("stop", Usage(len(prompt.ids)))])
         sampling.check_ids(request.sampling, self._vocabulary)
+        sampling.check_adapter(request)
         asked = with_defaults(request.sampling, self._defaults)
         ends = frozenset() if asked.ignore_eos else self._eos
         if asked.stop_token_ids:
@@ -60,6 +62,7 @@ class TokenBackend:
         stream = Stream(round)
         stream.caught_up, stream.steering = round.caught_up, round
         stream.warnings += sampling.ignored(request, round.lease.worker.info)
+        stream.warnings += unmet(request.serving, round.lease.worker)
         return stream
 
     def _context(self, info: WorkerInfo) -> int | None:

@@ -30,6 +30,7 @@ from proxy.telemetry.tracing import note, trace_headers
 from proxy.workers.adapter import Chunk, Job, TokenLogprob, WorkerInfo
 from proxy.workers.lease import Attempt, Lease
 from proxy.workers.pool import Pool
+from proxy.workers.serving import fitted
 from proxy.workers.worker import Worker
 
 log = structlog.get_logger(__name__)
@@ -246,8 +247,9 @@ class TokenRound:
     async def _send(self, worker: Worker, job: Job, most: int, least: int | None) -> Attempt[Chunk]:
         sampling = replace(job.sampling, max_tokens=most, min_tokens=least)
         id = f"{job.id}-{random.getrandbits(32):08x}"
+        headers, serving = trace_headers(), fitted(self._request.serving, worker)
         chunks = await worker.adapter.generate(
-            Job(id, job.prompt, sampling, job.grammar, job.markers, trace_headers(), job.begun)
+            Job(id, job.prompt, sampling, job.grammar, job.markers, headers, job.begun, serving)
         )
         return Attempt(chunks, self._decode, _has_output, chunks, self._site.movable)
 

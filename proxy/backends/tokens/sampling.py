@@ -1,7 +1,7 @@
 """From the sampling that a request asks for to the sampling that a worker is sent."""
 
 from proxy.core.errors import ContextOverflow, InvalidRequest
-from proxy.core.request import Request, Sampling
+from proxy.core.request import ADAPTER_FIELDS, Request, Sampling
 from proxy.workers.adapter import WorkerInfo
 
 _UNKNOWN_ROOM = 4096
@@ -56,6 +56,14 @@ def check_ids(sampling: Sampling, vocabulary: int) -> None:
                     f"Token id {token} is outside the model's vocabulary, 0 to {vocabulary - 1}.",
                     param=param,
                 )
+
+
+def check_adapter(request: Request) -> None:
+    """Left out with a warning, as other unknown fields are, one would give the wrong model."""
+    for field in ADAPTER_FIELDS:
+        if request.extra.get(field):
+            message = "Name the adapter as the model; /v1/models lists those that the workers have."
+            raise InvalidRequest(message, param=field)
 
 
 def ignored(request: Request, info: WorkerInfo) -> list[str]:

@@ -16,7 +16,7 @@ from google.protobuf.message import DecodeError
 
 from proxy.config.models import ModelSettings
 from proxy.core.errors import InvalidRequest, ProxyError, WorkerFailed
-from proxy.core.request import Json
+from proxy.core.request import Json, Serving
 from proxy.workers.adapter import Adapter, Chunk
 from proxy.workers.transport.endpoint import NoSuchRoute
 from proxy.workers.transport.http import HttpTransport
@@ -62,6 +62,17 @@ class Engine(Adapter, Generic[Transport]):
 
     async def aclose(self) -> None:
         await self._transport.aclose()
+
+    def serving_fields(self, serving: Serving) -> Json:
+        """What says `serving` in a JSON body."""
+        given = {"model": serving.adapter, "priority": serving.priority, "cache_salt": serving.salt}
+        return {key: value for key, value in given.items() if value is not None}
+
+    async def _relist(self, listing: Callable[[], Awaitable[Collection[str]]]) -> None:
+        """Adapters are loaded while a worker runs. A failure to list them is no outage."""
+        if self._settings.serve_adapters:
+            with suppress(ProxyError):
+                self.loras = await listing()
 
     def _adapter(self, names: Iterable[str | None], adapters: Collection[str] = ()) -> str | None:
         """`served_name`, if it is one of the worker's LoRA `adapters`. Raises unless it is that, or

@@ -1,6 +1,7 @@
 """The connection to a chat upstream, which learns what kind of server it is and what it serves."""
 
 from contextlib import suppress
+from typing import Literal
 
 from proxy.config.models import ModelSettings
 from proxy.core.errors import (
@@ -8,8 +9,9 @@ from proxy.core.errors import (
     Unavailable,
     WorkerFailed,
 )
-from proxy.core.request import Json
+from proxy.core.request import Json, Serving
 from proxy.workers.adapter import Chunks, Job, WorkerInfo
+from proxy.workers.engines import llamacpp, sglang
 from proxy.workers.engines.base import Engine
 from proxy.workers.engines.fields import ALL_GRAMMARS
 from proxy.workers.transport.endpoint import NoSuchRoute
@@ -19,6 +21,12 @@ _SIGNATURES = {name: name for name in ("vllm", "sglang", "llamacpp")} | {
     "organization_owner": "lmstudio"
 }
 """How each server's `owned_by` starts. vLLM's Rust frontend adds a suffix."""
+_PRIORITIES: dict[str, Literal["lower_first", "higher_first", "unknown"]] = {
+    "vllm": "lower_first",
+    "sglang": "higher_first",
+    "openai": "unknown",
+}
+_SALTS = {"vllm": True, "sglang": True, "openai": None}
 
 
 class ChatAdapter(Engine[HttpTransport]):
@@ -26,20 +34,28 @@ class ChatAdapter(Engine[HttpTransport]):
         super().__init__(transport, settings)
         self.model = settings.served_name or settings.name
         self.dialect = "openai"
+        self._is_lora = False
+        self._lora_ids: dict[str, int] = {}
         self.newer_length = False
         """It has asked for `max_completion_tokens` in place of `max_tokens`."""
 
     async def describe(self) -> WorkerInfo:
         models = await self._models()
         name = self._settings.served_name or self._settings.name
-        if len(models) == 1 and self._settings.served_name is None:
-            name = models[0]["id"]
+        bases = [model for model in models if not model.get("parent")] or models
+        listed = any(model["id"] == name for model in models)
+        if len(bases) == 1 and not (listed or self._settings.served_name):
+            name = bases[0]["id"]
         entry = next((model for model in models if model["id"] == name), {})
         self.model, self.dialect = name, self._settings.dialect
         if self.dialect == "auto":
             self.dialect = await self._recognise([entry] if entry else models)
         if self.dialect == "ollama" and self._settings.open_ended and not models:
             raise Unavailable("Ollama has no model yet; get one with `ollama pull`.")
+        self._is_lora = bool(entry.get("parent"))
+        # A router's models have a `status`, and asking about one would load it.
+        if self.dialect == "llamacpp" and not any("status" in model for model in models):
+            self._lora_ids = await llamacpp.lora_ids(self.transport)
         self._offer(models)
         context = entry.get("max_model_len") or entry.get("context_length")
         return WorkerInfo(
@@ -49,7 +65,16 @@ class ChatAdapter(Engine[HttpTransport]):
             grammars=ALL_GRAMMARS,
             chat=True,
             dialect=self.dialect,
+            priorities=_PRIORITIES.get(self.dialect),
+            salts=_SALTS.get(self.dialect, False),
         )
+
+    def serving_fields(self, serving: Serving) -> Json:
+        if self.dialect == "sglang":
+            return sglang.serving_fields(serving, self.model if self._is_lora else None)
+        if self.dialect == "llamacpp" and serving.adapter:
+            return llamacpp.lora_field(self._lora_ids[serving.adapter])
+        return super().serving_fields(serving)
 
     async def check(self) -> None:
         self._offer(await self._models())
@@ -64,6 +89,8 @@ class ChatAdapter(Engine[HttpTransport]):
         if not chosen and (ollama or self.offered or len(names) > 1):
             short = {name.removesuffix(":latest"): name for name in names if ollama}
             self.offered = short | {name: name for name in names}
+        listed = [model["id"] for model in models if model.get("parent") == self.model]
+        self.loras = () if self.offered else self._lora_ids or listed
 
     async def _recognise(self, models: list[Json]) -> str:
         owners = [str(model.get("owned_by")) for model in models]

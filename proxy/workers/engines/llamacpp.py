@@ -5,14 +5,15 @@ Its stream skips the ids of tokens that end inside a character, so chunks carry 
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
+from contextlib import suppress
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import msgspec
 
 from proxy.config.models import ModelSettings
 from proxy.core.errors import InvalidRequest, WorkerFailed
-from proxy.core.request import Grammar
+from proxy.core.request import Grammar, Json, Serving
 from proxy.workers.adapter import Chunk, Chunks, Job, TokenLogprob, WorkerInfo
 from proxy.workers.engines import fields, gbnf
 from proxy.workers.engines.base import DecodedChunks, HttpEngine, stated
@@ -58,11 +59,30 @@ class _Card(msgspec.Struct):
     status: _Status = msgspec.field(default_factory=_Status)
 
 
+class _Lora(msgspec.Struct):
+    id: int
+    path: str
+
+
 class _Listing(msgspec.Struct):
     data: list[_Card] | None = None
 
 
 _parse = msgspec.json.Decoder(_Event).decode
+
+
+async def lora_ids(transport: HttpTransport) -> dict[str, int]:
+    """Its adapters have no names, so each goes by its file's. Two alike keep their ids as well."""
+    ids: dict[str, int] = {}
+    with suppress(WorkerFailed, InvalidRequest, msgspec.ValidationError):
+        for lora in msgspec.convert(await transport.get("/lora-adapters"), list[_Lora]):
+            name = PureWindowsPath(lora.path).stem  # It takes both kinds of slash.
+            ids[f"{name}-{lora.id}" if name in ids else name] = lora.id
+    return ids
+
+
+def lora_field(id: int) -> Json:
+    return {"lora": [{"id": id, "scale": 1}]}
 
 
 class LlamaCpp(HttpEngine):
@@ -74,6 +94,7 @@ class LlamaCpp(HttpEngine):
         self._router = self._reloaded = False
         self._model: RemoteModel | None = None
         self._process: tuple[str, ...] = ()
+        self._lora_ids: dict[str, int] = {}
         self._readings: dict[tuple[int, ...], str | None] = {}
 
     @property
@@ -86,6 +107,7 @@ class LlamaCpp(HttpEngine):
         card = self._choose(cards) if self._router else next(iter(cards), None)
         if not self._router:
             self._model = await RemoteModel.ask(self._transport, self._served_name, props)
+            self.loras = self._lora_ids = await lora_ids(self._transport)
         elif card is None:
             return WorkerInfo("llamacpp")
         elif not self._model or self._is_reloaded(card):
@@ -121,6 +143,9 @@ class LlamaCpp(HttpEngine):
         if (key := tuple(ids)) not in self._readings:
             self._readings[key] = await super().spell(ids)
         return self._readings[key]
+
+    def serving_fields(self, serving: Serving) -> Json:
+        return lora_field(self._lora_ids[serving.adapter]) if serving.adapter else {}
 
     async def _cards(self) -> list[_Card]:
         return (await stated(self._transport, _Listing, "/v1/models")).data or []
@@ -159,6 +184,7 @@ class LlamaCpp(HttpEngine):
             **fields.given(sampling, "frequency_penalty", "presence_penalty"),
             **fields.given(sampling, repeat_penalty="repetition_penalty"),
             **(_constraint(job.grammar) if job.grammar else {}),
+            **self.serving_fields(job.serving),
         }
         if self._served_name:
             body["model"] = self._served_name

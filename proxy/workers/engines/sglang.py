@@ -4,7 +4,7 @@ SGLang holds a grammar back for a thought only when a request asks it to, and ou
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -15,7 +15,7 @@ from google.protobuf.json_format import MessageToDict
 from smg_grpc_proto.generated import sglang_scheduler_pb2
 
 from proxy.core.errors import Unavailable, WorkerFailed
-from proxy.core.request import Json
+from proxy.core.request import Json, Serving
 from proxy.workers.adapter import Chunk, Chunks, Job, Launch, WorkerInfo
 from proxy.workers.engines import fields
 from proxy.workers.engines.base import DecodedChunks, GrpcEngine, HttpEngine, cards, stated
@@ -60,6 +60,13 @@ def logprob_options(job: Job) -> dict[str, Any]:
         "top_logprobs_num": count or 0,
         "logprob_start_len": -1,
     }
+
+
+def serving_fields(serving: Serving, lora: str | None) -> Json:
+    """SGLang answers any `model` with its base. Older releases know a salt only as `extra_key`."""
+    given = {"lora_path": serving.adapter or lora, "priority": serving.priority}
+    given |= {"cache_salt": serving.salt, "extra_key": serving.salt}
+    return {key: value for key, value in given.items() if value is not None}
 
 
 class Frames:
@@ -108,6 +115,10 @@ def _lora_ids(entries: object) -> dict[str, str]:
     return ids
 
 
+def _loras(listed: Iterable[Any]) -> list[str]:
+    return [card.id for card in listed if card.parent]
+
+
 def _whole(value: Any) -> Any:
     """A protobuf `Struct` has only floats, which a template would print as such."""
     if isinstance(value, dict):
@@ -121,6 +132,7 @@ class SglangGrpc(SmgEngine):
     service = "sglang.grpc.scheduler.SglangScheduler"
     pb = sglang_scheduler_pb2
     _lora_id: str | None = None
+    _ids: Mapping[str, str] = {}
 
     async def describe(self) -> WorkerInfo:
         model, flags = await self._model(), _Flags()
@@ -130,6 +142,7 @@ class SglangGrpc(SmgEngine):
         ids = _lora_ids(flags.lora_paths)
         lora = self._adapter([model.served_model_name, model.model_path], ids)
         self._lora_id = lora and ids[lora]
+        self.loras = self._ids = {} if lora else ids
         info = self._info("sglang", model)
         return replace(
             info,
@@ -159,7 +172,7 @@ class SglangGrpc(SmgEngine):
             request_id=job.id,
             stream=True,
             sampling_params=params,
-            lora_id=self._lora_id,
+            lora_id=self._ids[job.serving.adapter] if job.serving.adapter else self._lora_id,
             **logprob_options(job),
         )
         return self._send(job, request)
@@ -199,6 +212,7 @@ class _Server(_Flags):
     max_total_num_tokens: int | None = None
     preferred_sampling_params: Any = None
     enable_deterministic_inference: bool = False
+    schedule_low_priority_values_first: bool = False
     speculative_algorithm: str | None = None
     speculative_eagle_topk: int | None = None
     speculative_num_steps: int | None = None
@@ -232,7 +246,8 @@ class SglangHttp(HttpEngine):
         server = await stated(self._transport, _Server, *INFO)
         listed = await cards(self._transport)
         names = [server.served_model_name, server.model_path, *(card.id for card in listed)]
-        self._lora = self._adapter(names, [card.id for card in listed if card.parent])
+        self._lora = self._adapter(names, adapters := _loras(listed))
+        self.loras = () if self._lora else adapters
         # 0.5 does not count the reserve in its longest prompt, but refuses a request over it.
         contexts = [card.max_model_len - server.reserve for card in listed if card.max_model_len]
         return WorkerInfo(
@@ -250,11 +265,23 @@ class SglangHttp(HttpEngine):
                 server.version, server.speculative_algorithm, server.enable_deterministic_inference
             ),
             launch=server.launch,
+            priorities="lower_first"
+            if server.schedule_low_priority_values_first
+            else "higher_first",
+            salts=True,
         )
+
+    async def _list_loras(self) -> list[str]:
+        return _loras(await cards(self._transport))
+
+    def serving_fields(self, serving: Serving) -> Json:
+        return serving_fields(serving, self._lora)
 
     async def check(self) -> None:
         """`/health` is last, because it generates a token."""
         await self._transport.get("/ready", "/v1/models", *INFO, "/health")
+        if not self._lora:
+            await self._relist(self._list_loras)
 
     async def generate(self, job: Job) -> Chunks:
         body = {
@@ -267,7 +294,7 @@ class SglangHttp(HttpEngine):
                 **fields.given(job.sampling, sampling_seed="seed"),
                 **sampling_params(job),
             },
-            **({"lora_path": self._lora} if self._lora else {}),
+            **self.serving_fields(job.serving),
             **logprob_options(job),
         }
         frames = Frames(job)
@@ -302,7 +329,7 @@ native = declare("""
 Request {
     OneString rid = 1; OneIds input_ids = 3; bool stream = 4; OneParams sampling_params = 5;
     OneBool return_logprob = 6; OneInt logprob_start_len = 7; OneInt top_logprobs_num = 8;
-    OneName lora_path = 27;
+    int64 priority = 24; OneString cache_salt = 25; OneName lora_path = 27;
 }
 OneName { OneString one = 1; }
 OneString { string one = 1; }
@@ -361,7 +388,8 @@ class SglangNative(GrpcEngine):
         server = await self._stated(native.ServerInfo, "GetServerInfo")
         listed = (await self._stated(native.Models, "ListModels")).models
         names = [server.served_model_name, server.model_path, *(card.id for card in listed)]
-        self._lora = self._adapter(names, [card.id for card in listed if card.parent])
+        self._lora = self._adapter(names, adapters := _loras(listed))
+        self.loras = () if self._lora else adapters
         context = fields.least(server.max_context_length, server.max_total_num_tokens)
         return WorkerInfo(
             "sglang-native",
@@ -375,7 +403,12 @@ class SglangNative(GrpcEngine):
             unsupported=_unseeded(
                 server.version, server.deployment_info.speculative_algorithm, False
             ),
+            priorities="higher_first",
+            salts=True,
         )
+
+    async def _list_loras(self) -> list[str]:
+        return _loras((await self._stated(native.Models, "ListModels")).models)
 
     async def check(self) -> None:
         """`HealthCheck` generates a token, but nothing else shows that the server is draining."""
@@ -384,6 +417,8 @@ class SglangNative(GrpcEngine):
                 raise Unavailable("The worker reports that it is not healthy.")
         except NoSuchRoute:
             await self._ask("GetServerInfo", "GetModelInfo")
+        if not self._lora:
+            await self._relist(self._list_loras)
 
     async def generate(self, job: Job) -> Chunks:
         params = native.Params(
@@ -393,9 +428,13 @@ class SglangNative(GrpcEngine):
             **sampling_params(job),
         )
         values = {"rid": job.id, "sampling_params": params, **logprob_options(job)}
-        if self._lora:
-            values["lora_path"] = {"one": self._lora}
+        if lora := job.serving.adapter or self._lora:
+            values["lora_path"] = {"one": lora}
+        if job.serving.salt:
+            values["cache_salt"] = job.serving.salt
         request = native.Request(stream=True, **{key: {"one": one} for key, one in values.items()})
+        if job.serving.priority is not None:
+            request.priority = job.serving.priority
         frames = Frames(job)
 
         def decode(data: bytes) -> Chunk | None:

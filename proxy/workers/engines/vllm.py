@@ -116,6 +116,7 @@ class VllmHttp(HttpEngine):
             served = ", ".join(listed)
             raise WorkerFailed(f"The worker serves {served}, not {name!r}; check served_name.")
         self._model = name
+        self.loras = [card.id for card in listed.values() if card.parent == name]
         # A LoRA adapter has the tokenizer and the context of its base.
         base = listed.get(listed[name].parent or name, listed[name])
         return WorkerInfo(
@@ -125,7 +126,13 @@ class VllmHttp(HttpEngine):
             context_length=base.max_model_len,
             grammars=fields.ALL_GRAMMARS,
             launch=self._launch or await self._ask_template(),
+            priorities="lower_first",
+            salts=True,
         )
+
+    async def _list_loras(self) -> list[str]:
+        listed = await cards(self._transport)
+        return [card.id for card in listed if card.parent and card.parent == self._model]
 
     async def _ask_template(self) -> Launch:
         """The route needs `--enable-tokenizer-info-endpoint`. It is asked once, since its answer
@@ -139,6 +146,8 @@ class VllmHttp(HttpEngine):
 
     async def check(self) -> None:
         await self._transport.get("/health", "/v1/models")
+        if self._model:
+            await self._relist(self._list_loras)
 
     async def generate(self, job: Job) -> Chunks:
         body = {
@@ -151,6 +160,7 @@ class VllmHttp(HttpEngine):
             "return_tokens_as_token_ids": True,
             "skip_special_tokens": False,
             **_params(job.sampling),
+            **self.serving_fields(job.serving),
         }
         if (grammar := job.grammar) and grammar.kind == "choice":
             body["structured_outputs"] = {"choice": fields.choices(grammar)}
@@ -203,8 +213,9 @@ native = declare("""
 Request {
     string request_id = 1; string model = 2; Ids token_ids = 4; float temperature = 5;
     Random sampling = 6; Decoding decoding = 7; Stopping stopping = 8; Options response = 9;
-    string lora_name = 15; Gate engine_reasoning_gate = 18;
+    Cache kv = 10; int32 priority = 12; string lora_name = 15; Gate engine_reasoning_gate = 18;
 }
+Cache { string cache_salt = 2; }
 Ids { repeated uint32 ids = 1; }
 Random { uint32 top_k = 2; float top_p = 3; float min_p = 4; int64 seed = 5; }
 Decoding {
@@ -248,34 +259,45 @@ class VllmNative(GrpcEngine):
     service = "vllm.Control"
     _model: str | None = None
     _lora: str | None = None
+    _lists = False
+    """It answers `ListLoras`, which fails unless LoRA is enabled."""
 
     async def describe(self) -> WorkerInfo:
         model = await self._stated(native.ModelInfo, "GetModelInfo")
         server = await self._stated(native.ServerInfo, "GetServerInfo")
-        names, loras = [model.served_model_name, *model.aliases], native.Loras()
-        if self._settings.served_name not in (None, *names):
-            with suppress(WorkerFailed, InvalidRequest):  # It fails unless LoRA is enabled.
-                loras = await self._ask("ListLoras", answer=native.Loras)
-        adapters = [each.lora_name for each in loras.adapters]
+        names, adapters, self._lists = [model.served_model_name, *model.aliases], [], False
+        with suppress(WorkerFailed, InvalidRequest):
+            adapters, self._lists = await self._list_loras(), True
         self._model = model.served_model_name or None
         self._lora = self._adapter([*names, model.model_id], adapters)
+        self.loras = () if self._lora else adapters
         return WorkerInfo(
             "vllm-native",
             model=self._lora or self._model,
             tokenizer=model.model_id or None,
             context_length=server.max_model_len or None,
             grammars=fields.ALL_GRAMMARS,
+            priorities="lower_first",
+            salts=True,
         )
+
+    async def _list_loras(self) -> list[str]:
+        loras = await self._ask("ListLoras", answer=native.Loras)
+        return [each.lora_name for each in loras.adapters]
 
     async def check(self) -> None:
         await self._serving("", "GetModelInfo")
+        if self._lists and not self._lora:
+            await self._relist(self._list_loras)
 
     async def generate(self, job: Job) -> Chunks:
         sampling, count = job.sampling, job.sampling.logprobs
         request = native.Request(
             request_id=job.id,
             model=self._model or self._settings.served_name,
-            lora_name=self._lora,
+            lora_name=job.serving.adapter or self._lora,
+            priority=job.serving.priority,
+            kv={"cache_salt": job.serving.salt} if job.serving.salt else None,
             # Left out, the temperature would be 0.
             **{"temperature": 1} | fields.given(sampling, "temperature"),
             sampling=fields.given(sampling, *fields.RANDOM, "seed"),

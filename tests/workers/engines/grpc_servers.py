@@ -57,6 +57,12 @@ class Flagged:
     adapters = ()
     adapter = None
     """The LoRA adapter that the last request chose, as its protocol names it."""
+    servings = ()
+    """Each request's adapter, priority and salt."""
+
+    def told(self, adapter, priority=None, salt=None):
+        self.adapter = adapter
+        self.servings = [*self.servings[-99:], (adapter or None, priority, salt or None)]
 
 
 class Served(Flagged, GrpcScript):
@@ -99,7 +105,7 @@ class SglangGrpc(Served):
         message = sglang.GenerateRequest.FromString(data)
         assert message.stream and message.logprob_start_len == -1
         assert not message.require_reasoning
-        self.adapter = message.lora_id
+        self.told(message.lora_id)
         count = message.top_logprobs_num if message.return_logprob else None
         values = {"temperature": 0, **set_fields(message.sampling_params)}
         request = self.request(
@@ -214,7 +220,8 @@ class VllmNative(Served):
             raise Failure(404, f"model {message.model} not found")
         if message.sampling.HasField("top_p") and not message.sampling.top_p:
             raise Failure(400, "top_p must be in (0, 1]")
-        self.adapter = message.lora_name
+        priority = message.priority if message.HasField("priority") else None
+        self.told(message.lora_name, priority, message.kv.cache_salt)
         options = message.response
         count = options.output_candidates.top_n if options.output_logprobs else None
         values = {"temperature": 0, "logprobs": count}
@@ -285,7 +292,8 @@ class SglangNative(Served):
     async def generate(self, data, context):
         message = self.pb.Request.FromString(data)
         assert message.stream and message.logprob_start_len.one == -1
-        self.adapter = message.lora_path.one.one
+        priority = message.priority if message.HasField("priority") else None
+        self.told(message.lora_path.one.one, priority, message.cache_salt.one)
         params = message.sampling_params.one
         count = message.top_logprobs_num.one if message.return_logprob.one else None
         values = set_fields(params) | {

@@ -91,7 +91,9 @@ class VllmHttp(HttpScript):
 
     async def generate(self, http):
         body = await http.json()
-        if body.get("model") not in (None, self.name):
+        adapter = body["model"] if body.get("model") in self.adapters else None
+        self.told(adapter, body.get("priority"), body.get("cache_salt"))
+        if body.get("model") not in (None, self.name, *self.adapters):
             raise Failure(404, f"The model `{body['model']}` does not exist.")
         if body.get("top_p") == 0:
             raise Failure(400, "top_p must be in (0, 1]")
@@ -151,7 +153,8 @@ class SglangHttp(HttpScript):
         body = await http.json()
         assert body["stream"] and body["logprob_start_len"] == -1
         count = body["top_logprobs_num"] if body["return_logprob"] else None
-        self.adapter, values = body.get("lora_path"), body["sampling_params"]
+        self.told(body.get("lora_path"), body.get("priority"), body.get("cache_salt"))
+        values = body["sampling_params"]
         request = self.request(
             body["rid"],
             body["input_ids"],
@@ -193,8 +196,13 @@ class LlamaCpp(HttpScript):
         return [
             web.get("/health", self.health),
             web.get("/props", self.props),
+            web.get("/lora-adapters", self.loras),
             web.post("/completion", self.generate),
         ]
+
+    async def loras(self, _):
+        paths = [f"/adapters/{name}.gguf" for name in self.adapters]
+        return web.json_response([{"id": n, "path": p, "scale": 0} for n, p in enumerate(paths)])
 
     async def props(self, _):
         return web.json_response({"default_generation_settings": {"n_ctx": self.context_length}})
@@ -211,6 +219,7 @@ class LlamaCpp(HttpScript):
             return await self.stream(http, self.one_token("~" if fed else "a"), done=False)
         elif "grammar" in body:
             grammar = Grammar("grammar", body["grammar"])
+        self.told(next((self.adapters[x["id"]] for x in body.get("lora", ()) if x["scale"]), None))
         self.fed = body.get("generation_prompt")
         values = {k: v for k, v in body.items() if k not in ("stop_token_ids", "min_tokens")}
         values["logprobs"] = body["n_probs"] or None
