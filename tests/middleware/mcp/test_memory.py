@@ -112,6 +112,17 @@ async def test_every_api_remembers_on_another_replica(harbour, tmp_path):
             assert one.prompt.count("Booking.") == one.prompt.count("Done.") == 2
 
 
+async def test_the_next_prompt_extends_the_tokens_of_the_restored_rounds(model, harbour):
+    respaced = '<tool_call>\n{"name":"echo",  "arguments":{"text":"berth 7"}}\n</tool_call>'
+    replies = think("Hm.") + "Looking." + respaced, think("So.") + "Done.", "Berth 7."
+    async with with_tools(model, harbour, *replies, model_settings={"keep_thoughts": True}) as s:
+        first = (await s.chat()).choices[0].message.content
+        await s.chat([*ASK, assistant(first), user("What came back?")])
+    _, answered, following = s.worker.requests
+    seen = answered.ids + answered.output
+    assert following.ids[: len(seen)] == seen
+
+
 async def test_the_exact_items_come_back_however_the_client_keeps_the_reply(send):
     await send([BOOK], ROUNDS[:-1], DONE)
     for copy in (
