@@ -7,6 +7,7 @@ import pytest
 
 from proxy.app.plugins import Plugins
 from proxy.config.load import validate
+from proxy.config.parts import Parts
 from proxy.core.events import CallEnd, CallStart, Finish, Usage
 from proxy.core.items import Call, Result, Text
 from proxy.core.request import Request, Tool
@@ -104,8 +105,8 @@ async def test_common_ids_do_not_cross_between_conversations(harbour, tmp_path, 
     values = {"models": [model], "mcp": {"servers": {"harbour": harbour.table()}}}
     settings = validate(values | {"store": {"path": "store.db"}}, tmp_path)
     confirmed = Call(id, "confirm", "{}"), Result(id, "yes")
-    async with aclosing(open_store(settings.store)) as store:
-        loop = Plugins(settings, store).loaded.builtins["mcp"]
+    async with aclosing(open_store(settings.store)) as store, aclosing(Parts()) as parts:
+        loop = Plugins(settings, store, parts).loaded.builtins["mcp"]
         async with loop:
             for name in "ann", "bob":
                 await send(Text("user", name))

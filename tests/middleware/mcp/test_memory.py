@@ -24,6 +24,7 @@ from proxy import (
 )
 from proxy.app.plugins import Plugins
 from proxy.config.load import validate
+from proxy.config.parts import Parts
 from proxy.core.items import Media
 from proxy.core.request import Caller
 from proxy.core.stream import replay, usage_of
@@ -68,8 +69,8 @@ async def bare_loop(harbour, store):
         await usage_of(await loop(Request("r", "m", tuple(items), **fields), model))
         return seen[0]
 
-    async with aclosing(open_store(settings.store)) as opened:
-        loop = Plugins(settings, opened).loaded.builtins["mcp"]
+    async with aclosing(open_store(settings.store)) as opened, aclosing(Parts()) as parts:
+        loop = Plugins(settings, opened, parts).loaded.builtins["mcp"]
         async with loop:
             yield send
 
