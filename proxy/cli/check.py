@@ -127,3 +127,5 @@ async def _servers(hub: Hub) -> AsyncIterator[_Finding]:
     for server in await hub.status():
         found = server.error or ", ".join(tool.name for tool in server.tools) or "no tools"
         yield f"MCP server {server.server}", found, advice if server.error else None
+        for rule in hub.idle_rules(server.server):
+            yield f"MCP server {server.server}", rule, _WARN

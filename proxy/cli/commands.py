@@ -17,6 +17,7 @@ from proxy.config.files import Versions, noting
 from proxy.config.load import read_file, validate
 from proxy.config.models import UNNAMED
 from proxy.config.settings import Settings
+from proxy.config.slips import check_variables
 from proxy.config.telemetry import LoggingSettings
 from proxy.core.errors import ConfigError
 from proxy.core.request import Json
@@ -125,7 +126,9 @@ def _settings(options: Namespace, change: Callable[[Json], Json] = dict) -> Sett
     flags: dict[str, Any] = {key: given[key] for key in ("host", "port") if key in given}
     if not 0 <= flags.get("port", 0) <= 65535:
         raise ConfigError("--port must be from 0 to 65535")
-    return settings.model_copy(update={"server": settings.server.model_copy(update=flags)})
+    settings = settings.model_copy(update={"server": settings.server.model_copy(update=flags)})
+    check_variables(settings)
+    return settings
 
 
 def _print_formats(settings: Settings | None) -> None:

@@ -7,17 +7,19 @@ import os
 import re
 import tomllib
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from pydantic_settings import SettingsError
 
 from proxy.config.base import BASE_DIR
+from proxy.config.hints import hint
 from proxy.config.settings import Settings
-from proxy.config.text import expand, read_text
+from proxy.config.slips import check_key
+from proxy.config.text import EXPANDED, expand, read_text
 from proxy.core.errors import ConfigError
 
 
@@ -48,7 +50,7 @@ def validate(values: dict[str, Any], folder: Path) -> Settings:
                 raise ConfigError(f"{name}: unknown table; did you mean {nearest.upper()}?")
     token = BASE_DIR.set(folder.absolute())
     try:
-        return Settings(**expand(values))
+        settings = Settings(**expand(values))
     except ValidationError as error:
         raise ConfigError(describe(error, Settings)) from None
     except SettingsError as error:
@@ -56,6 +58,8 @@ def validate(values: dict[str, Any], folder: Path) -> Settings:
         raise ConfigError(f'{names}: a list or a table is written as JSON, as in ["a"]') from None
     finally:
         BASE_DIR.reset(token)
+    _check_keys(settings, values)
+    return settings
 
 
 def describe(error: ValidationError, table: type[BaseModel], prefix: str = "") -> str:
@@ -67,8 +71,7 @@ def describe(error: ValidationError, table: type[BaseModel], prefix: str = "") -
         message = fault["msg"].removeprefix("Value error, ")
         match fault["type"]:
             case "extra_forbidden":
-                nearest = get_close_matches(str(place[-1]), _keys(table, place[:-1]), 1, 0.4)
-                message = "unknown key" + "".join(f"; did you mean {name}?" for name in nearest)
+                message = "unknown key" + hint(table, place)
             case "missing":
                 message = "this key is required"
             case "tuple_type" | "list_type":
@@ -91,16 +94,11 @@ def _variables(place: Sequence[str | int]) -> list[str]:
     return sorted(name for name in os.environ if f"{name.upper()}__".startswith(start))
 
 
-def _keys(table: type[BaseModel], place: Sequence[str | int]) -> list[str]:
-    """The keys of the table at `place`. Indexes and free names in it are stepped over."""
-    for part in place:
-        if field := table.model_fields.get(str(part)):
-            table = next(tables_in(field.annotation), table)
-    return list(table.model_fields)
-
-
-def tables_in(annotation: Any) -> Iterator[type[BaseModel]]:
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        yield annotation
-    for argument in get_args(annotation):
-        yield from tables_in(argument)
+def _check_keys(settings: Settings, values: dict[str, Any]) -> None:
+    """A key is taken as it is if it was escaped, or is the value of a `${VAR}`."""
+    tables = {f"callers[{index}]": each.api_keys for index, each in enumerate(settings.callers)}
+    given = {os.environ.get(name) for name in EXPANDED}
+    for place, keys in ("server", settings.server.api_keys), *tables.items():
+        for key in (secret.get_secret_value() for secret in keys):
+            if key not in given and not (key.startswith("${") and f"${key}" in repr(values)):
+                check_key(key.strip(), f"{place}.api_keys")

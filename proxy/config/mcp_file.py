@@ -63,8 +63,9 @@ def _parse(path: Path) -> Any:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         members: dict[str, Any] = {}
         for key, value in pairs:
-            if members.setdefault(key, value) != value:
+            if key in members and members[key] != value:
                 raise ConfigError(f"{path} gives the key {key!r} twice in one object")
+            members[key] = value
         return members
 
     text = _TRAILING_COMMA.sub(blank, _COMMENT.sub(blank, read_text(path)))

@@ -10,6 +10,8 @@ from proxy.config.files import note
 from proxy.core.errors import ConfigError
 
 _VARIABLE = re.compile(r"\$(\$)?\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
+EXPANDED: set[str] = set()
+"""The variables that a configuration of this process has asked for."""
 
 
 def read_text(path: Path) -> str:
@@ -36,6 +38,7 @@ def _substitute(match: re.Match[str]) -> str:
     escaped, name, default = match.groups()
     if escaped:
         return match[0][1:]
+    EXPANDED.add(name)
     value = os.environ.get(name)
     if default is not None:
         return value or default

@@ -8,6 +8,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Literal
 
@@ -118,6 +119,20 @@ def policy(server: Server, name: str) -> Literal["allow", "ask", "deny"]:
     if named_in(settings.deny) or not named_in(settings.allow):
         return "deny"
     return "ask" if named_in(settings.ask) else "allow"
+
+
+def idle_rules(server: Server, tools: Sequence[Listed]) -> Iterator[str]:
+    """A line on each `deny` or `ask` pattern that matches no tool, since it may be misspelt."""
+    settings = server.settings
+    names = [each.tool.name for each in tools]
+    names += [settings.aliases[name] for name in names if name in settings.aliases]
+    for key, patterns in ("deny", settings.deny), ("ask", settings.ask):
+        for pattern in patterns:
+            if not any(fnmatchcase(name, pattern) for name in names):
+                folded = {name.lower(): name for name in names}
+                nearest = get_close_matches(pattern.lower(), folded, 1, 0)
+                hint = "".join(f"; the nearest is {folded[name][:100]!r}" for name in nearest)
+                yield f"{pattern!r} in {key} matches no tool{hint}"
 
 
 def _permitted(attached: Attached, toolset: Toolset) -> Iterator[Offered]:

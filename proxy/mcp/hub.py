@@ -16,15 +16,19 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
+import structlog
+
 from proxy.config.mcp import McpServerSettings, McpSettings, check_header_name, check_header_value
 from proxy.config.parts import Keep, Parts, without
 from proxy.core.errors import ConfigError, Forbidden, InvalidRequest, Overloaded
 from proxy.core.events import McpListed
 from proxy.core.request import Caller, Json, McpSource, Request
 from proxy.mcp.allowlist import LEADS_OUTSIDE, Allowlist
-from proxy.mcp.catalog import Attached, Offered, Toolset, build_toolset, policy
+from proxy.mcp.catalog import Attached, Offered, Toolset, build_toolset, idle_rules, policy
 from proxy.mcp.connection import Connection
 from proxy.mcp.tools import Outcome, Server
+
+log = structlog.get_logger(__name__)
 
 _MAX_PRIVATE_CONNECTIONS = 256
 _MAX_SOURCES = 32
@@ -71,6 +75,7 @@ class Hub:
         self._urls = settings.allowed_urls
         self._grace_ends = 0.0
         self._latest: deque[tuple[object, Toolset]] = deque(maxlen=8)
+        self._reviewed: dict[str, object] = {}
 
     async def start(self) -> None:
         """Begin to connect, and wait for the required servers only. After a reload the wait for
@@ -79,6 +84,10 @@ class Hub:
             link = without(server.settings, *_POLICY)
             build = partial(self._open, server)
             self._shared[label] = self._keep(("mcp", label), build, link, Connection.close)
+            if server.settings.deny or server.settings.ask:
+                review = asyncio.create_task(self._review_once_tried(label))
+                self._tasks.add(review)
+                review.add_done_callback(self._tasks.discard)
         new = {label: each for label, each in self._shared.items() if not each.tried.is_set()}
         for label, connection in new.items():
             if self._servers[label].settings.required:
@@ -107,6 +116,27 @@ class Hub:
             tools = [tool for tool in sound if policy(self._servers[label], tool.name) != "deny"]
             statuses.append(McpListed(label, () if each.error else tuple(tools), each.error))
         return statuses
+
+    def idle_rules(self, label: str) -> list[str]:
+        """A server's `deny` and `ask` patterns that match none of its tools, if it is up."""
+        connection = self._shared[label]
+        return [] if connection.error else [*idle_rules(self._servers[label], connection.tools)]
+
+    async def _review_once_tried(self, label: str) -> None:
+        await self._shared[label].tried.wait()  # Closing it ends the wait too.
+        self._review(label)
+
+    def _review(self, label: str) -> None:
+        """Warn once of each listing."""
+        connection = self._shared.get(label)
+        if (
+            connection
+            and not connection.error
+            and self._reviewed.get(label) is not connection.tools
+        ):
+            self._reviewed[label] = connection.tools
+            for cause in self.idle_rules(label):
+                log.warning("mcp rule has no effect", server=label, cause=cause)
 
     def concerns(self, request: Request) -> bool:
         """Whether any server could have a part in this request."""
@@ -146,6 +176,8 @@ class Hub:
         toolset = next((built for given, built in self._latest if given == inputs), None)
         if toolset is None:
             self._latest.appendleft((inputs, toolset := build_toolset(*inputs)))
+            for label in labels:  # A server may have come up late, or changed its tools.
+                self._review(label)
         return toolset
 
     async def call(self, offer: Offered, arguments: Json, seconds: float) -> Outcome:

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from proxy.config.callers import CallerSettings
 from proxy.config.server import ServerSettings, is_loopback
+from proxy.config.slips import check_key
 from proxy.config.text import read_text
 from proxy.core.errors import ConfigError, Forbidden, Refused
 from proxy.core.request import Caller
@@ -77,7 +78,9 @@ def keys(settings: ServerSettings | CallerSettings, table: str = "server") -> It
         found = [line for line in lines if line and not line.startswith("#")]
         if not found:
             raise ConfigError(f"{table}.api_key_files: {path} holds no key")
-        yield from found
+        for line in found:
+            check_key(line, f"{table}.api_key_files: {path}")
+            yield line
 
 
 def _named(callers: Sequence[CallerSettings]) -> dict[str, Caller]:

@@ -5,7 +5,8 @@ import pytest
 import yaml
 from pydantic import BaseModel
 
-from proxy.config.load import read_file, tables_in, validate
+from proxy.config.hints import tables_in
+from proxy.config.load import read_file, validate
 from proxy.config.settings import Settings
 from proxy.core.errors import ConfigError
 from tests.harness import ROOT
