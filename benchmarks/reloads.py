@@ -38,7 +38,7 @@ def configuration(turn, model, workers, http):
 def footprint(pid):
     status = Path(f"/proc/{pid}/status").read_text()
     megabytes = int(status.partition("VmRSS:")[2].split()[0]) / 1024
-    return f"{megabytes:.1f} MB, {len(list(Path(f'/proc/{pid}/fd').iterdir()))} descriptors"
+    return f"{megabytes:.1f} MiB, {len(list(Path(f'/proc/{pid}/fd').iterdir()))} descriptors"
 
 
 async def stream_for_ever(http, outcomes, pauses):

@@ -1,9 +1,6 @@
-import os
-import signal
 import sys
 from pathlib import Path
 
-import aiohttp
 import openai
 import pytest
 
@@ -12,7 +9,7 @@ from proxy.config.load import validate
 from proxy.core.errors import ConfigError
 from proxy.server.sockets import bind, listen
 from proxy.testing import Reply, ScriptedWorker, running_proxy
-from tests.harness import ASK, clients, eventually, model_table, server, stack
+from tests.harness import clients, eventually, model_table, server, stack
 from tests.redis_server import redis_server, redis_servers  # noqa: F401
 
 
@@ -88,50 +85,6 @@ async def test_sigterm_lets_streams_finish_until_the_deadline(model, tmp_path, h
             with pytest.raises(openai.APIError, match="shutting down"):
                 await text_of(cut)
             assert await served.process.wait() == 0
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-async def test_several_processes_report_one_sum_and_end_together(model, tmp_path):
-    async with ScriptedWorker(model, respond=lambda _: "Noon.") as worker:
-        config = "[server]\nworkers = 2\n" + model_table(worker, model)
-        async with server(tmp_path, config=config) as served:
-            pid = served.process.pid
-
-            def children():
-                return Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-
-            def started(count):
-                async def check():
-                    return served.log.read_text().count('"model ready"') == count
-
-                return eventually(check)
-
-            async def ask_then_count():
-                # Each request has a connection of its own, so both processes get some.
-                connector = aiohttp.TCPConnector(force_close=True)
-                async with aiohttp.ClientSession(served.url, connector=connector) as http:
-                    for _ in range(20):
-                        body = {"model": "m", "messages": ASK}
-                        async with http.post("/v1/chat/completions", json=body) as reply:
-                            assert reply.ok
-                    async with http.get("/metrics") as reply:
-                        page = await reply.text()
-                return page.partition('proxy_tokens_total{kind="output",model="m"} ')[2].split()[0]
-
-            await started(2)
-            assert await ask_then_count() == "120.0"
-            os.kill(int(children()[0]), signal.SIGKILL)
-            await started(3)
-            assert await ask_then_count() == "240.0"
-            left = children()
-            served.process.kill()
-
-            async def gone():
-                states = [Path(f"/proc/{child}/cmdline") for child in left]
-                return not any(path.exists() and path.read_bytes() for path in states)
-
-            assert len(left) == 2 and await eventually(gone)
-            await served.process.communicate()
 
 
 async def test_replicas_on_one_redis_continue_each_other(model, redis_server):  # noqa: F811

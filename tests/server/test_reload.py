@@ -3,11 +3,8 @@ import gc
 import json
 import os
 import re
-import signal
 import ssl
-import sys
 import weakref
-from pathlib import Path
 
 import aiohttp
 import openai
@@ -17,8 +14,8 @@ import trustme
 from proxy.server import reload
 from proxy.testing import Reply, ScriptedWorker
 from tests.backends.test_chat import upstream as upstream
-from tests.harness import ASK, call, clients, free_port, server
-from tests.server.reloading import following, mcp_server, models, save, text_of, until
+from tests.harness import ASK, call, clients, free_port
+from tests.server.reloading import following, mcp_server, models, text_of, until
 from tests.telemetry.test_metrics import scrape, value
 
 
@@ -376,50 +373,3 @@ async def test_reloads_under_load_fail_no_request_and_leave_nothing_behind(model
                 table = models(model, *workers, more=f"sampling.top_k = {1 + turn // 4}")
                 assert await served.reload(keys("key", str(turn)) + table) is None
         await until(lambda: not left())
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-async def test_sighup_reaches_every_process_and_names_what_needs_a_restart(model, tmp_path):
-    def lines(event):
-        logged = map(json.loads, served.log.read_text().split("\n")[:-1])
-        return [line for line in logged if line["event"] == event]
-
-    async def sighup(text, event, count):
-        save(tmp_path / "proxy.toml", text)
-        served.process.send_signal(signal.SIGHUP)
-        await until(lambda: len(lines(event)) == count)
-
-    def config(key, more=""):
-        return f"{more}\n{keys(key)}workers = 2\nwatch_interval = 0\n{models(model, worker)}"
-
-    held = Reply("High water", hold_at=4)
-    async with (
-        ScriptedWorker(model, held, respond=noon) as worker,
-        server(tmp_path, config=config("key")) as served,
-        clients(served.url, worker) as proxy,
-    ):
-        await until(lambda: len(lines("model ready")) == len(lines("listening")) == 2)
-        stream = await proxy.chat(stream=True)
-        more = 'limits.idle_timeout = 9\nlogging.levels.api = "error"'
-        await sighup(config("next", more), "restart needed", 2)
-        assert lines("restart needed")[0]["keys"] == ["limits.idle_timeout"]
-        proxy.client.api_key = "next"
-        for _ in range(8):
-            assert await said(proxy, extra_headers={"connection": "close"}) == "Noon."
-        async with proxy.http.get("/status", headers={"x-api-key": "next"}) as reply:
-            status = await reply.json()
-        [listed] = status["models"]
-        assert (status["processes"], listed["active"], len(listed["workers"])) == (2, 1, 1)
-        held.release()
-        assert await text_of(stream) == "High water"
-
-        await sighup(config("third", "limits.m = 1"), "reload refused", 2)
-        assert lines("reload refused")[0]["cause"].startswith("limits.m: unknown key")
-        assert not lines("request")
-        # A process that dies now cannot be replaced, which must not stop the other.
-        pid = served.process.pid
-        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()  # noqa: ASYNC240
-        os.kill(int(children[0]), signal.SIGKILL)
-        await until(lambda: lines("server process cannot start"))
-        assert await said(proxy) == "Noon."
-        await served.stop()

@@ -17,7 +17,7 @@ USE_THE_TOOL = [{"role": "user", "content": "Use the tool."}]
 
 def respond(request):
     if "Use the tool." not in request.text:
-        return Reply("Noon.", pace=0.03)
+        return Reply("Noon.", pace=0.1)
     return "It ran." if "pid=" in request.text else call("clock")
 
 
@@ -28,7 +28,7 @@ async def test_keys_workers_servers_and_limits_change_under_open_streams(
 ):
     def configuration(keys, workers, servers=""):
         return f"""
-            server.watch_interval = 0.05
+            server.watch_interval = 0.1
             store.url = "{redis_server.url}"
             {models(model, *workers)}
             {servers}
