@@ -9,15 +9,19 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import msgspec
+
 from proxy.core.request import Json, Tool
 from proxy.formats.probes import PROBE_TOOL
 from proxy.formats.syntax.base import dump
 from proxy.model.template.probe import USER, Probe
 from proxy.model.template.schemas import essence, inlined
 from proxy.model.template.tools import as_sent, flat
+from proxy.store.cache import Cache
 
 _BUDGET = 8 << 20
 """Characters rendered for one list of tools. What is not tried by then counts as lost."""
+_CACHE_BYTES = 8 << 20
 _SLACK = 8
 """Without a part that it shows, a template may write a little more, such as a `?`."""
 _NOTE = "Znote"
@@ -37,12 +41,19 @@ _RICH = _BARE | {
 class Listing:
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
+        self._done = Cache[bytes]("listings", _CACHE_BYTES)
         self.mute = probe.lists_tools and not probe.shows([USER], str(PROBE_TOOL.description))
         """It prints no tool's description, which is the last place for what it loses."""
         self.lossy = probe.lists_tools and bool(_Trial(probe).lost(_RICH, lambda whole: whole))
 
     def complete(self, tools: Sequence[Tool]) -> Sequence[Tool]:
-        return [*map(_Trial(self._probe).complete, tools)] if self.lossy else tools
+        if not self.lossy:
+            return tools
+        key = msgspec.json.encode(tools)
+        if (done := self._done.get(key)) is None:
+            done = msgspec.json.encode([*map(_Trial(self._probe).complete, tools)])
+            self._done.put(key, done, len(done))
+        return msgspec.json.decode(done, type=list[Tool])
 
 
 class _Trial:

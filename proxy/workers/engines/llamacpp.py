@@ -93,8 +93,9 @@ class LlamaCpp(HttpEngine):
         super().__init__(transport, settings)
         self._router = self._reloaded = False
         self._model: RemoteModel | None = None
-        self._process: tuple[str, ...] = ()
         self._lora_ids: dict[str, int] = {}
+        self._loaded = _Card("")
+        """The model's card when it was examined. That of an unloaded model says less."""
         self._readings: dict[tuple[int, ...], str | None] = {}
 
     @property
@@ -113,8 +114,8 @@ class LlamaCpp(HttpEngine):
         elif not self._model or self._is_reloaded(card):
             self._model = await RemoteModel.ask(self._transport, card.id)
             self._served_name, self._readings = card.id, {}
-            card = next((each for each in await self._cards() if each.id == card.id), card)
-            self._process, self._reloaded = card.status.args, False
+            self._loaded, self._reloaded = self._choose(await self._cards()) or card, False
+        card = self._loaded if self._router else card
         props = self._model.props
         return WorkerInfo(
             "llamacpp",
@@ -167,7 +168,7 @@ class LlamaCpp(HttpEngine):
         raise WorkerFailed(f"The router has {names}, and not {wanted!r}; check served_name.")
 
     def _is_reloaded(self, card: _Card) -> bool:
-        return card.status.value == "loaded" and card.status.args != self._process
+        return card.status.value == "loaded" and card.status.args != self._loaded.status.args
 
     async def generate(self, job: Job) -> Chunks:
         sampling = job.sampling

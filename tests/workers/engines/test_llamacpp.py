@@ -177,9 +177,12 @@ class Router(Server):
             loaded = [name] == self.loads[-1:]
             port = str(len(self.loads) * loaded)
             status = {"value": "loaded" if loaded else "unloaded", "args": ["--port", port]}
-            return {"id": name, "aliases": [name.upper()], "owned_by": "llamacpp", "status": status}
+            told = {"status": status} | ({"meta": {"n_vocab": 271}} if loaded else {})
+            return {"id": name, "aliases": [name.upper()], "owned_by": "llamacpp", **told}
 
-        return web.json_response({"data": [*map(card, self.names)]})
+        response = web.json_response({"data": [*map(card, self.names)]})
+        response.force_close()  # So the proxy doubts the worker, and examines it at each check.
+        return response
 
 
 async def test_a_routers_models_are_loaded_only_for_requests(tmp_path):
