@@ -14,7 +14,7 @@ from proxy.workers.engines.base import Engine
 from proxy.workers.lease import Attempt
 from proxy.workers.pool import Pool
 from proxy.workers.routing import Hint
-from proxy.workers.serving import fitted, suits, unmet
+from proxy.workers.serving import suits, unmet, with_serving
 from proxy.workers.transport.endpoint import NoSuchRoute
 from proxy.workers.transport.http import HttpTransport
 from proxy.workers.worker import Worker
@@ -54,9 +54,8 @@ async def relay(
         if (transport := http_of(worker)) is None:
             message = f"This model's workers speak gRPC, and {path} needs one that speaks HTTP."
             raise NotFound(message, param="model", code="route_not_served")
-        assert isinstance(worker.adapter, Engine)
-        own = worker.adapter.serving_fields(fitted(serving, worker))
-        data = msgspec.json.encode(body | {"model": worker.info.model or body["model"]} | own)
+        named = body | {"model": worker.info.model or body["model"]}
+        data = msgspec.json.encode(with_serving(named, serving, worker))
         try:
             outcome.answer = await transport.fetch("POST", path, data, trace_headers())
         except NoSuchRoute as error:

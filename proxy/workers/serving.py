@@ -9,7 +9,8 @@ from dataclasses import replace
 from functools import partial
 
 from proxy.core.errors import InvalidRequest
-from proxy.core.request import PLAIN, Serving
+from proxy.core.request import ADAPTER_FIELDS, PLAIN, Json, Serving
+from proxy.workers.engines.base import Engine
 from proxy.workers.worker import Worker
 
 
@@ -30,6 +31,13 @@ def fitted(serving: Serving, worker: Worker) -> Serving:
     if serving.rank is not None:
         priority = {"lower_first": -serving.rank, "higher_first": serving.rank}.get(order or "")
     return replace(serving, priority=priority if order else None)
+
+
+def with_serving(body: Json, serving: Serving, worker: Worker) -> Json:
+    """For a body that holds a client's fields. Its own choice of adapter stays, if it made one."""
+    assert isinstance(worker.adapter, Engine)
+    chosen = {key: body[key] for key in ADAPTER_FIELDS if body.get(key) and not serving.adapter}
+    return body | worker.adapter.serving_fields(fitted(serving, worker)) | chosen
 
 
 def unmet(serving: Serving, worker: Worker) -> list[str]:

@@ -185,3 +185,11 @@ async def test_a_chat_upstream_gets_what_its_kind_takes(model, dialect, adapter,
         assert status == own and bool(warnings) == (dialect == "openai")
         assert (BOTH.items() <= worker.body.items()) == (own == 200)
         assert (await ask(s, key="search"))[0] == callers
+
+
+async def test_llamacpp_is_told_the_base_models_scales_so_that_it_drops_an_adapters_cache(model):
+    async with engine(Upstream, model) as worker, before(worker, protocol="chat") as s:
+        await ask(s)
+        assert worker.body["lora"] == [{"id": 0, "scale": 0}, {"id": 1, "scale": 0}]
+        await ask(s, lora=(own := [{"id": 0, "scale": 0.5}]))
+        assert worker.body["lora"] == own

@@ -81,5 +81,8 @@ async def test_an_adapter_is_a_model(engine, protocol):
             return (await client.completions.create(model=model, **options)).choices[0].text
 
         base = await said("demo")
-        assert [card.id async for card in client.models.list()] == ["demo", "noise"]
+        assert "four" in base and [card.id async for card in client.models.list()] == [
+            "demo",
+            "noise",
+        ]
         assert await said("noise") != base == await said("demo")

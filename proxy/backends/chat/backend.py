@@ -24,7 +24,7 @@ from proxy.workers.adapter import WorkerInfo
 from proxy.workers.engines.chat import ChatAdapter
 from proxy.workers.lease import Attempt
 from proxy.workers.pool import Pool
-from proxy.workers.serving import fitted, unmet
+from proxy.workers.serving import unmet, with_serving
 from proxy.workers.transport.endpoint import NoSuchRoute
 from proxy.workers.transport.http import Events
 from proxy.workers.worker import Worker
@@ -90,7 +90,7 @@ class ChatBackend:
             scanner = self._scanner(request, dialect, len(call_ids))
             if self._formats and dialect.engine_fields:
                 body.setdefault("skip_special_tokens", False)
-        body |= upstream.serving_fields(fitted(request.serving, worker))
+        body = with_serving(body, request.serving, worker)
         warnings[:] = [f"{dialect.name} ignores {name}" for name in dialect.ignored if name in body]
         warnings += unmet(request.serving, worker)
         if request.thinking.keep or self._settings.keep_thoughts:

@@ -11,9 +11,10 @@ from proxy.core.errors import (
 )
 from proxy.core.request import Json, Serving
 from proxy.workers.adapter import Chunks, Job, WorkerInfo
-from proxy.workers.engines import llamacpp, sglang
+from proxy.workers.engines import sglang
 from proxy.workers.engines.base import Engine
 from proxy.workers.engines.fields import ALL_GRAMMARS
+from proxy.workers.engines.llamacpp_loras import Loras
 from proxy.workers.transport.endpoint import NoSuchRoute
 from proxy.workers.transport.http import HttpTransport
 
@@ -35,7 +36,7 @@ class ChatAdapter(Engine[HttpTransport]):
         self.model = settings.served_name or settings.name
         self.dialect = "openai"
         self._is_lora = False
-        self._lora_ids: dict[str, int] = {}
+        self._llamacpp = Loras(transport)
         self.newer_length = False
         """It has asked for `max_completion_tokens` in place of `max_tokens`."""
 
@@ -55,7 +56,7 @@ class ChatAdapter(Engine[HttpTransport]):
         self._is_lora = bool(entry.get("parent"))
         # A router's models have a `status`, and asking about one would load it.
         if self.dialect == "llamacpp" and not any("status" in model for model in models):
-            self._lora_ids = await llamacpp.lora_ids(self.transport)
+            await self._llamacpp.ask()
         self._offer(models)
         context = entry.get("max_model_len") or entry.get("context_length")
         return WorkerInfo(
@@ -72,11 +73,13 @@ class ChatAdapter(Engine[HttpTransport]):
     def serving_fields(self, serving: Serving) -> Json:
         if self.dialect == "sglang":
             return sglang.serving_fields(serving, self.model if self._is_lora else None)
-        if self.dialect == "llamacpp" and serving.adapter:
-            return llamacpp.lora_field(self._lora_ids[serving.adapter])
+        if self.dialect == "llamacpp" and self._llamacpp.named:
+            return self._llamacpp.fields(serving.adapter)
         return super().serving_fields(serving)
 
     async def check(self) -> None:
+        if self._llamacpp.named:
+            await self._llamacpp.ask()
         self._offer(await self._models())
 
     async def generate(self, job: Job) -> Chunks:
@@ -90,7 +93,7 @@ class ChatAdapter(Engine[HttpTransport]):
             short = {name.removesuffix(":latest"): name for name in names if ollama}
             self.offered = short | {name: name for name in names}
         listed = [model["id"] for model in models if model.get("parent") == self.model]
-        self.loras = () if self.offered else self._lora_ids or listed
+        self.loras = () if self.offered else self._llamacpp.named or listed
 
     async def _recognise(self, models: list[Json]) -> str:
         owners = [str(model.get("owned_by")) for model in models]

@@ -5,8 +5,7 @@ Its stream skips the ids of tokens that end inside a character, so chunks carry 
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -17,6 +16,7 @@ from proxy.core.request import Grammar, Json, Serving
 from proxy.workers.adapter import Chunk, Chunks, Job, TokenLogprob, WorkerInfo
 from proxy.workers.engines import fields, gbnf
 from proxy.workers.engines.base import DecodedChunks, HttpEngine, stated
+from proxy.workers.engines.llamacpp_loras import Loras
 from proxy.workers.engines.llamacpp_model import Props, RemoteModel
 from proxy.workers.transport.http import HttpTransport
 
@@ -59,30 +59,11 @@ class _Card(msgspec.Struct):
     status: _Status = msgspec.field(default_factory=_Status)
 
 
-class _Lora(msgspec.Struct):
-    id: int
-    path: str
-
-
 class _Listing(msgspec.Struct):
     data: list[_Card] | None = None
 
 
 _parse = msgspec.json.Decoder(_Event).decode
-
-
-async def lora_ids(transport: HttpTransport) -> dict[str, int]:
-    """Its adapters have no names, so each goes by its file's. Two alike keep their ids as well."""
-    ids: dict[str, int] = {}
-    with suppress(WorkerFailed, InvalidRequest, msgspec.ValidationError):
-        for lora in msgspec.convert(await transport.get("/lora-adapters"), list[_Lora]):
-            name = PureWindowsPath(lora.path).stem  # It takes both kinds of slash.
-            ids[f"{name}-{lora.id}" if name in ids else name] = lora.id
-    return ids
-
-
-def lora_field(id: int) -> Json:
-    return {"lora": [{"id": id, "scale": 1}]}
 
 
 class LlamaCpp(HttpEngine):
@@ -93,7 +74,7 @@ class LlamaCpp(HttpEngine):
         super().__init__(transport, settings)
         self._router = self._reloaded = False
         self._model: RemoteModel | None = None
-        self._lora_ids: dict[str, int] = {}
+        self._loras = Loras(transport)
         self._loaded = _Card("")
         """The model's card when it was examined. That of an unloaded model says less."""
         self._readings: dict[tuple[int, ...], str | None] = {}
@@ -108,7 +89,8 @@ class LlamaCpp(HttpEngine):
         card = self._choose(cards) if self._router else next(iter(cards), None)
         if not self._router:
             self._model = await RemoteModel.ask(self._transport, self._served_name, props)
-            self.loras = self._lora_ids = await lora_ids(self._transport)
+            await self._loras.ask()
+            self.loras = [*self._loras.named]
         elif card is None:
             return WorkerInfo("llamacpp")
         elif not self._model or self._is_reloaded(card):
@@ -132,6 +114,8 @@ class LlamaCpp(HttpEngine):
 
     async def check(self) -> None:
         await self._transport.get("/health", "/props", "/v1/models")
+        if self.loras:
+            await self._loras.ask()
         if self._router and (card := self._choose(await self._cards())):
             self._reloaded = self._is_reloaded(card)
 
@@ -146,7 +130,7 @@ class LlamaCpp(HttpEngine):
         return self._readings[key]
 
     def serving_fields(self, serving: Serving) -> Json:
-        return lora_field(self._lora_ids[serving.adapter]) if serving.adapter else {}
+        return self._loras.fields(serving.adapter)
 
     async def _cards(self) -> list[_Card]:
         return (await stated(self._transport, _Listing, "/v1/models")).data or []
