@@ -70,7 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--tokenizer",
         metavar="ID",
-        help="with --worker: a hub id or folder (default: the worker's)",
+        help="with --worker: a hub id, folder or GGUF file (default: the worker's)",
     )
     add("--protocol", metavar="NAME", help="with --worker: vllm, sglang, chat, ... (default: auto)")
     add("--host", help="the address to listen on (default: 127.0.0.1)")
