@@ -33,7 +33,7 @@ SETS = (
     *("multiple", "parallel", "parallel_multiple"),
     *("live_simple", "live_multiple", "live_parallel", "live_parallel_multiple"),
 )
-TOOLS, REQUESTS = 1000, 40
+REQUESTS = 40
 SERVER = """
 import json, sys
 tools = json.load(open(sys.argv[1]))
@@ -118,11 +118,11 @@ def model(query: str) -> Any:
     return respond
 
 
-async def cost(folder: Path, scratch: Path) -> None:
+async def cost(folder: Path, scratch: Path, count: int) -> None:
     # The data calls an object a dict, which MCP does not allow at the top.
     tools = [
         Tool(x.name, x.description, (x.parameters or {}) | {"type": "object"})
-        for x in pooled(folder)[:TOOLS]
+        for x in pooled(folder)[:count]
     ]
     listing = [
         {"name": x.name, "description": x.description, "inputSchema": x.parameters} for x in tools
@@ -145,9 +145,7 @@ async def cost(folder: Path, scratch: Path) -> None:
         try:
             async with aiohttp.ClientSession(f"http://127.0.0.1:{port}") as http:
                 await ready(http)
-                print(
-                    f"{TOOLS} deferred tools     body KB  rounds  last prompt  all prompts  CPU ms"
-                )
+                print(f"{count:18} tools body KB  rounds  last prompt  all prompts  CPU ms")
                 for label, (route, body) in bodies(tools, question).items():
                     data = json.dumps(body | {"model": "m"}).encode()
                     times = [await timed(http, proxy.pid, route, data) for _ in range(REQUESTS)]
@@ -193,8 +191,9 @@ def main() -> None:
     if options.only != "cost":
         recall(options.folder)
     if options.only != "recall":
-        with tempfile.TemporaryDirectory() as scratch:
-            asyncio.run(cost(options.folder, Path(scratch)))
+        for count in 10, 1000:
+            with tempfile.TemporaryDirectory() as scratch:
+                asyncio.run(cost(options.folder, Path(scratch), count))
 
 
 if __name__ == "__main__":
