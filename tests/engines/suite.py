@@ -253,7 +253,8 @@ async def check_salt(client):
 
     async def cached(**fields):
         reply = await chat(client, f"{salt} {COUNT * 12}", max_tokens=1, extra_body=fields)
-        return bool(reply.usage.prompt_tokens_details.cached_tokens)
+        # Earlier tests have left the template's opening in the cache.
+        return reply.usage.prompt_tokens_details.cached_tokens > reply.usage.prompt_tokens / 2
 
     salt = uuid4().hex
     asked = [{"cache_salt": salt}, {"cache_salt": salt, "priority": -3}, {"cache_salt": "b"}, {}]
