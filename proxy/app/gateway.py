@@ -74,6 +74,10 @@ class Gateway:
         """The configured models, and those of the workers' own that have been asked for."""
         return [*self.models, *self.catalog.opened.values()]
 
+    def pools(self, model: ServedModel) -> list[Pool]:
+        """Its own, and those of its earlier configurations that still have requests."""
+        return self.parts.named(("model", model.settings.name))
+
     def large_parts(self) -> set[object]:
         """Those that may hold much memory."""
         return {*(model.pool for model in self.opened), *self.plugins.theirs}

@@ -79,6 +79,10 @@ class Parts:
     def of(self, kind: type[T]) -> list[T]:
         return [part.value for part in self._held if isinstance(part.value, kind)]
 
+    def named(self, name: Hashable) -> list[Any]:
+        """The open parts of this name, whichever configuration holds them."""
+        return [part.value for part in self._open if part.name == (self._owner, name)]
+
     async def aclose(self) -> None:
         """Let go of every part, the last first."""
         while self._held:

@@ -1,6 +1,7 @@
 """`GET /status`: what the proxy is doing now. It asks no worker, and waits for none."""
 
 import time
+from collections import Counter
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cache
@@ -14,6 +15,7 @@ from proxy.core.errors import Forbidden
 from proxy.core.request import Json
 from proxy.mcp.connection import Connection
 from proxy.server import copies
+from proxy.workers import Pool
 from proxy.workers.worker import Worker
 
 _SUMMED = {"active", "queued", "max_active", "max_queued", "calls", "processes"}
@@ -65,13 +67,16 @@ def snapshot(gateway: Gateway) -> Json:
         "started_at": _date(past.started),
         "processes": 1,
         "configured_processes": gateway.settings.server.workers,
-        "models": [_model(model) for model in gateway.opened],
+        "models": [_model(model, gateway.pools(model)) for model in gateway.opened],
         "mcp_servers": [_server(each) for each in gateway.parts.of(Connection)],
         "reload": reload,
     }
 
 
-def _model(model: ServedModel) -> Json:
+def _model(model: ServedModel, pools: list[Pool]) -> Json:
+    loads = Counter[str]()
+    for worker in (worker for each in pools for worker in each.workers):
+        loads[worker.key] += worker.load
     pool, limits, backend = model.pool, model.settings.pool, model.backend
     waiting = "loading" if pool.ready else "waiting for workers"
     tool, reasoning = (
@@ -86,11 +91,11 @@ def _model(model: ServedModel) -> Json:
         "tool_format": tool.name if tool else unread,
         "reasoning_format": reasoning.name if reasoning else unread,
         "context_length": backend.facts.context_length if backend else None,
-        "active": sum(worker.load for worker in pool.workers),
+        "active": loads.total(),
         "max_active": limits.max_active,
-        "queued": pool.queued,
+        "queued": sum(each.queued for each in pools),
         "max_queued": limits.max_queued,
-        "workers": [_worker(worker) for worker in pool.workers],
+        "workers": [_worker(worker, loads[worker.key]) for worker in pool.workers],
     }
 
 
@@ -98,14 +103,14 @@ def _chat(model: ServedModel) -> bool:
     return model.backend is not None and model.backend.facts.chat
 
 
-def _worker(worker: Worker) -> Json:
+def _worker(worker: Worker, load: int) -> Json:
     out = "wrong model" if worker.mismatched else "down" if worker.checked else "not checked yet"
     last = worker.last_error
     return {
         "name": worker.key,
         "state": "up" if worker.error is None else out,
         "protocol": worker.info.protocol if worker.error is None else None,
-        "active": worker.load,
+        "active": load,
         "last_error": last and {"at": _date(last[0]), "message": last[1]},
     }
 

@@ -42,13 +42,18 @@ async def test_status_shows_what_is_busy_and_what_is_down(model, tmp_path, capsy
             assert await report("wrong") == 401
             with pytest.raises(openai.InternalServerError):
                 await proxy.chat()
+            here = "--config", served.path, "--port", served.url.rpartition(":")[2]
+            _, lines = await status(capsys, *here)
+            assert "TIME The worker failed: engine [2J died" in [line[-1] for line in lines]
             await proxy.chat(stream=True)
             waiting = asyncio.create_task(proxy.chat())
             await eventually(settled)
-            assert await served.reload("server.workers = 2\n" + config) is None
+            # The requests stay with the model that this replaces, and are still counted.
+            changed = config.replace("pool.max_active", "sampling.top_k = 5\npool.max_active")
+            assert await served.reload("server.workers = 2\n" + changed) is None
+            await eventually(settled)
             assert await served.reload("modles = 1\n" + config)
 
-            here = "--config", served.path, "--port", served.url.rpartition(":")[2]
             code, lines = await status(capsys, *here)
             assert code == 1
             rows = {line[0]: line[1:] for line in lines}
@@ -58,9 +63,7 @@ async def test_status_shows_what_is_busy_and_what_is_down(model, tmp_path, capsy
                 ["", "a restart is needed for server.workers"],
             ]
             assert rows["m"] == ["ready", "qwen", "qwen3", "1/1", "1/1024", "-"]
-            *cells, error = rows[worker.url]
-            assert cells == ["m", "up", "vllm", "1"]
-            assert error == "TIME The worker failed: engine [2J died"
+            assert rows[worker.url] == ["m", "up", "vllm", "1", "-"]
             assert rows[dead][:4] == ["m", "down", "-", "0"] and rows[dead][4].startswith("TIME ")
             assert rows["a"] == ["up", "1", "0", "-"]
             assert rows["b"][0] == "down" and rows["b"][3] != "-"
