@@ -84,7 +84,7 @@ def load_model(
     """Read the model at `source`: a hub id, a folder or a GGUF file. This blocks for seconds."""
     files = ModelFiles(source)
     tokenizer = _load_tokenizer(files, sample)
-    _release_memory()
+    release_memory()
     tokens = _named_tokens(files, tokenizer)
     plain, with_tools = _compile(settings, files, tokenizer, tokens, bool(files.gguf or sample))
     configured = settings.chat_template_kwargs
@@ -141,9 +141,7 @@ def load_model(
 
 def spell(files: ModelFiles, ids: Sequence[int]) -> str:
     """What `ids` say in another model's vocabulary, which is loaded only for this."""
-    text = _load_tokenizer(files).decode(ids)
-    _release_memory()
-    return text
+    return _load_tokenizer(files).decode(ids)
 
 
 def _load_tokenizer(files: ModelFiles, sample: Sample | None = None) -> Tokenizer:
@@ -219,7 +217,7 @@ def _numbers(table: Json, keys: Sequence[str]) -> dict[str, float]:
     return {key: table[key] for key in keys if type(table.get(key)) in (int, float)}
 
 
-def _release_memory() -> None:
+def release_memory() -> None:
     """Loading a vocabulary frees over 50 MB, which glibc keeps unless asked."""
     gc.collect()  # It empties Python's free lists, whose few objects hold whole arenas.
     with suppress(OSError, AttributeError, TypeError):

@@ -17,7 +17,7 @@ from proxy.config.models import ModelSettings
 from proxy.core.errors import ConfigError, ProxyError
 from proxy.model import Model
 from proxy.model.files import ModelFiles
-from proxy.model.model import spell
+from proxy.model.model import release_memory, spell
 from proxy.workers.adapter import Adapter, WorkerInfo
 
 _SPARE = re.compile(r"\d\W*$|pad|unk|^.{0,2}$", re.IGNORECASE)
@@ -41,8 +41,9 @@ class Identity:
         controls = sorted(id for text, id in model.controls.items() if not _SPARE.search(text))
         controls = [id for id in controls if ";" not in tokenizer.added_ids[id]]
         size, added = tokenizer.vocab_size, tokenizer.added_ids
-        spread = range(0, size, max(size // _WORDS, 1))
-        words = [next(filter(self._is_word, range(at, at + 100)), None) for at in spread]
+        step = max(size // _WORDS, 1)
+        runs = (range(at, at + min(step, 100)) for at in range(0, size, step))
+        words = [next(filter(self._is_word, run), None) for run in runs]
         self._sample = [*controls[:_MAX_CONTROLS], *filter(None, words)]
         self._sample += range(size, size + _BEYOND)
         # Special tokens may lie beyond the embeddings, as Gemma 3's image token does.
@@ -103,6 +104,8 @@ class Identity:
                     self._readings = dict([*self._readings.items(), (digest, reading)][-8:])
         except (ConfigError, OSError):
             return False
+        finally:
+            release_memory()  # That of the worker's files too, which came in one piece.
         self._compare(self._sample, reading)
         return True
 

@@ -121,8 +121,18 @@ async def test_a_refusal_carries_the_templates_message(serve):
         await serve(guard + CHATML).prompt(user("<secret>"))
 
 
+@pytest.mark.parametrize("change", ["messages.append(1)", "messages[0].pop('role')"])
+async def test_a_template_that_changes_its_input_changes_only_a_copy(serve, change):
+    arguments = {"seen": [1]}
+    served = serve("{% set _ = " + change + " %}{% set _ = seen.append(2) if seen %}{{ seen }}")
+    for _ in range(2):
+        assert await served.text(user(), template_args=arguments) == "[1, 2]"
+    assert arguments == {"seen": [1]}
+
+
 @pytest.mark.parametrize(
-    "escape", ["messages.append(1)", "messages[0].pop('role')", "''.__class__.mro()"]
+    "escape",
+    ["messages.clear()", "messages[0].clear()", "messages[0].__class__()", "''.__class__.mro()", "[].append(1) or ''.__class__.mro()"],
 )
 async def test_a_template_stays_in_its_sandbox(serve, escape):
     with pytest.raises(InvalidRequest, match="unsafe"):

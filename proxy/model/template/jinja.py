@@ -15,6 +15,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment, SandboxedEnvironment
 from proxy.core.errors import ConfigError
 from proxy.core.request import Json
 
+_DICT_NAMES = frozenset(dir(dict))
+
 
 class Refusal(Exception):
     """The template called `raise_exception`."""
@@ -46,6 +48,14 @@ def _tojson(
     )
 
 
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Jinja finds `message.role` only after an exception, which takes much of a rendering."""
+        if type(obj) is dict and attribute not in _DICT_NAMES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+
 def _environment(kind: type[SandboxedEnvironment]) -> SandboxedEnvironment:
     made = kind(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
     made.filters["tojson"] = _tojson
@@ -54,7 +64,7 @@ def _environment(kind: type[SandboxedEnvironment]) -> SandboxedEnvironment:
     return made
 
 
-_ENVIRONMENT = _environment(ImmutableSandboxedEnvironment)
+_ENVIRONMENT = _environment(_Sandbox)
 _MUTABLE = _environment(SandboxedEnvironment)
 _MUTATES = re.compile(r"\.(append|extend|insert|pop|update|setdefault)\(").search
 """Templates written for llama.cpp may change a list. Such a one is given copies of everything."""
