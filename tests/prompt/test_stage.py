@@ -132,7 +132,13 @@ async def test_a_template_that_changes_its_input_changes_only_a_copy(serve, chan
 
 @pytest.mark.parametrize(
     "escape",
-    ["messages.clear()", "messages[0].clear()", "messages[0].__class__()", "''.__class__.mro()", "[].append(1) or ''.__class__.mro()"],
+    [
+        "messages.clear()",
+        "messages[0].clear()",
+        "messages[0].__class__()",
+        "''.__class__.mro()",
+        "[].append(1) or ''.__class__.mro()",
+    ],
 )
 async def test_a_template_stays_in_its_sandbox(serve, escape):
     with pytest.raises(InvalidRequest, match="unsafe"):
