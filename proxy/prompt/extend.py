@@ -8,10 +8,11 @@ conversation is rendered with a mark at the reply's end, and only what follows t
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from proxy.core.items import Call, Item, Text, Thought, Turn
+from proxy.core.items import Call, Item, Result, Text, Thought, Turn
 from proxy.core.request import Request, Tool
 from proxy.model.escape import new_mark
 from proxy.model.model import Model
+from proxy.model.template.kept import with_thoughts
 from proxy.model.template.probe import ATOM
 from proxy.model.template.template import Template
 from proxy.model.template.tools import write_calls
@@ -42,12 +43,16 @@ def extension(
     offered = _TOOLS if tools else ()
     template, items = model.template.choose(offered), request.items
     reply = as_turn(items[span[0] : span[1]])
-    if not (marked := _marked(model, template, reply)):
+    marked, new = _marked(model, template, reply), items[span[1] :]
+    if not marked or _goes_earlier(template, items, span[0]):
         return None
     system = [Text(item.role, _HEAD) for item in head(items)]
     before = [x for x in items[len(system) : span[0]] if not isinstance(x, Thought)]
-    items = (*system, *before, *marked, *items[span[1] :])
-    text, opening = template.render(replace(request, items=items, tools=offered))
+    request = replace(request, items=(*system, *before, *marked, *new), tools=offered)
+    if request.thinking.keep and any(isinstance(item, Thought) for item in new):
+        text, opening = with_thoughts(template, request, model.formats, model.escaper)
+    else:
+        text, opening = template.render(request)
     _, found, rest = text.partition(_MARK)
     # Mistral's templates move the tools, or the system message, to the user's last message.
     if not found or _HEAD in rest:
@@ -57,6 +62,21 @@ def extension(
     if (after := _after_call(model, last, rest)) is None:
         return None
     return Extension(*_meet(model, output, *after), opening)
+
+
+def _goes_earlier(template: Template, items: Sequence[Item], start: int) -> bool:
+    """Whether an item from `start` on is written before that place, and so would be lost."""
+    hoists, calls = template.quirks.hoists_system and template.quirks.late_system, set()
+    strays = set()
+    for item in items[start:]:
+        if isinstance(item, Call):
+            calls.add(item.id)
+        elif isinstance(item, Result) and item.call_id not in calls:
+            strays.add(item.call_id)
+        elif hoists and isinstance(item, Text) and item.role in ("system", "developer"):
+            return True
+    # A result is written after its call, however late it comes.
+    return bool(strays) and any(isinstance(x, Call) and x.id in strays for x in items[:start])
 
 
 def _marked(model: Model, template: Template, reply: Turn) -> list[Item]:
@@ -82,7 +102,9 @@ def _after_text(model: Model, output: Sequence[int], rest: str) -> tuple[Sequenc
         rest = rest.lstrip().removeprefix(closer)
     if last and rest.lstrip().startswith(last):
         return output, rest.lstrip().removeprefix(last)
-    return output[:-1] if last else output, rest
+    # With its stop token withheld, a reply may end in markup that the client got as text.
+    ended = last and (output[-1] in model.eos_ids or last not in model.formats.markers)
+    return output[:-1] if ended else output, rest
 
 
 def _after_call(model: Model, call: Call, text: str) -> tuple[str, str] | None:

@@ -38,11 +38,11 @@ class Frame:
     @classmethod
     def of(cls, request: Request, dated: bool, shows_schema: bool) -> Self:
         """`dated` says that the template writes today's date."""
-        thinking = request.thinking
+        thinking, keep = request.thinking, bool(request.thinking.keep)
         return cls(
             tuple((tool.name, _digest(tool)) for tool in request.head),
             hash(tuple(item.text for item in head(request.items))),
-            _digest((request.template_args, thinking.enabled, thinking.effort, thinking.keep)),
+            _digest((request.template_args, thinking.enabled, thinking.effort, keep)),
             date.today() if dated else None,
             _digest(request.constraint) if shows_schema else 0,
         )

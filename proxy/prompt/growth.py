@@ -39,10 +39,10 @@ class Growth:
         """`finished` adds what goes at a prompt's end, and `fresh` renders a whole one."""
         self._model, self._finished, self._fresh, self._encode = model, finished, fresh, encode
         self._replies = Replies(max_bytes)
+        self.recall = self._replies.recall
 
-    def grow(self, request: Request) -> Grown:
-        recalled = self._replies.recall(request)
-        if len(recalled.items) != len(request.items):
+    def grow(self, request: Request, recalled: Recalled) -> Grown:
+        if recalled.restored:
             request = replace(request, items=tuple(recalled.items))
         finished = self._finished(request)
         dated = self._model.template.choose(request.tools).dated
@@ -68,7 +68,8 @@ class Growth:
         edited = request.prompt is not grown.prompt
         # Bare JSON in the place of its own calls would teach the model to write more of that.
         foreign = request.grammar is not None and request.grammar.tool_format is not None
-        cut = request.sampling.stop_token_ids or request.sampling.ignore_eos
+        stops = set(request.sampling.stop_token_ids).difference(self._model.eos_ids)
+        cut = request.sampling.ignore_eos or not stops.isdisjoint(round.ids[-1:])
         if reply and (reply.text.strip() or reply.calls) and not (edited or foreign or cut):
             self._replies.remember(owner(request), grown.recalled, grown.link, round.ids, reply)
 

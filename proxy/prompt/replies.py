@@ -20,9 +20,9 @@ from proxy.prompt.frame import Frame
 from proxy.prompt.ids import TokenIds
 from proxy.store.cache import Cache
 
-# JavaScript writes 1.0 as 1.
+# JavaScript writes 1.0 as 1. Infinity, which would be written as null, raises.
 _decode = msgspec.json.Decoder(
-    float_hook=lambda x: int(y) if (y := float(x)) % 1 == 0 else y
+    float_hook=lambda x: int(y) if (y := float(x)) == int(y) else y
 ).decode
 _encode = msgspec.json.Encoder(order="sorted").encode
 
@@ -43,9 +43,11 @@ class Link:
 class _Known:
     thought: str
     link: int
+    after: int
+    """`Recalled.thoughts` of its prompt."""
 
 
-_ANSWERED = _Known("", -1)
+_ANSWERED = _Known("", -1, 0)
 
 
 @dataclass(slots=True)
@@ -58,6 +60,10 @@ class Recalled:
     """Of all that comes before the new reply."""
     begun: Turn
     """The start of the new reply, which a prefill gives."""
+    thoughts: int = 0
+    """A digest of the known replies' thoughts, which `key` leaves out."""
+    restored: int = 0
+    """The characters of the thoughts that the client left out."""
     link: int | None = None
     span: tuple[int, int] = (0, 0)
     """The latest known reply, and its place in `items`."""
@@ -78,6 +84,7 @@ class Replies:
         found = Recalled([], 0, as_turn(prefill))
         # No client has had a say in this reply's own rounds, so a missing thought is an edit.
         rounds_from = len(runs) - 2 * request.round.index
+        has_sent = False
         for at, (own, run) in enumerate(runs):
             if not own:
                 found.key = hash((found.key, *map(_hashable, run)))
@@ -87,12 +94,19 @@ class Replies:
             # Most histories come from elsewhere, and their JSON need not be parsed to learn that.
             found.answered = get((caller, found.key)) is not None
             key = hash((found.key, _kept(turn))) if found.answered else 0
-            known = get((caller, key, hash(turn.thought.strip()))) if key else None
-            edited = at >= rounds_from and not turn.thought
-            if isinstance(known, _Known) and not (edited and known.thought):
-                found.items += (
-                    [Thought(known.thought)] if known.thought and not turn.thought else []
-                )
+            sent = turn.thought.strip()
+            known = get((caller, key, hash(sent))) if key else None
+            if (
+                isinstance(known, _Known)
+                and not (at >= rounds_from and known.thought and not turn.thought)
+                # Two conversations may differ in nothing but an earlier thought.
+                and not (has_sent and known.after != found.thoughts)
+            ):
+                if known.thought and not turn.thought:
+                    found.items.append(Thought(known.thought))
+                    found.restored += len(known.thought)
+                has_sent = has_sent or bool(sent)
+                found.thoughts = hash((known.after, known.thought))
                 found.key, found.link, found.stranger = key, known.link, None
                 found.span = start, len(found.items) + len(run)
             else:
@@ -127,7 +141,7 @@ class Replies:
         put(link.serial, link, size + link.frame.size)
         put((caller, before.key), _ANSWERED, 0)
         put((caller, hash(kept), None), link.frame, link.frame.size)
-        key, known = hash((before.key, kept)), _Known(thought, link.serial)
+        key, known = hash((before.key, kept)), _Known(thought, link.serial, before.thoughts)
         for sent_back in {thought.strip(), ""}:
             put((caller, key, hash(sent_back)), known, getsizeof(thought))
 
@@ -171,5 +185,5 @@ def _kept(turn: Turn) -> Hashable:
 def _canonical(arguments: str) -> str | bytes:
     try:
         return _encode(_decode(arguments.strip() or "{}"))
-    except (ValueError, RecursionError):
+    except (ValueError, OverflowError, RecursionError):
         return arguments

@@ -77,17 +77,22 @@ class PromptStage:
 
         return await _run(Request("", "", raw=text), encode, text)
 
-    def _grow(self, request: Request) -> Awaitable[Grown]:
+    async def _grow(self, request: Request) -> Grown:
         if self._keeps and request.thinking.keep is None:
             request = replace(request, thinking=replace(request.thinking, keep=True))
         # A template that loses parts of tools is tried on each new one, which takes long.
         slow = bool(request.head) and self._model.template.with_tools.listing.lossy
-        return _run(request, self._checked, request, slow)
+        if slow or not _is_short(request):
+            return await _in_thread(self._checked, request)
+        recalled = self._growth.recall(request)
+        if recalled.restored > _INLINE_SIZE:  # A short history may stand for long thoughts.
+            return await _in_thread(partial(self._growth.grow, request), recalled)
+        return self._growth.grow(request, recalled)
 
     def _checked(self, request: Request) -> Grown:
         # Escaping can make a text fifteen times as long, so the messages are counted before it too.
         self._refuse_huge("".join(map(_text, request.items)), "items")
-        return self._growth.grow(request)
+        return self._growth.grow(request, self._growth.recall(request))
 
     def _fresh(self, request: Request) -> Prompt:
         model = self._model
@@ -170,10 +175,12 @@ class PromptStage:
         return warnings
 
 
-async def _run(request: Request, work: Callable[[A], T], argument: A, slow: bool = False) -> T:
-    if not slow and _is_short(request):
-        return work(argument)
-    return await asyncio.get_running_loop().run_in_executor(_THREADS, work, argument)
+async def _run(request: Request, work: Callable[[A], T], argument: A) -> T:
+    return work(argument) if _is_short(request) else await _in_thread(work, argument)
+
+
+def _in_thread(work: Callable[[A], T], argument: A) -> Awaitable[T]:
+    return asyncio.get_running_loop().run_in_executor(_THREADS, work, argument)
 
 
 def _text(item: Item) -> str:

@@ -1,13 +1,14 @@
 """Extending a reply's exact tokens, on every public template."""
 
 import re
+import threading
 from dataclasses import replace
 
 import pytest
 
 from proxy.core.events import Finish, Usage
-from proxy.core.items import Thought, Turn
-from proxy.core.request import Generation, Request, Round, Thinking, Tool, ToolChoice
+from proxy.core.items import Call, Thought, Turn
+from proxy.core.request import Generation, Request, Round, Sampling, Thinking, Tool, ToolChoice
 from proxy.core.stream import replay, usage_of
 from proxy.prompt.replies import as_turn
 from tests.model.conversations import WEATHER, assistant, call, result, system, user
@@ -116,6 +117,26 @@ async def test_kept_thoughts_are_read_back_from_a_fresh_prompt(public, name):
     assert kept.opening == plain.opening
 
 
+LATE = {
+    "a system message": (system("Qlate"), user("Qagain")),
+    "an earlier call's result": (result(2), user("Qagain")),
+    "an unknown reply": (user("Qagain"), Thought("Qthought"), assistant("Qmore"), user("Qlast")),
+}
+
+
+@needs_public
+@pytest.mark.parametrize("name", PUBLIC)
+async def test_nothing_that_follows_a_known_reply_is_lost(public, name):
+    served, items = public(name), (system("Qlost"), user(), call(1), call(2), result(1))
+    request = replace(FIRST, items=items, thinking=Thinking(keep=True))
+    answer = served.model.formats.write(Turn("", "Qanswer"))
+    generation = await finish(served, request, answer, assistant("Qanswer"))
+    for case, late in LATE.items():
+        request = following(generation, assistant("Qanswer"), *late)
+        prompt, fresh = await served.stage.render(request), await afresh(served, request)
+        assert re.findall(r"Q[a-z]+\d?", prompt.text) == re.findall(r"Q[a-z]+\d?", fresh.text), case
+
+
 @pytest.fixture
 def chatml(tmp_path):
     """Like SmolLM3's, this template drops calls."""
@@ -166,3 +187,67 @@ async def test_a_result_is_not_taken_for_the_end_of_a_call(tmp_path):
     generation = await finish(served, FIRST, served.model.formats.tool.write([call(1)]), call(1))
     prompt = await served.stage.render(following(generation, call(1), result(1, "[Qresult]")))
     assert "[Qresult]" in prompt.text
+
+
+KEEPING = replace(FIRST, thinking=Thinking(keep=True))
+
+
+async def test_a_system_message_that_the_template_moves_to_the_start_is_not_lost(tmp_path):
+    rules = "{% for m in messages if m.role == 'system' %}{{ m.content }}{% endfor %}"
+    template = rules + CHATML.replace("in messages", "in messages if m.role != 'system'")
+    served = Served(write_model(tmp_path, template))
+    generation = await finish(served, replace(FIRST, tools=()), "So.", assistant("So."))
+    request = following(generation, assistant("So."), system("Qlate"), user())
+    assert "Qlate" in (await served.stage.render(request)).text
+
+
+async def test_conversations_that_differ_only_in_an_earlier_thought_keep_their_own(chatml):
+    requests = {}
+    for word in ("Qfirst", "Qsecond"):
+        reply = Thought(word), assistant("Hello.")
+        first = await finish(chatml, KEEPING, f"<think>{word}</think>Hello.", *reply)
+        second = await finish(chatml, following(first, *reply, user()), "So.", assistant("So."))
+        requests[word] = following(second, assistant("So."), user())
+    for word, request in requests.items():
+        assert re.findall("Qfirst|Qsecond", (await chatml.stage.render(request)).text) == [word]
+
+
+async def test_long_thoughts_that_a_client_left_out_are_encoded_off_the_loop(chatml, monkeypatch):
+    generation = await finish(chatml, KEEPING, "So.", Thought("Hm. " * 3000), assistant("So."))
+    template, threads = chatml.model.template.plain, set()
+    render = template.render
+    monkeypatch.setattr(
+        template, "render", lambda x: threads.add(threading.get_ident()) or render(x)
+    )
+    await chatml.stage.render(following(generation, assistant("So."), user(), tools=()))
+    assert threads and threading.get_ident() not in threads
+
+
+async def test_a_number_too_large_for_a_float_is_not_taken_for_null(chatml):
+    generation = await finish(chatml, FIRST, OUTPUT, Call("a", "get_weather", '{"n": 1e999}'))
+    for number, known in (("1e999", True), ("null", False), ("-1e999", False)):
+        request = following(generation, Call("a", "get_weather", f'{{"n": {number}}}'), user())
+        assert (OUTPUT in (await chatml.stage.render(request)).text) == known
+
+
+@pytest.mark.parametrize("end", ["<|im_end|>", "!"])
+async def test_stop_token_ids_matter_only_if_one_ended_the_reply(chatml, end):
+    sampling = Sampling(stop_token_ids=tuple(chatml.model.tokenizer.encode("!<|im_end|>")))
+    generation = await finish(chatml, replace(FIRST, sampling=sampling), OUTPUT + end, call(1))
+    prompt = await chatml.stage.render(following(generation, call(1), result(1)))
+    assert (OUTPUT in prompt.text) == (end != "!")
+
+
+async def test_not_asking_to_keep_thoughts_is_the_same_as_declining(chatml):
+    generation = await finish(chatml, FIRST, OUTPUT, call(1))
+    request = following(generation, call(1), result(1), thinking=Thinking(keep=False))
+    assert OUTPUT in (await chatml.stage.render(request)).text
+
+
+@needs_public
+async def test_a_call_that_stayed_text_keeps_its_last_token(public):
+    served = public("kimi-k2")
+    text = served.model.formats.tool.write([call(1)])
+    generation = await finish(served, FIRST, text, assistant(text))
+    prompt = await served.stage.render(following(generation, assistant(text), user()))
+    assert prompt.text.startswith(generation.request.prompt.text + text + "<|im_end|>")

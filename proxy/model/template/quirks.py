@@ -40,6 +40,8 @@ class Quirks:
     """A system message survives when the last message is not the user's."""
     second_system: bool = True
     late_system: bool = True
+    hoists_system: bool = False
+    """A late system message is written at the prompt's start."""
     repeats: bool = True
     """One role may speak twice in a row."""
     assistant_first: bool = True
@@ -89,6 +91,7 @@ def learn(probe: Probe, formats: Formats, thinking: Json) -> Quirks:
             probe.shows([system, USER, answer, second, again], word) for word in (RULE, DONE)
         )
         and probe.shows([USER, second], DONE),
+        hoists_system=DONE in probe.render([USER, answer, second, again]).partition(ANSWER)[0],
         repeats=probe.shows([USER, again], ASK, AGAIN)
         and probe.shows([USER, answer, say("assistant", DONE), again], ANSWER, DONE),
         assistant_first=probe.shows([answer, USER], ANSWER)
