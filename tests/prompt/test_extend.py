@@ -166,7 +166,7 @@ async def test_a_last_round_without_tools_extends_but_other_tools_do_not(chatml)
     generation = await finish(chatml, FIRST, OUTPUT + "<|im_end|>", call(1))
     silent = following(generation, call(1), result(1), tools=(), tool_choice=ToolChoice("none"))
     assert OUTPUT not in (await chatml.stage.render(silent)).text, "a client's choice hides them"
-    last = await chatml.stage.render(replace(silent, round=Round(index=1)))
+    last = await chatml.stage.render(replace(silent, round=Round(index=1, previous=generation)))
     assert last.text.startswith(generation.request.prompt.text + OUTPUT)
     wider = following(generation, call(1), result(1), tools=(WEATHER, Tool("Qother")))
     assert await chatml.stage.render(wider) == await afresh(chatml, wider)
