@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from proxy.core.errors import InvalidRequest
 from proxy.core.events import Event, Finish, Span, TextDelta, turn_of
-from proxy.core.request import Request
+from proxy.core.request import Generation, Request
 from proxy.core.stream import Next, Stream, Transform
 
 
@@ -34,8 +34,8 @@ class _Recorder(Transform):
 
     def feed(self, events: list[Event]) -> list[Event]:
         self._seen += events
-        if type(last := events[-1]) is Finish and last.generation:
-            last.generation = replace(last.generation, reply=turn_of(self._seen))
+        if type(last := events[-1]) is Finish and (made := last.generation):
+            last.generation = Generation(made.request, made.ids, made.worker, turn_of(self._seen))
         return events
 
 

@@ -1,11 +1,10 @@
 """The sampling parameters that a request gets where it leaves them out."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from proxy.config.models import ModelSettings
-from proxy.core.request import Sampling
+from proxy.core.request import Sampling, amended
 
 
 def defaults(settings: ModelSettings, *fallbacks: Mapping[str, Any]) -> dict[str, Any]:
@@ -24,4 +23,4 @@ def with_defaults(sampling: Sampling, values: Mapping[str, Any]) -> Sampling:
         # The client did not choose this length, so it is not refused for it.
         unset["max_tokens"] = max(unset["max_tokens"], sampling.min_tokens or 0)
         unset["clamp"] = True
-    return replace(sampling, **unset) if unset else sampling
+    return amended(sampling, **unset) if unset else sampling

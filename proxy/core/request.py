@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from proxy.core.items import Item, Turn
 
@@ -297,3 +297,13 @@ class Request:
     def head(self) -> tuple[Tool, ...]:
         """The tools that the template lists."""
         return tuple(tool for tool in self.tools if not tool.deferred)
+
+
+_Wide = TypeVar("_Wide", Request, Sampling)
+
+
+def amended(value: _Wide, **changes: object) -> _Wide:
+    """`dataclasses.replace` at a tenth of its cost, for the stages that every request passes."""
+    copy = object.__new__(type(value))
+    vars(copy).update(vars(value), **changes)
+    return copy

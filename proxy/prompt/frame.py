@@ -25,7 +25,7 @@ Miss: TypeAlias = Literal[
 """Why a prompt does not extend the conversation's last."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Frame:
     tools: tuple[tuple[str, int], ...]
     """Those in the prompt's head, by name."""

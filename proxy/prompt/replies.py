@@ -39,7 +39,7 @@ class Link:
     serial: int = field(default_factory=count().__next__)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Known:
     thought: str
     link: int
@@ -78,7 +78,7 @@ class Replies:
         self._cache = Cache[_Known | Link | Frame]("replies", max_bytes)
 
     def recall(self, request: Request) -> Recalled:
-        caller, get = owner(request), self._cache.get
+        caller, get = owner(request), self._cache.peek
         runs = [(own, [*run]) for own, run in groupby(request.items, is_assistants)]
         prefill = runs.pop()[1] if runs and runs[-1][0] else []
         found = Recalled([], 0, as_turn(prefill))
@@ -127,7 +127,7 @@ class Replies:
 
     def frame_of(self, caller: Hashable, turn: Turn) -> Frame | None:
         """That of a reply like this one, whatever came before it. It only explains a miss."""
-        frame = self._cache.get((caller, hash(_kept(turn)), None))
+        frame = self._cache.peek((caller, hash(_kept(turn)), None))
         return frame if isinstance(frame, Frame) else None
 
     def remember(

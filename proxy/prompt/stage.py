@@ -12,7 +12,7 @@ import msgspec
 from proxy.config.models import ModelSettings
 from proxy.core.errors import ContextOverflow, InvalidRequest
 from proxy.core.items import Call, Item
-from proxy.core.request import Prompt, Request
+from proxy.core.request import Prompt, Request, amended
 from proxy.core.stream import Next, Stream
 from proxy.model.escape import unescape
 from proxy.model.model import Model
@@ -58,7 +58,7 @@ class PromptStage:
             return await call_next(replace(request, prompt=await _run(request, self._raw, raw)))
         warnings = self._check(request)
         grown = await self._grow(request)
-        stream = await call_next(replace(request, prompt=grown.prompt))
+        stream = await call_next(amended(request, prompt=grown.prompt))
         stream.warnings += warnings
         if request.purpose == "generate":
             self._report(request.model, grown)
@@ -110,7 +110,8 @@ class PromptStage:
         return self._encoder.encode_rest(escaped)
 
     def _report(self, model: str, grown: Grown) -> None:
-        self._reused.inc(grown.reused)
+        if grown.reused:
+            self._reused.inc(grown.reused)
         tracing.describe("proxy.prompt.reused_tokens", grown.reused)
         if grown.miss:
             metrics.PROMPT_MISSES.labels(model, grown.miss).inc()

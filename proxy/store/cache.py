@@ -25,12 +25,18 @@ class Cache(Generic[V]):
         self._hits = CACHE_LOOKUPS.labels(name, "hit")
         self._misses = CACHE_LOOKUPS.labels(name, "miss")
 
-    def get(self, key: Hashable) -> V | None:
-        with self._lock:
-            if entry := self._entries.get(key):
-                self._entries.move_to_end(key)
-        (self._hits if entry else self._misses).inc()
+    def peek(self, key: Hashable) -> V | None:
+        """As `get`, but it is not counted. A miss takes no lock."""
+        if entry := self._entries.get(key):
+            with self._lock:
+                if key in self._entries:
+                    self._entries.move_to_end(key)
         return entry[0] if entry else None
+
+    def get(self, key: Hashable) -> V | None:
+        value = self.peek(key)
+        (self._misses if value is None else self._hits).inc()
+        return value
 
     def put(self, key: Hashable, value: V, value_bytes: int) -> None:
         size = sys.getsizeof(key) + value_bytes + _ENTRY_BYTES

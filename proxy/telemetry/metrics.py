@@ -5,11 +5,16 @@ import os
 from collections.abc import Iterator
 
 import prometheus_client
-from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram, Metric
+from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Metric
 from prometheus_client.multiprocess import MultiProcessCollector
+
+from proxy.telemetry.histogram import LocalHistogram
 
 prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
 
+_SHARED = "PROMETHEUS_MULTIPROC_DIR"
+"""Set where several processes keep their figures in files."""
+Histogram = prometheus_client.Histogram if _SHARED in os.environ else LocalHistogram
 
 _SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _TOKEN_SECONDS = (0.002, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5)
@@ -107,7 +112,7 @@ class _Combined(MultiProcessCollector):
 
 def registry() -> CollectorRegistry:
     """The metrics of the whole server, summed over its processes if it has several."""
-    if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
+    if _SHARED not in os.environ:
         return REGISTRY
     combined = CollectorRegistry()
     _Combined(combined)  # type: ignore[no-untyped-call]

@@ -1,7 +1,5 @@
 """The backend for token-level workers: a prompt's ids go out, and events come back."""
 
-from dataclasses import replace
-
 from proxy.backends.defaults import defaults, with_defaults
 from proxy.backends.tokens import sampling
 from proxy.backends.tokens.decoder import TokenDecoder
@@ -10,7 +8,7 @@ from proxy.config.models import ModelSettings
 from proxy.context import ModelFacts
 from proxy.core.errors import InvalidRequest
 from proxy.core.events import Finish, Usage
-from proxy.core.request import Request
+from proxy.core.request import Request, amended
 from proxy.core.stream import Middleware, Stream, replay
 from proxy.model import Model
 from proxy.prompt import PromptStage
@@ -52,7 +50,7 @@ class TokenBackend:
         if asked.stop_token_ids:
             ends = ends.union(asked.stop_token_ids)
         model, raw = self._model, request.raw is not None
-        asked = replace(asked, stop_token_ids=tuple(sorted(ends)))
+        asked = amended(asked, stop_token_ids=tuple(sorted(ends)))
         job = Job(request.id, prompt, asked, request.grammar, () if raw else self._markers)
         scanner = None if raw else model.formats.scanner_for(request)
         hidden = self._special if raw else self._hidden

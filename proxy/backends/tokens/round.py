@@ -22,7 +22,7 @@ from proxy.backends.tokens.sampling import reply_length
 from proxy.core.errors import ProxyError, WorkerFailed
 from proxy.core.events import Event, Finish, Started
 from proxy.core.items import Call
-from proxy.core.request import Grammar, Prompt, Request
+from proxy.core.request import Grammar, Prompt, Request, amended
 from proxy.model import Model
 from proxy.prompt import TokenIds
 from proxy.telemetry.metrics import CONTINUATIONS
@@ -245,7 +245,7 @@ class TokenRound:
         return self._send(worker, job, length, least if least > 0 else None)
 
     async def _send(self, worker: Worker, job: Job, most: int, least: int | None) -> Attempt[Chunk]:
-        sampling = replace(job.sampling, max_tokens=most, min_tokens=least)
+        sampling = amended(job.sampling, max_tokens=most, min_tokens=least)
         id = f"{job.id}-{random.getrandbits(32):08x}"
         headers, serving = trace_headers(), fitted(self._request.serving, worker)
         chunks = await worker.adapter.generate(
