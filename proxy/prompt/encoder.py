@@ -9,6 +9,7 @@ earlier segments, and only the new ones are encoded.
 import re
 from collections.abc import Iterator, Mapping
 from sys import getsizeof
+from typing import NamedTuple
 
 from proxy.model.escape import Escaper, unescape
 from proxy.model.tokenizer import Tokenizer
@@ -30,6 +31,15 @@ def well_formed(text: str) -> str:
     return text
 
 
+class Segment(NamedTuple):
+    escaped: str
+    ids: TokenIds
+
+    @property
+    def size(self) -> int:
+        return getsizeof(self.escaped) + 4 * len(self.ids.array) + len(self.ids.varints) + 300
+
+
 class PromptEncoder:
     def __init__(
         self, tokenizer: Tokenizer, controls: Mapping[str, int], escaper: Escaper, cache_bytes: int
@@ -43,11 +53,11 @@ class PromptEncoder:
             text for text, token in self._added.items() if not (token.lstrip or token.contextual)
         }
         self._contextual = any(token.contextual for token in self._added.values())
-        self._cache = Cache[TokenIds]("tokens", cache_bytes)
+        self._cache = Cache[Segment]("tokens", cache_bytes)
 
-    def encode(self, escaped: str, salt: str | None = None) -> TokenIds:
+    def encode(self, escaped: str, salt: str | None = None) -> list[Segment]:
         """A hit is quicker than a miss, which tells of others' prompts, so a salt counts here."""
-        return TokenIds.join(self._encode_segment(each, salt) for each in self._segments(escaped))
+        return [self._encode_segment(each, salt) for each in self._segments(escaped)]
 
     def encode_rest(self, escaped: str) -> TokenIds:
         """Encode text that follows other tokens."""
@@ -61,16 +71,13 @@ class PromptEncoder:
                 start = token.start()
         yield escaped[start:]
 
-    def _encode_segment(self, segment: str, salt: str | None) -> TokenIds:
-        if len(segment) < _MIN_SEGMENT:
-            return TokenIds.of(self._encode_uncached(well_formed(segment)))
-        key = (salt, segment) if salt else segment
-        ids = self._cache.get(key)
-        if ids is None:
-            ids = TokenIds.of(self._encode_uncached(well_formed(segment)))
-            size = ids.array.itemsize * len(ids) + len(ids.varints)
-            self._cache.put(key, ids, size + (sum(map(getsizeof, key)) if salt else 0))
-        return ids
+    def _encode_segment(self, text: str, salt: str | None) -> Segment:
+        key, cached = (salt, text) if salt else text, len(text) >= _MIN_SEGMENT
+        if not (cached and (segment := self._cache.get(key))):
+            segment = Segment(text, TokenIds.of(self._encode_uncached(well_formed(text))))
+            if cached:  # The cache counts a key that is the text itself.
+                self._cache.put(key, segment, segment.size + (len(salt) if salt else -len(text)))
+        return segment
 
     def _encode_uncached(self, escaped: str) -> list[int]:
         text, own = unescape(escaped), self._control.findall(escaped)

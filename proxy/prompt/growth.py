@@ -10,7 +10,7 @@ from proxy.core.request import Prompt, Request
 from proxy.model.escape import unescape
 from proxy.model.model import Model
 from proxy.model.template.kept import drops_thoughts
-from proxy.prompt.encoder import well_formed
+from proxy.prompt.encoder import Segment, well_formed
 from proxy.prompt.extend import extension
 from proxy.prompt.frame import Frame, Miss
 from proxy.prompt.ids import TokenIds
@@ -33,7 +33,7 @@ class Growth:
         model: Model,
         max_bytes: int,
         finished: Callable[[Request], Request],
-        fresh: Callable[[Request], Prompt],
+        fresh: Callable[[Request], tuple[Prompt, list[Segment]]],
         encode: Callable[[str], TokenIds],
     ) -> None:
         """`finished` adds what goes at a prompt's end, and `fresh` renders a whole one."""
@@ -56,9 +56,8 @@ class Growth:
             miss = grown
         elif recalled.link is not None:
             miss = miss or "unknown_reply"
-        prompt = self._fresh(finished)
-        link = Link(None, TokenIds.of(prompt.ids), prompt.text, frame)
-        return Grown(prompt, recalled, link, miss=miss)
+        prompt, segments = self._fresh(finished)
+        return Grown(prompt, recalled, Link(None, segments, frame), miss=miss)
 
     def remember(self, grown: Grown, finish: Finish) -> None:
         """Keep a reply, unless its tokens would not do as a turn of a history."""
@@ -108,11 +107,12 @@ class Growth:
         if more is None:
             return "template"
         ids = TokenIds.join([TokenIds.of(more.output), self._encode(more.rest)])
-        text = model.tokenizer.decode(more.output) + well_formed(unescape(more.rest))
-        link = Link(last.serial, ids, text, replace(frame, tools=last.frame.tools))
-        links = [*chain, link]
-        whole = TokenIds.join(each.ids for each in links)
-        prompt = Prompt(whole, "".join(each.text for each in links), unescape(more.opening))
+        added = Segment(model.tokenizer.decode(more.output) + more.rest, ids)
+        link = Link(last.serial, [added], replace(frame, tools=last.frame.tools))
+        segments = [segment for each in (*chain, link) for segment in each.added]
+        whole = TokenIds.join(segment.ids for segment in segments)
+        text = well_formed(unescape("".join(segment.escaped for segment in segments)))
+        prompt = Prompt(whole, text, unescape(more.opening))
         return Grown(prompt, recalled, link, len(whole) - len(ids) + len(more.output))
 
     def _has_thought(self, items: Sequence[Item]) -> bool:

@@ -37,7 +37,9 @@ class TokenIds(Sequence[int]):
         return cls(array("I", ids), field[start:])
 
     @classmethod
-    def join(cls, parts: Iterable["TokenIds"]) -> Self:
+    def join(cls, parts: Iterable[Self]) -> Self:
+        if len(parts := [*parts]) == 1:
+            return parts[0]
         ids, varints = array("I"), []
         for part in parts:
             ids += part.array

@@ -16,8 +16,8 @@ import msgspec
 
 from proxy.core.items import Call, Item, Result, Text, Thought, Turn, is_assistants
 from proxy.core.request import Request
+from proxy.prompt.encoder import Segment
 from proxy.prompt.frame import Frame
-from proxy.prompt.ids import TokenIds
 from proxy.store.cache import Cache
 
 # JavaScript writes 1.0 as 1. Infinity, which would be written as null, raises.
@@ -32,8 +32,8 @@ class Link:
     """One round: what its prompt added to that of its `parent`, and its output."""
 
     parent: int | None
-    ids: TokenIds
-    text: str
+    added: Sequence[Segment]
+    """The token cache has the same objects, so prompts that begin alike share their memory."""
     frame: Frame
     output: Sequence[int] = ()
     serial: int = field(default_factory=count().__next__)
@@ -137,7 +137,7 @@ class Replies:
         thought = begun.thought + reply.thought
         kept = _kept(Turn("", begun.text + reply.text, begun.calls + reply.calls))
         link.output = array("I", output)
-        size = 4 * (len(link.ids) + len(output)) + len(link.ids.varints) + getsizeof(link.text)
+        size = 4 * len(output) + sum(segment.size for segment in link.added)
         put(link.serial, link, size + link.frame.size)
         put((caller, before.key), _ANSWERED, 0)
         put((caller, hash(kept), None), link.frame, link.frame.size)

@@ -19,7 +19,7 @@ from proxy.model.model import Model
 from proxy.model.template.kept import with_thoughts
 from proxy.model.template.thinking import settle
 from proxy.prompt.answer import with_schema
-from proxy.prompt.encoder import PromptEncoder, well_formed
+from proxy.prompt.encoder import PromptEncoder, Segment, well_formed
 from proxy.prompt.growth import Grown, Growth
 from proxy.prompt.ids import TokenIds
 from proxy.telemetry import metrics, tracing
@@ -94,7 +94,7 @@ class PromptStage:
         self._refuse_huge("".join(map(_text, request.items)), "items")
         return self._growth.grow(request, self._growth.recall(request))
 
-    def _fresh(self, request: Request) -> Prompt:
+    def _fresh(self, request: Request) -> tuple[Prompt, list[Segment]]:
         model = self._model
         template = model.template.choose(request.tools)
         if request.thinking.keep:
@@ -103,7 +103,9 @@ class PromptStage:
             escaped, opening = template.render(request)
         text = well_formed(unescape(escaped))
         self._refuse_huge(text, "items")
-        return Prompt(self._encoder.encode(escaped, request.serving.salt), text, unescape(opening))
+        segments = self._encoder.encode(escaped, request.serving.salt)
+        ids = TokenIds.join(segment.ids for segment in segments)
+        return Prompt(ids, text, unescape(opening)), segments
 
     def _rest(self, escaped: str) -> TokenIds:
         self._refuse_huge(unescape(escaped), "items")
