@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 from proxy.core.request import GrammarKind
@@ -35,6 +35,8 @@ class ModelFacts:
     """When its workers say that they begin to apply one."""
     grammar_dialect: Literal["current", "legacy"] = "current"
     """The structural tags that their engine is known to compile."""
+    sampling: Mapping[str, object] = field(default_factory=dict, hash=False)
+    """The values that a request gets for the sampling parameters that it leaves out."""
 
 
 @dataclass(slots=True)

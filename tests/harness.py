@@ -14,6 +14,7 @@ import openai
 import openai.lib.streaming.chat
 
 from proxy.testing import ScriptedWorker, running_proxy
+from tests.open_responses import checking_client
 
 ROOT = Path(__file__).parent.parent
 ASK = [{"role": "user", "content": "When is high water?"}]
@@ -54,7 +55,7 @@ class Stack:
 @asynccontextmanager
 async def clients(url, worker):
     async with (
-        openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="key", max_retries=0) as client,
+        checking_client(url, "key") as client,
         aiohttp.ClientSession(url) as http,
     ):
         yield Stack(url, worker, client, http)

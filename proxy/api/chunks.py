@@ -60,7 +60,7 @@ class ChunkEncoder:
                 index = event.index
                 continue
             if type(event) is Finish:
-                self._usages[index] = event.usage
+                self._usages[index] = event.reported
             elif type(event) is Tally:
                 self._usages[index] = self._usages.get(index, Usage()) + event.more
             for piece in (self._writers.get(index) or self._writer(index)).pieces(event):

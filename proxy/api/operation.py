@@ -50,6 +50,8 @@ class Exchange:
     warnings: Sequence[str] = ()
     fields: Mapping[str, str] = field(default_factory=dict)
     """Adds to `Operation.fields`, where this request chose between two names."""
+    keep_alive: Callable[[], bytes] | None = None
+    """Gives the event that breaks a long silence. Without one, a comment does."""
 
 
 @dataclass(slots=True)

@@ -22,6 +22,7 @@ from proxy.app.served import ServedModel
 from proxy.config.models import UNNAMED, ModelSettings
 from proxy.config.parts import Parts, without
 from proxy.config.settings import Settings
+from proxy.context import ModelFacts
 from proxy.core.errors import ConfigError, UnknownModel
 from proxy.core.request import Caller, Request
 from proxy.core.stream import Stream, usage_of
@@ -220,6 +221,15 @@ class Gateway:
             raise UnknownModel(name, self.names(caller))
         known = (model for model in self.models if listed in model.names)
         return next(known, None) or self.catalog.open(listed)
+
+    def facts(self, name: str) -> ModelFacts | None:
+        """What is known of a model once it has had a worker. Asking does not open it."""
+        model = next((model for model in self.models if model.answers_to(name)), None)
+        if model is None:
+            listed = self.catalog.offered.get(name)
+            others = (x for x in self.opened if listed in x.names or name in x.pool.loras)
+            model = next(others, None)
+        return model.backend.facts if model and model.backend else None
 
     async def locate(self, name: str, caller: Caller) -> ServedModel:
         """As `find`, once the model has had its first worker."""

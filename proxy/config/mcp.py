@@ -52,7 +52,7 @@ Word = Annotated[str, Field(coerce_numbers_to_str=True)]
 
 
 class McpLoopSettings(Table):
-    """The budgets of one request."""
+    """The budgets of one request, and what its client is told that it used."""
 
     enabled: bool = True
     max_rounds: PositiveInt = 10
@@ -62,6 +62,8 @@ class McpLoopSettings(Table):
     max_tokens: PositiveInt | None = None
     """Prompt and output tokens, summed over the rounds."""
     max_result_chars: PositiveInt = 50_000
+    usage: Literal["auto", "sum", "last"] = "auto"
+    """The input tokens that a reply of several rounds reports. `auto` goes by the client."""
 
 
 class McpServerSettings(Table):

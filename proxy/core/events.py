@@ -9,7 +9,7 @@ as immutable all the same.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from proxy.core.items import Call, Turn
@@ -183,6 +183,17 @@ class Finish:
     stop: str | None = None
     """The stop string that ended the run, if one did."""
     generation: Generation | None = None
+    rounds: tuple[Usage, ...] = ()
+    """The usage of each round, if the reply had several. `usage` is their sum."""
+    last_input: bool = False
+    """The client is told the last round's input in place of the sum."""
+
+    @property
+    def reported(self) -> Usage:
+        """The usage that the client is told."""
+        if not (self.last_input and self.rounds):
+            return self.usage
+        return replace(self.usage, prompt=self.rounds[-1].prompt, cached=self.rounds[-1].cached)
 
 
 Event: TypeAlias = (

@@ -68,6 +68,8 @@ class ClientConnection:
         self._interruption: ProxyError | None = None
         self.streamed = False
         """Set once the reply is known to be a stream, which lets keep-alives begin."""
+        self.keep_alive: Callable[[], bytes] | None = None
+        """Gives what to send in place of a comment."""
         self.committed = False
         """The stream's status has gone out."""
 
@@ -139,7 +141,7 @@ class ClientConnection:
             if silence > self._limits.send_timeout:
                 self.interrupt(ClientGone("The client stopped reading."))
         elif self.streamed and silence >= self._server.keep_alive_interval:
-            self._pending += b": keep-alive\n\n"
+            self._pending += (self.keep_alive and self.keep_alive()) or b": keep-alive\n\n"
             self._flush_later()
 
     def warn(self, warnings: Sequence[str]) -> None:

@@ -124,7 +124,7 @@ class _Handling:
         body.check(exchange.requests, self.gateway.settings.limits)
         self.visit.model = exchange.requests[0].model
         connection.warn(exchange.warnings)
-        connection.streamed = exchange.streamed
+        connection.streamed, connection.keep_alive = exchange.streamed, exchange.keep_alive
         (first, *others), generate = exchange.requests, self.gateway.generate
         answer = merge(exchange.requests, generate, first.n) if others else generate(first)
         async with await answer as stream:

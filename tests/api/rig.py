@@ -11,7 +11,6 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 import anthropic
-import openai
 import pytest
 from anthropic.types import Message, RawMessageStreamEvent
 from anthropic.types.beta import BetaMessage, BetaRawMessageStreamEvent
@@ -19,6 +18,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from proxy.testing import ScriptedWorker, running_proxy, write_model
+from tests.open_responses import checking_client
 
 shared_loop = pytest.mark.asyncio(loop_scope="module")
 
@@ -53,7 +53,7 @@ async def rigged(folder, *, model=None, **settings):
 class Rig:
     def __init__(self, worker, url):
         self.worker, self.url = worker, url
-        self.openai = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="alice", max_retries=0)
+        self.openai = checking_client(url, "alice")
         self.anthropic = anthropic.AsyncAnthropic(base_url=url, api_key="alice", max_retries=0)
         self.events = []
         self.warnings = ""

@@ -253,7 +253,11 @@ class MessageEncoder:
             reason = "end_turn" if event.stop is None else "stop_sequence"
         stop = event.stop if reason == "stop_sequence" else None
         delta = {"stop_reason": reason, "stop_sequence": stop}
-        self._message |= delta | {"usage": _usage(event.usage)}
+        self._message |= delta | {"usage": _usage(event.reported)}
+        if event.rounds:  # Claude Code takes the last for the size of its context.
+            self._message["usage"]["iterations"] = [
+                {"type": "message"} | _usage(each) for each in event.rounds
+            ]
         self._emit("message_delta", {"delta": delta, "usage": self._message["usage"]})
 
     def _emit(self, name: str, fields: Json) -> None:

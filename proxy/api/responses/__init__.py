@@ -11,6 +11,7 @@ from proxy.api.body import check, convert, invalid
 from proxy.api.openai import error_body
 from proxy.api.operation import Exchange, Incoming, Operation
 from proxy.api.responses.decoder import Decoded, ResponsesBody, decode
+from proxy.api.responses.echo import complete
 from proxy.api.responses.encoder import ResponseEncoder
 from proxy.api.responses.records import StoredResponses, listed
 from proxy.app.gateway import Gateway
@@ -46,8 +47,11 @@ def operations(gateway: Gateway) -> list[Operation]:
     async def create(incoming: Incoming) -> Exchange:
         body, history, decoded = await read(incoming)
         save = partial(records.save, incoming.caller, history) if body.store else None
+        complete(decoded.echo, incoming.body, gateway.facts(body.model))
         encoder = ResponseEncoder(decoded, time.time, save)
-        return Exchange([decoded.request], encoder, body.stream, decoded.warnings)
+        return Exchange(
+            [decoded.request], encoder, body.stream, decoded.warnings, keep_alive=encoder.keep_alive
+        )
 
     async def count(incoming: Incoming) -> Json:
         request = (await read(incoming))[2].request

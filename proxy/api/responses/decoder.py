@@ -206,8 +206,6 @@ def _echo(body: ResponsesBody, tools: Tools) -> Json:
         if choice["type"] == "allowed_tools":
             choice["tools"] = [without_secrets(tool) for tool in choice["tools"]]
     text = {"format": {"type": "text"}} | msgspec.to_builtins(body.text)
-    if text["format"]["type"] == "json_schema":
-        text["format"].setdefault("name", "output")
     return {
         "model": body.model,
         "instructions": body.instructions,
@@ -219,8 +217,6 @@ def _echo(body: ResponsesBody, tools: Tools) -> Json:
         "parallel_tool_calls": body.parallel_tool_calls,
         "max_tool_calls": body.max_tool_calls,
         "max_output_tokens": body.max_output_tokens,
-        "temperature": body.temperature,
-        "top_p": body.top_p,
         "top_logprobs": body.top_logprobs,
         "text": text,
         "reasoning": {"effort": body.reasoning.effort, "summary": None},

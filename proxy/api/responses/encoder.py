@@ -42,6 +42,7 @@ _KINDS = {
     "custom_tool_call": ("ctc", "custom_tool_call_input"),
 }
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
+_DONE = b"data: [DONE]\n\n"
 
 
 @dataclass(slots=True)
@@ -106,10 +107,16 @@ class ResponseEncoder:
                 self._other(event)
         return self._drain()
 
+    def keep_alive(self) -> bytes:
+        """Codex's idle timer ignores comments. This event is one that every client knows."""
+        if self._response["status"] == "in_progress":
+            self._emit("in_progress", {"response": self._response})
+        return self._drain()
+
     async def end(self) -> bytes:
         await self._store()
         self._emit(self._response["status"], {"response": self._response})
-        return self._drain()
+        return self._drain() + _DONE
 
     async def fail(self, error: ProxyError) -> bytes:
         self._settle("incomplete")
@@ -123,7 +130,7 @@ class ResponseEncoder:
         nested = error_body(error)
         self._send(nested["error"] | nested | {"type": "error"})
         self._emit("failed", {"response": self._response})
-        return self._drain()
+        return self._drain() + _DONE
 
     async def fold(self, events: list[Event]) -> Json:
         self.feed(events)
@@ -246,13 +253,12 @@ class ResponseEncoder:
             return
         place = self._add("mcp_list_tools", "mcpl", {"server_label": event.server, "tools": []})
         self._emit("mcp_list_tools.in_progress", place)
-        self._output[-1]["error"] = event.error
+        # Vercel's SDK rejects the whole response for a null in this item.
+        if event.error:
+            self._output[-1]["error"] = event.error
         self._output[-1]["tools"] = [
-            {
-                "name": tool.name,
-                "description": tool.description,
-                "input_schema": tool.parameters or {"type": "object"},
-            }
+            {"name": tool.name, "input_schema": tool.parameters or {"type": "object"}}
+            | ({"description": tool.description} if tool.description else {})
             for tool in listed
         ]
         self._emit("mcp_list_tools.failed" if event.error else "mcp_list_tools.completed", place)
@@ -291,7 +297,7 @@ class ResponseEncoder:
         reason = _INCOMPLETE.get(event.reason)
         status = "incomplete" if reason else "completed"
         self._settle(status)
-        usage = event.usage
+        usage = event.reported
         self._response |= {
             "status": status,
             "completed_at": None if reason else int(self._clock()),

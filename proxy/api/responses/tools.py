@@ -63,7 +63,7 @@ class Reference(Struct):
 
 
 class _Allowed(Struct):
-    mode: Literal["auto", "required"]
+    mode: Literal["none", "auto", "required"]
     tools: list[Reference]
 
 
@@ -325,7 +325,8 @@ def flattened(wire: Json) -> Json:
     if kind in ("function", "custom", "allowed_tools") and isinstance(wire.get(kind), dict):
         wire = wire[kind] | {key: value for key, value in wire.items() if key != kind}
     if kind == "allowed_tools" and isinstance(tools := wire.get("tools"), list):
-        return wire | {"tools": [flattened(x) if isinstance(x, dict) else x for x in tools]}
+        tools = [flattened(x) if isinstance(x, dict) else x for x in tools]
+        return wire | {"tools": tools, "mode": "auto" if wire.get("mode") is None else wire["mode"]}
     return wire
 
 

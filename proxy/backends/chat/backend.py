@@ -43,7 +43,9 @@ class ChatBackend:
         self._defaults = defaults(settings, info.sampling)
         context = settings.context_length or info.context_length
         grammars = frozenset() if DIALECTS[info.dialect].forces_calls else _FOR_CALLS
-        self.facts = ModelFacts(settings, formats or Formats(), True, context, grammars)
+        self.facts = ModelFacts(
+            settings, formats or Formats(), True, context, grammars, sampling=self._defaults
+        )
         self.protocol = info.protocol
         self._model = info.model or settings.name
 

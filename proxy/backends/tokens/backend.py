@@ -22,12 +22,12 @@ class TokenBackend:
         self._model, self._settings = model, settings
         context = self._context(info)
         grammars = info.grammars, info.grammar_start, info.grammar_dialect
-        self.facts = ModelFacts(settings, model.formats, False, context, *grammars)
+        self._defaults = defaults(settings, model.sampling, info.sampling)
+        self.facts = ModelFacts(settings, model.formats, False, context, *grammars, self._defaults)
         self.protocol = info.protocol
         self.stage = stage = PromptStage(model, settings, context)
         self.prompt: Middleware | None = stage
         self._site = Site(pool, model, stage.encode_rest, self._context, settings.pool.resumes > 0)
-        self._defaults = defaults(settings, model.sampling, info.sampling)
         self._vocabulary = info.vocab_size or model.tokenizer.vocab_size
         self._eos = frozenset((*model.eos_ids, *info.eos_ids))
         special = model.tokenizer.special_ids

@@ -15,7 +15,6 @@ from proxy import (
     Approval,
     Call,
     Event,
-    Finish,
     FinishReason,
     McpCall,
     ProxyError,
@@ -95,7 +94,7 @@ class Execution:
             raise
         await self._remember(output.client_calls if output else [])
         stop = output.finish.stop if output and output.finish and reason == "stop" else None
-        yield [Finish(reason or "length", self.rounds.usage, stop)]
+        yield [self.rounds.finish(reason or "length", stop)]
 
     def _act_on(self, answered: list[tuple[Approval, Ticket]]) -> list[Event]:
         for approval, ticket in answered:

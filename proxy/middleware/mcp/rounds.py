@@ -3,9 +3,20 @@
 Each round extends the tokens of the one before, unless a result that they hold had to be cut.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from proxy import ContextOverflow, Finish, Item, Next, Request, Stream, ToolChoice, Usage
+from proxy import (
+    ContextOverflow,
+    Finish,
+    FinishReason,
+    Item,
+    Next,
+    Request,
+    Stream,
+    ToolChoice,
+    Usage,
+)
 from proxy.config.mcp import McpLoopSettings
 from proxy.mcp import Toolset
 from proxy.middleware.mcp.transcript import Transcript
@@ -27,6 +38,7 @@ class Rounds:
         self.choice = self.request.tool_choice
         """That of the latest round."""
         self.usage = Usage()
+        self._usages: list[Usage] = []
         self.resumed = False
 
     async def resume(self, calls_spent: bool, only_searched: bool) -> Stream | None:
@@ -45,6 +57,15 @@ class Rounds:
         self.transcript.add_turn(items, prefilled=self.request.prefill and not self.resumed)
         self._next = replace(self._next, index=self._next.index + 1, previous=finish.generation)
         self.usage += finish.usage
+        self._usages.append(finish.usage)
+
+    def finish(self, reason: FinishReason, stop: str | None) -> Finish:
+        """The end of the whole reply."""
+        if len(self._usages) < 2:
+            return Finish(reason, self.usage, stop)
+        mode = self.settings.usage
+        last = mode == "last" or (mode == "auto" and _is_codex(self.request.caller.headers))
+        return Finish(reason, self.usage, stop, rounds=tuple(self._usages), last_input=last)
 
     def tokens_left(self) -> int | None:
         """The request's `max_tokens` covers all rounds."""
@@ -98,3 +119,11 @@ class Rounds:
             prefill=request.prefill and not self.resumed,
             round=round,
         )
+
+
+def _is_codex(headers: Mapping[str, str]) -> bool:
+    """Codex takes a reply's usage for the size of its context, and would compact for nothing."""
+    names = headers.get("originator", ""), headers.get("user-agent", "")
+    return any(name.lower().startswith("codex") for name in names) or any(
+        key.startswith("x-codex-") for key in headers
+    )

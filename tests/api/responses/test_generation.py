@@ -83,7 +83,7 @@ async def test_a_broken_stream_fails_and_closes_its_items(rig):
         await rig.stream(input="Hi")
     create = rig.openai.responses.with_streaming_response.create
     async with create(model="m", input="Hi", stream=True) as raw:
-        events = [json.loads(line[5:]) async for line in raw.iter_lines() if line[:5] == "data:"]
+        events = [json.loads(line[5:]) async for line in raw.iter_lines() if line[6:7] == "{"]
     check_response_events(events)
     assert [event["type"] for event in events[-2:]] == ["error", "response.failed"]
     stored = await rig.openai.responses.retrieve(events[-1]["response"]["id"])
