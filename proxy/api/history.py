@@ -3,16 +3,17 @@
 import base64
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 from proxy.api.body import invalid
 from proxy.core.items import Call, Item, Media, Result, Text, Thought, is_assistants
-from proxy.core.request import Json
 
 _PACKED = "thought.v1."
+NOT_FETCHED = "only its id or address was sent, and this server keeps and fetches no files"
 
 
-def joined(parts: Iterable[str | Json]) -> tuple[str, tuple[Media, ...]]:
-    """Join texts by a newline, and note where the Chat Completions parts among them belong."""
+def joined(parts: Iterable[str | Media]) -> tuple[str, tuple[Media, ...]]:
+    """Join texts by a newline, and note where the attachments among them belong."""
     texts: list[str] = []
     media, length = [], 0
     for part in parts:
@@ -20,8 +21,12 @@ def joined(parts: Iterable[str | Json]) -> tuple[str, tuple[Media, ...]]:
             texts.append("\n" + part if texts else part)
             length += len(texts[-1])
         else:
-            media.append(Media(length, part))
+            media.append(replace(part, at=length))
     return "".join(texts), tuple(media)
+
+
+def unknown(kind: str, path: str) -> Media:
+    return Media(0, {"type": kind}, f"{path}.type", f"its type {kind[:80]!r} is not supported here")
 
 
 def paired(items: Iterable[Item], param: str) -> Iterator[Item]:

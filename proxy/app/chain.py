@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar, get_args
 
 from proxy.app import length, plumbing
+from proxy.app.attachments import Attachments
 from proxy.app.fan_out import fan_out
 from proxy.app.tally import tally
 from proxy.app.token_ids import token_ids
@@ -66,7 +67,9 @@ STAGES = (
     Stage(make=lambda backend: trace_rounds(backend.protocol), purposes=("generate",)),
     Stage(make=lambda _: plumbing.check_tool_choice, completions=False),
     Stage("tool_choice", True, filter_tool_choice, completions=False),
-    Stage("prompt", True, make=lambda backend: backend.prompt),
+    Stage("prompt", True),
+    Stage(make=Attachments, completions=False),
+    Stage("prompt", make=lambda backend: backend.prompt),
     Stage(
         "constraints",
         True,
@@ -113,7 +116,7 @@ class Loaded:
     def _links(self, backend: Backend, purpose: Purpose, completion: bool) -> list[Link]:
         links: list[Link] = []
         for stage in STAGES:
-            links += self.plugins.get(stage.name, ())
+            links += self.plugins.get(stage.name, ()) if stage.position else ()
             if purpose not in stage.purposes or (completion and not stage.completions):
                 continue
             if own := stage.make(backend) if stage.make else self.builtins.get(stage.name):

@@ -5,6 +5,7 @@ A model has one of two backends. All that differs between them is behind this ty
 
 from typing import Protocol
 
+from proxy.backends.sight import Sight
 from proxy.context import ModelFacts
 from proxy.core.request import Request
 from proxy.core.stream import Middleware, Stream
@@ -16,6 +17,9 @@ class Backend(Protocol):
     """That of its workers, for traces."""
     prompt: Middleware | None
     """The stage that sets `Request.prompt`. None if the workers render their own."""
+
+    def sight(self) -> Sight:
+        """Which attachments its workers take now."""
 
     async def __call__(self, request: Request) -> Stream:
         """Run one round. If the purpose is to count, the stream holds only a `Finish`."""

@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 from proxy.config.base import LocalFile, Table, resolve
 from proxy.config.connection import ConnectionSettings, WorkerUrl
 from proxy.config.files import note
+from proxy.config.images import ImageSettings
 from proxy.config.pool import PoolSettings
 
 UNNAMED = "default"
@@ -66,6 +67,7 @@ class ModelSettings(Table):
     keep_thoughts: bool = False
     sampling: SamplingDefaults = SamplingDefaults()
     thinking: ThinkingSettings = ThinkingSettings()
+    images: ImageSettings = ImageSettings()
     connection: ConnectionSettings = ConnectionSettings()
     pool: PoolSettings = PoolSettings()
 

@@ -1,7 +1,7 @@
 """A conversation is an ordered sequence of items, whichever API it arrived on."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 Role: TypeAlias = Literal["system", "developer", "user", "assistant"]
@@ -9,12 +9,16 @@ Role: TypeAlias = Literal["system", "developer", "user", "assistant"]
 
 @dataclass(frozen=True, slots=True)
 class Media:
-    """An attachment, which only a chat upstream can take."""
+    """An attachment, such as an image."""
 
     at: int
     """Its place in the text that it accompanies, in characters."""
     part: dict[str, object]
     """The attachment as a Chat Completions content part."""
+    path: str = field(default="", compare=False)
+    """Its place in the client's body, if an error should name that."""
+    fault: str | None = None
+    """Why no model can take it. `part` then has only its type."""
 
 
 @dataclass(frozen=True, slots=True)

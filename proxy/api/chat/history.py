@@ -71,22 +71,22 @@ def message_items(message: Message, path: str, warnings: list[str]) -> Iterator[
         if message.tool_calls:
             raise invalid(f"{path}.tool_calls", "Only the assistant makes calls.")
         yield Text(message.role, text, media, message.name)
-    elif media:
-        raise invalid(f"{path}.content", "An assistant's message holds only text and thinking.")
     else:
         # A client that sends both the field and the parts repeats one thought.
         thought = message.reasoning_content or message.reasoning
         if thought := thought or "\n".join(filter(None, thoughts)):
             yield Thought(thought)
-        if text or not (message.tool_calls or thought):
-            yield Text("assistant", text or message.refusal or "", name=message.name)
+        if text or media or not (message.tool_calls or thought):
+            yield Text("assistant", text or message.refusal or "", media, message.name)
         for index, call in enumerate(message.tool_calls or ()):
             yield _call(call, f"{path}.tool_calls[{index}]")
 
 
-def _part(part: Json, path: str) -> str | Json:
+def _part(part: Json, path: str) -> str | Media:
     kind = convert(part.get("type"), str, f"{path}.type")
-    return convert(part.get(kind), str, f"{path}.{kind}") if kind in ("text", "refusal") else part
+    if kind in ("text", "refusal"):
+        return convert(part.get(kind), str, f"{path}.{kind}")
+    return Media(0, part)
 
 
 def _thought(part: Json, path: str, warnings: list[str]) -> str:

@@ -6,11 +6,11 @@ from typing import Literal
 
 from msgspec import Struct
 
-from proxy.api.body import convert, invalid
-from proxy.api.history import joined, unpack
+from proxy.api.body import convert
+from proxy.api.history import NOT_FETCHED, joined, unknown, unpack
 from proxy.api.messages.tools import Tools
 from proxy.api.operation import encode
-from proxy.core.items import Call, Item, Result, Role, Text, Thought
+from proxy.core.items import Call, Item, Media, Result, Role, Text, Thought
 from proxy.core.request import Json
 from proxy.search.text import found
 
@@ -52,7 +52,7 @@ class _ToolSearchResult(Struct):
 
 
 class _Source(Struct):
-    type: Literal["base64", "url", "text", "content"]
+    type: Literal["base64", "url", "text", "content", "file"]
     media_type: str = "application/octet-stream"
     data: str | None = None
     url: str | None = None
@@ -77,9 +77,7 @@ def system_items(content: str | list[Json], path: str, tools: Tools) -> list[Ite
         for part in _parts(content, path, tools)
     )
     text, media = joined(filter(None, parts))
-    if media:
-        raise invalid(path, "A system prompt holds only text.")
-    return [Text("system", text)] if text else []
+    return [Text("system", text, media)] if text or media else []
 
 
 def message_items(role: Role, content: str | list[Json], path: str, tools: Tools) -> list[Item]:
@@ -93,23 +91,20 @@ def message_items(role: Role, content: str | list[Json], path: str, tools: Tools
         for index, block in enumerate(content)
         for piece in _block(role, block, f"{path}[{index}]", tools)
     )
-    for _, run in groupby(pieces, lambda piece: isinstance(piece, str | dict)):
+    for _, run in groupby(pieces, lambda piece: isinstance(piece, str | Media)):
         parts = []
         for piece in run:
-            if isinstance(piece, str | dict):
+            if isinstance(piece, str | Media):
                 parts.append(piece)
             else:
                 items.append(piece)
         if parts:
-            text, media = joined(parts)
-            if media and role == "assistant":
-                raise invalid(path, "An assistant's message holds no images or files.")
-            items.append(Text(role, text, media))
+            items.append(Text(role, *joined(parts)))
     # A result has to follow its call directly, whatever else the message says.
     return sorted(items, key=lambda item: role == "user" and type(item) is not Result)
 
 
-def _block(role: Role, block: Json, path: str, tools: Tools) -> Iterator[Item | str | Json]:
+def _block(role: Role, block: Json, path: str, tools: Tools) -> Iterator[Item | str | Media]:
     match role, block.get("type"):
         case "assistant", "thinking":
             wire = convert(block, _Thinking, path)
@@ -137,7 +132,7 @@ def _call(use: _ToolUse, tools: Tools) -> Call:
     return Call(use.id, use.name, encode(use.input).decode())
 
 
-def _parts(content: str | list[Json], path: str, tools: Tools) -> Iterator[str | Json]:
+def _parts(content: str | list[Json], path: str, tools: Tools) -> Iterator[str | Media]:
     if isinstance(content, str):
         yield content
     else:
@@ -145,16 +140,15 @@ def _parts(content: str | list[Json], path: str, tools: Tools) -> Iterator[str |
             yield from _part(block, f"{path}[{index}]", tools)
 
 
-def _part(block: Json, path: str, tools: Tools) -> Iterator[str | Json]:
-    """A block as text and Chat Completions parts."""
+def _part(block: Json, path: str, tools: Tools) -> Iterator[str | Media]:
+    """A block as text and attachments."""
     match kind := convert(block.get("type"), str, f"{path}.type"):
         case "text":
             yield convert(block.get("text"), str, f"{path}.text")
         case "image":
-            url = _url(convert(block, _Attachment, path).source, f"{path}.source")
-            yield {"type": "image_url", "image_url": {"url": url}}
+            yield _image(convert(block, _Attachment, path).source, path)
         case "document":
-            yield from _document(convert(block, _Attachment, path), f"{path}.source", tools)
+            yield from _document(convert(block, _Attachment, path), path, tools)
         case "search_result":
             hit = convert(block, _SearchResult, path)
             yield f"{hit.title} ({hit.source})"
@@ -170,11 +164,23 @@ def _part(block: Json, path: str, tools: Tools) -> Iterator[str | Json]:
         case _ if kind.endswith("_tool_result"):
             tools.warnings.append(f"messages: {kind[:80]} blocks were left out")
         case _:
-            raise invalid(f"{path}.type", f"A block of type {kind[:80]!r} is not supported here.")
+            yield unknown(kind, path)
 
 
-def _document(wire: _Attachment, path: str, tools: Tools) -> Iterator[str | Json]:
-    source = wire.source
+def _image(source: _Source, path: str) -> Media:
+    if source.type == "file":
+        return Media(0, {"type": "image_url"}, _dotted(path, "image"), NOT_FETCHED)
+    part: Json = {"type": "image_url", "image_url": {"url": _url(source, f"{path}.source")}}
+    return Media(0, part, _dotted(path, "image"))
+
+
+def _dotted(path: str, kind: str) -> str:
+    """A block's place as Claude Code reads it in an error, to take that block out."""
+    return f"{path.replace('[', '.').replace(']', '')}.{kind}"
+
+
+def _document(wire: _Attachment, path: str, tools: Tools) -> Iterator[str | Media]:
+    source, place, path = wire.source, _dotted(path, "document"), f"{path}.source"
     yield from filter(None, (wire.title, wire.context))
     if source.type == "text":
         yield convert(source.data, str, f"{path}.data")
@@ -182,9 +188,9 @@ def _document(wire: _Attachment, path: str, tools: Tools) -> Iterator[str | Json
         yield from _parts(source.content or "", f"{path}.content", tools)
     elif source.type == "base64":
         file = {"file_data": _url(source, path), "filename": wire.title or "document.pdf"}
-        yield {"type": "file", "file": file}
+        yield Media(0, {"type": "file", "file": file}, place)
     else:
-        raise invalid(f"{path}.type", "A document is not fetched. Send its content.")
+        yield Media(0, {"type": "file"}, place, NOT_FETCHED)
 
 
 def _url(source: _Source, path: str) -> str:

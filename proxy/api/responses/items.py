@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from proxy.api import custom
 from proxy.api.body import convert, invalid
-from proxy.api.history import joined, unpack
+from proxy.api.history import NOT_FETCHED, joined, unknown, unpack
 from proxy.api.operation import encode
 from proxy.api.responses.records import kind_of
 from proxy.api.responses.tools import Tools
@@ -28,7 +28,7 @@ _FAILED = "Error: The search was not run."
 
 
 class _Part(Struct):
-    type: Literal["input_text", "output_text", "text", "refusal", "input_image", "input_file"]
+    type: str
     text: str | None = None
     refusal: str | None = None
     image_url: str | None = None
@@ -112,10 +112,8 @@ class InputReplay:
                 text, media = _content(message.content, f"{path}.content")
                 if message.role != "assistant":
                     self.items.append(Text(message.role, text, media))
-                elif media:
-                    raise invalid(f"{path}.content", "An assistant's message holds only text.")
                 else:
-                    self._wrote(Text("assistant", text))
+                    self._wrote(Text("assistant", text, media))
             case "reasoning":
                 if thought := _thought(convert(item, _Reasoning, path)):
                     self._wrote(Thought(thought))
@@ -211,18 +209,18 @@ def _content(content: str | list[_Part], path: str) -> tuple[str, tuple[Media, .
     return joined(_part(part, f"{path}[{index}]") for index, part in enumerate(content))
 
 
-def _part(part: _Part, path: str) -> str | Json:
+def _part(part: _Part, path: str) -> str | Media:
     if part.type == "input_image":
         if part.image_url is None:
-            raise invalid(f"{path}.image_url", "It is required: uploaded files are not supported.")
+            return Media(0, {"type": "image_url"}, f"{path}.image_url", NOT_FETCHED)
         detail = {"detail": part.detail} if part.detail in ("low", "high") else {}
-        return {"type": "image_url", "image_url": {"url": part.image_url} | detail}
+        return Media(0, {"type": "image_url", "image_url": {"url": part.image_url} | detail})
     if part.type == "input_file":
         if part.file_data is None:
-            raise invalid(
-                f"{path}.file_data", "It is required: file ids and URLs are not supported."
-            )
+            return Media(0, {"type": "file"}, f"{path}.file_data", NOT_FETCHED)
         file = {"file_data": part.file_data, "filename": part.filename or "file"}
-        return {"type": "file", "file": file}
+        return Media(0, {"type": "file", "file": file})
+    if part.type not in ("input_text", "output_text", "text", "refusal"):
+        return unknown(part.type, path)
     key = "refusal" if part.type == "refusal" else "text"
     return convert(getattr(part, key), str, f"{path}.{key}")

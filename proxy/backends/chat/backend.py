@@ -11,6 +11,7 @@ from proxy.backends.chat.names import Originals
 from proxy.backends.chat.remedies import concessions, remedy, with_newer_length, without_budget
 from proxy.backends.defaults import defaults, with_defaults
 from proxy.backends.hints import hint
+from proxy.backends.sight import Sight
 from proxy.config.models import ModelSettings
 from proxy.context import ModelFacts
 from proxy.core.errors import InvalidRequest, UnknownModel
@@ -48,6 +49,9 @@ class ChatBackend:
         )
         self.protocol = info.protocol
         self._model = info.model or settings.name
+
+    def sight(self) -> Sight:
+        return Sight()
 
     async def __call__(self, request: Request) -> Stream:
         if request.purpose == "count":

@@ -1,6 +1,7 @@
 """The backend for token-level workers: a prompt's ids go out, and events come back."""
 
 from proxy.backends.defaults import defaults, with_defaults
+from proxy.backends.sight import Sight
 from proxy.backends.tokens import sampling
 from proxy.backends.tokens.decoder import TokenDecoder
 from proxy.backends.tokens.round import Site, TokenRound
@@ -36,6 +37,9 @@ class TokenBackend:
         shown = {token: text for token, text in special.items() if every or text in markers}
         self._hidden = self._special - shown.keys()
         self._markers = tuple(sorted({*shown.values(), *model.formats.markers}))
+
+    def sight(self) -> Sight:
+        return Sight('this model is served as text only, unless protocol = "chat"', True)
 
     async def __call__(self, request: Request) -> Stream:
         prompt = request.prompt

@@ -30,6 +30,15 @@ _FULL = re.compile(
     re.IGNORECASE,
 )
 """Engines refuse with 503 when their queue is full, and only their words tell it from an outage."""
+_UNSEEN = re.compile(
+    "(image|audio) input is not supported|failed to load image|failed to tokenize prompt"  # llama.cpp
+    "|required for image input|image: unknown format|failed to process inputs"  # Ollama
+    "|error while loading (image )?data|while loading multimodal data"  # SGLang
+    "|cannot identify image|image file is truncated|broken data stream"  # Pillow
+    "|no endpoints found that support (image|input audio)",  # OpenRouter
+    re.IGNORECASE,
+)
+"""Refusals of an attachment that come as a fault of the server's own, or as a missing route."""
 
 
 class NoSuchRoute(WorkerFailed):
@@ -83,6 +92,8 @@ class Endpoint:
         # Some engines call it a fault of their own. Only a count shows that it is the request's.
         if status == 500 and (too_long := overflow(refusal)) and too_long.prompt_tokens:
             return too_long
+        if status in (404, 500, 501) and _UNSEEN.search(detail):
+            return InvalidRequest(refusal, code="unsupported_content")
         if status in (401, 403):
             # Hosted APIs quote part of a wrong key, so the detail stays out.
             return WorkerFailed(
