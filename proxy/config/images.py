@@ -10,7 +10,7 @@ _ORIGIN = re.compile(r"\*|https?://([a-z0-9._-]+|\[[0-9a-f:]+\])(:\d+)?")
 
 
 class ImageSettings(Table):
-    """A bound that is left out has a default on token-level workers. A chat upstream has its own."""
+    """A bound that is left out has a default on token-level workers, and none on an upstream."""
 
     enabled: bool = True
     max_count: PositiveInt | None = None

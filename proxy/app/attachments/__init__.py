@@ -1,8 +1,8 @@
 """The stage that settles which of a conversation's attachments the model gets.
 
 A client sends its history again on every turn, so an attachment in it never fails a request: a note
-takes its place, with a warning. Only one in the user's new message is refused. A note reads the same
-on every turn, so that the prompt goes on growing.
+takes its place, with a warning. Only one in the user's new message is refused. A note reads the
+same on every turn, so that the prompt goes on growing.
 """
 
 import re

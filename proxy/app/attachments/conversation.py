@@ -59,7 +59,8 @@ class Attached:
     def request(self) -> Request:
         items = list(self._request.items)
         for at, attachments in groupby(self.all, lambda each: each.item):
-            assert isinstance(item := items[at], Text | Result)
+            item = items[at]
+            assert isinstance(item, Text | Result)
             items[at] = _noted(item, list(attachments))
         return replace(self._request, items=tuple(items))
 

@@ -31,7 +31,7 @@ _FULL = re.compile(
 )
 """Engines refuse with 503 when their queue is full, and only their words tell it from an outage."""
 _UNSEEN = re.compile(
-    "(image|audio) input is not supported|failed to load image|failed to tokenize prompt"  # llama.cpp
+    "(image|audio) input is not supported|failed to load (image|media)"  # llama.cpp
     "|required for image input|image: unknown format|failed to process inputs"  # Ollama
     "|error while loading (image )?data|while loading multimodal data"  # SGLang
     "|cannot identify image|image file is truncated|broken data stream"  # Pillow
