@@ -26,6 +26,12 @@ class Tokenizer:
         """Added tokens in `text` become their ids. `framed` adds the model's first token."""
         return self.vocabulary.encode(text, framed)
 
+    def frame(self, ids: list[int]) -> list[int]:
+        """Add what `framed` adds, to the ids of a text that was encoded without it."""
+        bare, whole = self.encode("a"), self.encode("a", framed=True)
+        start = next(at for at in range(len(whole) + 1) if whole[at : at + len(bare)] == bare)
+        return whole[:start] + ids + whole[start + len(bare) :]
+
     def decode(self, ids: Iterable[int]) -> str:
         """Special tokens are kept."""
         stream = self.stream()

@@ -8,11 +8,13 @@ earlier segments, and only the new ones are encoded.
 
 import re
 from collections.abc import Iterator, Mapping
+from functools import partial
 from sys import getsizeof
 from typing import NamedTuple
 
 from proxy.model.escape import Escaper, unescape
 from proxy.model.tokenizer import Tokenizer
+from proxy.prompt.counter import Counter
 from proxy.prompt.ids import TokenIds
 from proxy.store.cache import Cache
 
@@ -55,13 +57,14 @@ class PromptEncoder:
         self._contextual = any(token.contextual for token in self._added.values())
         self._cache = Cache[Segment]("tokens", cache_bytes)
 
-    def encode(self, escaped: str, salt: str | None = None) -> list[Segment]:
-        """A hit is quicker than a miss, which tells of others' prompts, so a salt counts here."""
-        return [self._encode_segment(each, salt) for each in self._segments(escaped)]
+    def encode(self, escaped: str, salt: str | None, counter: Counter | None) -> list[Segment]:
+        """A hit is quicker than a miss, which tells of others' prompts, so a salt counts here.
+        A short text needs no `counter`."""
+        return [self._encode_segment(each, salt, counter) for each in self._segments(escaped)]
 
-    def encode_rest(self, escaped: str) -> TokenIds:
+    def encode_rest(self, escaped: str, counter: Counter | None = None) -> TokenIds:
         """Encode text that follows other tokens."""
-        return TokenIds.of(self._piece_by_piece(well_formed(escaped), first=False))
+        return TokenIds.of(self._piece_by_piece(well_formed(escaped), False, counter))
 
     def _segments(self, escaped: str) -> Iterator[str]:
         start = 0
@@ -71,24 +74,29 @@ class PromptEncoder:
                 start = token.start()
         yield escaped[start:]
 
-    def _encode_segment(self, text: str, salt: str | None) -> Segment:
+    def _encode_segment(self, text: str, salt: str | None, counter: Counter | None) -> Segment:
         key, cached = (salt, text) if salt else text, len(text) >= _MIN_SEGMENT
         if not (cached and (segment := self._cache.get(key))):
-            segment = Segment(text, TokenIds.of(self._encode_uncached(well_formed(text))))
+            segment = Segment(text, TokenIds.of(self._encode_uncached(well_formed(text), counter)))
             if cached:  # The cache counts a key that is the text itself.
                 self._cache.put(key, segment, segment.size + (len(salt) if salt else -len(text)))
         return segment
 
-    def _encode_uncached(self, escaped: str) -> list[int]:
+    def _encode_uncached(self, escaped: str, counter: Counter | None) -> list[int]:
         text, own = unescape(escaped), self._control.findall(escaped)
         if len(text) == len(escaped) or self._control.findall(text) == own:
-            ids = self._vocabulary.encode(text, framed=False)
+            ids = counter.encode(self._plain, text) if counter else self._plain(text)
             # A token that is matched after normalizing can be typed in look-alike characters.
             if not self._contextual or sum(map(self._control_ids.__contains__, ids)) <= len(own):
                 return ids
-        return self._piece_by_piece(escaped, first=True)
+            if counter:
+                counter.take_back(text, ids)
+        return self._piece_by_piece(escaped, True, counter)
 
-    def _piece_by_piece(self, escaped: str, first: bool) -> list[int]:
+    def _plain(self, text: str) -> list[int]:
+        return self._vocabulary.encode(text, False)
+
+    def _piece_by_piece(self, escaped: str, first: bool, counter: Counter | None) -> list[int]:
         """Take the template's tokens by their ids, and encode what lies between them as text."""
         parts = self._control.split(escaped)
         ids: list[int] = []
@@ -101,7 +109,8 @@ class PromptEncoder:
             if index + 1 < len(parts) and self._added[parts[index + 1]].lstrip:
                 part = part.rstrip()
             if part:
-                ids += self._spell(unescape(part), first and not index)
+                spell, text = partial(self._spell, first=first and not index), unescape(part)
+                ids += counter.encode(spell, text) if counter else spell(text)
         return ids
 
     def _spell(self, text: str, first: bool) -> list[int]:

@@ -1,8 +1,11 @@
 """The stage that sets `Request.prompt`, and remembers the reply for the next."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import threading
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import Context
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
@@ -10,15 +13,17 @@ from typing import TypeVar
 import msgspec
 
 from proxy.config.models import ModelSettings
-from proxy.core.errors import ContextOverflow, InvalidRequest
-from proxy.core.items import Call, Item
+from proxy.core.errors import InvalidRequest
+from proxy.core.items import Call, Item, Result, Text, Thought
 from proxy.core.request import Prompt, Request, amended
 from proxy.core.stream import Next, Stream
 from proxy.model.escape import unescape
 from proxy.model.model import Model
+from proxy.model.pieces import PIECE
 from proxy.model.template.kept import with_thoughts
 from proxy.model.template.thinking import settle
 from proxy.prompt.answer import with_schema
+from proxy.prompt.counter import ABANDONED, EXACT, Counter
 from proxy.prompt.encoder import PromptEncoder, Segment, well_formed
 from proxy.prompt.growth import Grown, Growth
 from proxy.prompt.ids import TokenIds
@@ -31,11 +36,12 @@ _INLINE_SIZE = 8_000
 """Characters. Up to here, rendering costs less than the hand-over to a thread and back."""
 _ITEM_SIZE = 200
 """What a message costs the template, in characters."""
-_SLICE = 2**18
-"""Characters that are counted at a time in a huge prompt."""
-_HUGE = 2**20
+_TOKEN_SIZE = 6
+"""Characters. Text with more than this for each token of the context is unlikely to fit."""
 _THREADS = ThreadPoolExecutor(2, thread_name_prefix="prompt")
 """Few, since each one competes with the event loop for the GIL."""
+_SLOW_LANE = ThreadPoolExecutor(1, thread_name_prefix="huge-prompt")
+"""Huge prompts take their memory one at a time, and hold up only each other."""
 
 
 class PromptStage:
@@ -71,10 +77,7 @@ class PromptStage:
         return (await self._grow(request)).prompt
 
     async def tokenize(self, text: str, framed: bool) -> list[int]:
-        def encode(text: str) -> list[int]:
-            self._refuse_huge(text, "raw")
-            return self._model.tokenizer.encode(well_formed(text), framed=framed)
-
+        encode = partial(self._encode_raw, framed=framed)
         return await _run(Request("", "", raw=text), encode, text)
 
     async def _grow(self, request: Request) -> Grown:
@@ -83,15 +86,16 @@ class PromptStage:
         # A template that loses parts of tools is tried on each new one, which takes long.
         slow = bool(request.head) and self._model.template.with_tools.listing.lossy
         if slow or not _is_short(request):
-            return await _in_thread(self._checked, request)
+            return await _in_thread(request, self._checked, request)
         recalled = self._growth.recall(request)
         if recalled.restored > _INLINE_SIZE:  # A short history may stand for long thoughts.
-            return await _in_thread(partial(self._growth.grow, request), recalled)
+            return await _in_thread(request, partial(self._growth.grow, request), recalled)
         return self._growth.grow(request, recalled)
 
     def _checked(self, request: Request) -> Grown:
-        # Escaping can make a text fifteen times as long, so the messages are counted before it too.
-        self._refuse_huge("".join(map(_text, request.items)), "items")
+        # Rendering copies a text several times, and escaping can make it fifteen times as long.
+        self._refuse_huge([_text(x) for x in request.items if type(x) is not Thought], slack=0)
+        self._refuse_huge([*_asides(request)], slack=EXACT)
         return self._growth.grow(request, self._growth.recall(request))
 
     def _fresh(self, request: Request) -> tuple[Prompt, list[Segment]]:
@@ -102,14 +106,15 @@ class PromptStage:
         else:
             escaped, opening = template.render(request)
         text = well_formed(unescape(escaped))
-        self._refuse_huge(text, "items")
-        segments = self._encoder.encode(escaped, request.serving.salt)
+        segments = self._encoder.encode(escaped, request.serving.salt, self._counter(escaped))
         ids = TokenIds.join(segment.ids for segment in segments)
         return Prompt(ids, text, unescape(opening)), segments
 
     def _rest(self, escaped: str) -> TokenIds:
-        self._refuse_huge(unescape(escaped), "items")
-        return self._encoder.encode_rest(escaped)
+        return self._encoder.encode_rest(escaped, self._counter(escaped))
+
+    def _counter(self, text: str) -> Counter | None:
+        return Counter(self._context, "items") if len(text) > PIECE else None
 
     def _report(self, model: str, grown: Grown) -> None:
         if grown.reused:
@@ -122,8 +127,7 @@ class PromptStage:
     def _raw(self, raw: str | tuple[int, ...]) -> Prompt:
         tokenizer = self._model.tokenizer
         text = well_formed(raw) if isinstance(raw, str) else ""
-        self._refuse_huge(text, "raw")
-        ids = tokenizer.encode(text, framed=True) if isinstance(raw, str) else raw
+        ids = self._encode_raw(text, framed=True) if isinstance(raw, str) else raw
         if not ids:
             raise InvalidRequest("the prompt is empty", param="raw")
         if min(ids) < 0 or max(ids) >= tokenizer.vocab_size:
@@ -132,24 +136,19 @@ class PromptStage:
             )
         return Prompt(TokenIds.of(ids), text)
 
-    def _refuse_huge(self, text: str, param: str) -> None:
-        """Tokenizing takes many times a text's size, and aborts the process if that is not there.
+    def _encode_raw(self, text: str, framed: bool) -> list[int]:
+        tokenizer, text = self._model.tokenizer, well_formed(text)
+        if len(text) <= PIECE:
+            return tokenizer.encode(text, framed=framed)
+        ids = Counter(self._context, "raw").encode(tokenizer.encode, text)
+        return tokenizer.frame(ids) if framed else ids
 
-        Slices give only a rough count, so the exact limit is left to the workers' stage.
-        """
-        if len(text) <= _HUGE or self._context is None:
-            return
-        count = 0
-        for start in range(0, len(text), _SLICE):
-            count += len(self._model.tokenizer.encode(well_formed(text[start : start + _SLICE])))
-            if count > max(_HUGE, 2 * self._context):
-                raise ContextOverflow(
-                    f"The prompt has at least {count} tokens, but the model's maximum context "
-                    f"length is {self._context} tokens. Shorten the prompt.",
-                    prompt_tokens=count,
-                    context_length=self._context,
-                    param=param,
-                )
+    def _refuse_huge(self, texts: list[str], slack: int) -> None:
+        """Count texts that are unlikely to fit before anything is made of them."""
+        if sum(map(len, texts)) > max(EXACT, _TOKEN_SIZE * (self._context or 0)):
+            counter, encode = Counter(self._context, "items", slack), self._model.tokenizer.encode
+            for text in texts:
+                counter.encode(lambda piece: encode(well_formed(piece)), text)
 
     def _check(self, request: Request) -> list[str]:
         """Refuse, or warn of, what the request asks and this model cannot give."""
@@ -179,15 +178,35 @@ class PromptStage:
 
 
 async def _run(request: Request, work: Callable[[A], T], argument: A) -> T:
-    return work(argument) if _is_short(request) else await _in_thread(work, argument)
+    return work(argument) if _is_short(request) else await _in_thread(request, work, argument)
 
 
-def _in_thread(work: Callable[[A], T], argument: A) -> Awaitable[T]:
-    return asyncio.get_running_loop().run_in_executor(_THREADS, work, argument)
+async def _in_thread(request: Request, work: Callable[[A], T], argument: A) -> T:
+    size = len(request.raw or ()) + sum(map(len, map(_text, request.items)))
+    size += sum(len(tool.description or "") for tool in request.tools)
+    threads = _SLOW_LANE if size > 4 * EXACT else _THREADS
+    context, abandoned = Context(), threading.Event()
+    context.run(ABANDONED.set, abandoned)
+    try:
+        return await asyncio.wrap_future(threads.submit(context.run, work, argument))
+    finally:
+        abandoned.set()
 
 
 def _text(item: Item) -> str:
     return item.arguments if isinstance(item, Call) else item.text
+
+
+def _asides(request: Request) -> Iterator[str]:
+    """What a template is given and may leave out."""
+    for item in request.items:
+        match item:
+            case Thought(text) | Result(call_id=text) | Text(name=str(text)):
+                yield text
+            case Call():
+                yield from (item.id, item.name)
+    with suppress(TypeError, RecursionError, UnicodeEncodeError):  # Rendering says what is wrong.
+        yield msgspec.json.encode((request.head, request.template_args)).decode()
 
 
 def _is_short(request: Request) -> bool:
