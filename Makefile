@@ -1,6 +1,7 @@
 # Each target sets up what it needs. Only Python 3.11 or later, git and make are assumed.
 PYTHON ?= python3
 UV := $(or $(shell command -v uv 2>/dev/null),.tools/bin/uv)
+NPM := $(shell command -v npm 2>/dev/null)
 BIN := .venv/bin
 CPU_TORCH := $(if $(PIP_FIND_LINKS),$(firstword $(wildcard $(PIP_FIND_LINKS)/torch-*+cpu-*.whl)))
 
@@ -25,7 +26,7 @@ lint: .venv/installed
 test-engines: .venv/installed .venv-local/installed
 	UV=$(UV) tests/engines/run $(ARGS)
 
-test-clients: .venv/installed .venv-clients/installed
+test-clients: .venv/installed .venv-clients/installed $(if $(NPM),tests/clients/node_modules/installed)
 	$(BIN)/pytest -q tests/clients $(ARGS)
 
 bench: .venv/installed .venv-bench/installed
@@ -50,6 +51,10 @@ pins: | $(UV)
 .venv-bench/installed .venv-clients/installed: | $(UV)
 	$(UV) venv -q --allow-existing -p $(PYTHON) $(@D)
 	$(UV) pip install -q -p $(@D) -r $^
+	touch $@
+
+tests/clients/node_modules/installed: tests/clients/package.json
+	$(NPM) install --prefix tests/clients --no-package-lock --no-audit --no-fund
 	touch $@
 
 # transformers needs an older tokenizers, so torch has an environment of its own. Its CPU build

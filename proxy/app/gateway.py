@@ -222,14 +222,18 @@ class Gateway:
         known = (model for model in self.models if listed in model.names)
         return next(known, None) or self.catalog.open(listed)
 
-    def facts(self, name: str) -> ModelFacts | None:
-        """What is known of a model once it has had a worker. Asking does not open it."""
+    def peek(self, name: str) -> ServedModel | None:
+        """As `find`, but it opens no model, and is None for one that is not open."""
         model = next((model for model in self.models if model.answers_to(name)), None)
         if model is None:
             listed = self.catalog.offered.get(name)
             others = (x for x in self.opened if listed in x.names or name in x.pool.loras)
             model = next(others, None)
-        return model.backend.facts if model and model.backend else None
+        return model
+
+    def facts(self, name: str) -> ModelFacts | None:
+        """What is known of a model once it has had a worker."""
+        return model.backend.facts if (model := self.peek(name)) and model.backend else None
 
     async def locate(self, name: str, caller: Caller) -> ServedModel:
         """As `find`, once the model has had its first worker."""
