@@ -51,6 +51,7 @@ class Connection:
         self._session: Session | None = None
         self._settled = asyncio.Event()  # Clear while a lost session is being replaced.
         self._doubt = asyncio.Event()
+        self._sending: set[asyncio.Task[Outcome]] = set()
         self._up = Presence(MCP_SERVER_UP, server.label) if server.caller is None else None
         # The SDK shields its clean-up from a scope's cancellation, but not from a task's.
         self._scope = anyio.CancelScope()
@@ -65,12 +66,13 @@ class Connection:
 
     async def call(self, name: str, arguments: Json, timeout: float) -> Outcome:
         self.calls += 1
+        # A cancelled call takes seconds to end if the server is too stuck to be told of it.
+        sending = asyncio.create_task(self._deliver(name, arguments))
+        self._sending.add(sending)
+        sending.add_done_callback(self._sending.discard)
         try:
             async with asyncio.timeout(timeout):
-                try:
-                    return await self._send(name, arguments)
-                except SessionExpired:
-                    return await self._send(name, arguments)
+                return await asyncio.shield(sending)
         except TimeoutError:
             self._doubt.set()
             text = f"The tool timed out after {timeout:.3g} seconds. It may have had its effect."
@@ -80,8 +82,15 @@ class Connection:
             text = "The connection to the tool's server was lost. The call may have had its effect."
             return Outcome(text, "connection_lost")
         finally:
+            sending.cancel()
             self.calls -= 1
             self.last_used = time.monotonic()
+
+    async def _deliver(self, name: str, arguments: Json) -> Outcome:
+        try:
+            return await self._send(name, arguments)
+        except SessionExpired:
+            return await self._send(name, arguments)
 
     async def _send(self, name: str, arguments: Json) -> Outcome:
         await self._settled.wait()

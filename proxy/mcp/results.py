@@ -7,31 +7,55 @@ from typing import Any
 import mcp_types as types
 import msgspec
 
+from proxy.core.request import Json
+
 _BRACKETED = re.compile(r"[^{]*+(\{.*\})", re.DOTALL), re.compile(r"[^[]*+(\[.*\])", re.DOTALL)
+_MAX_PARSED_CHARS = 2**19
+
+
+def flatten(result: Json) -> Json:
+    """A result, not yet validated, with its `structuredContent` as one more text if that is news.
+
+    The SDK would copy it value by value.
+    """
+    rest = dict(result)
+    structured, blocks = rest.pop("structuredContent", None), rest.get("content", [])
+    if structured is None or not isinstance(blocks, list):
+        return rest
+    texts = [text for block in blocks if isinstance(text := _text(block), str)]
+    if any(texts) and _carried(structured, texts):
+        return rest
+    added = {"type": "text", "text": msgspec.json.encode(structured).decode()}
+    return rest | {"content": [*blocks, added]}
 
 
 def render(result: types.CallToolResult) -> str:
-    parts = [_describe(block) for block in result.content]
-    texts = [block.text for block in result.content if isinstance(block, types.TextContent)]
-    structured = result.structured_content
-    if structured is not None and not (any(texts) and _carried(structured, texts)):
-        parts.append(msgspec.json.encode(structured).decode())
-    return "\n".join(filter(None, parts))
+    return "\n".join(filter(None, map(_describe, result.content)))
+
+
+def _text(block: object) -> object:
+    return isinstance(block, dict) and block.get("type") == "text" and block.get("text")
 
 
 def _carried(value: Any, texts: list[str]) -> bool:
     """Servers' SDKs wrap a plain value under one key, and write a list as a block for each item."""
     values = [value, *value.values()] if isinstance(value, dict) and len(value) == 1 else [value]
+    if {each.strip() for each in values if isinstance(each, str)} & {x.strip() for x in texts}:
+        return True
+    if sum(map(len, texts)) > _MAX_PARSED_CHARS:  # Parsing them would hold up other requests.
+        return False
     if any(_spells(text, each) for each in values for text in texts):
         return True
     items = values[-1]
-    return isinstance(items, list) and len(items) == len(texts) and all(map(_spells, texts, items))
+    return isinstance(items, list) and len(items) == len(texts) and all(map(_is, texts, items))
+
+
+def _is(text: str, value: Any) -> bool:
+    return (isinstance(value, str) and text.strip() == value.strip()) or _spells(text, value)
 
 
 def _spells(text: str, value: Any) -> bool:
-    """Whether the text is the value, or holds it as JSON with words or a fence around it."""
-    if isinstance(value, str) and text.strip() == value.strip():
-        return True
+    """Whether the text is the value as JSON, perhaps with words or a fence around it."""
     if isinstance(value, dict | list) and (found := _BRACKETED[type(value) is list].match(text)):
         text = found[1]
     with suppress(ValueError, RecursionError):

@@ -15,20 +15,22 @@ import anyio
 import httpx2
 import mcp_types as types
 from mcp import Client
+from mcp.client import MCPMessage, SendNext
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from opentelemetry import baggage, context
 
 from proxy.core.request import Json
-from proxy.mcp import listing
-from proxy.mcp.results import render
+from proxy.mcp import bounds, listing
+from proxy.mcp.intake import REFUSED, Intake
+from proxy.mcp.results import flatten, render
 from proxy.mcp.tools import LinkFailed, Listed, Outcome, Server, SessionExpired
 from proxy.mcp.transports import Streams, Transport
 
 _MAX_PAGES = 100
-_MAX_TOOLS = 2000
 _RELISTEN_SECONDS = 5
 _RETRY_SECONDS = 1
+_REQUEST_GAP_SECONDS = 0.01
 _CLIENT = types.Implementation(name="llm-edge-proxy", version=version("llm-edge-proxy"))
 
 # These log whole messages and URLs, which hold arguments and secrets. We report failures ourselves.
@@ -50,20 +52,18 @@ class Session:
 
     async def list_tools(self) -> tuple[Listed, ...]:
         """Every page, sorted by name: servers may list in any order, and prompts must not vary."""
-        found: dict[str, Listed] = {}
+        found = listing.Listing()
         cursor: str | None = None
         followed = {cursor}
         for _ in range(_MAX_PAGES):
             page = await self._page(cursor)
-            found |= {tool.name: listing.listed(tool) for tool in page.tools}
-            if len(found) > _MAX_TOOLS:
-                break
+            await found.add(page.tools)
             # An empty cursor is a cursor, but some older servers end with one. They answer it
             # with a page that came before, or with an error.
             if (cursor := page.next_cursor) in followed:
-                return tuple(found[name] for name in sorted(found))
+                return found.sorted()
             followed.add(cursor)
-        raise LinkFailed(f"it lists more than {_MAX_TOOLS} tools or {_MAX_PAGES} pages of them")
+        raise LinkFailed(f"it lists more than {_MAX_PAGES} pages of tools")
 
     async def _page(self, cursor: str | None) -> types.ListToolsResult:
         try:
@@ -92,6 +92,8 @@ class Session:
             raise LinkFailed("the connection closed") from None
         except Exception as error:
             why = self._transport.redact(_explain(error))
+            if isinstance(error, MCPError) and error.code == REFUSED:
+                return Outcome(f"The tool was called, but {why}.", "result_refused")
             return Outcome(f"The tool's server failed: {why}", "protocol_error")
         finally:
             context.detach(token)
@@ -130,11 +132,11 @@ async def open_session(
     try:
         async with (
             Client(
-                _watched(streams, on_doubt),
+                _watched(streams, transport.intake, on_doubt),
                 mode="legacy" if legacy else "auto",
                 message_handler=on_message,
                 client_info=_CLIENT,
-                middleware=[listing.sift],
+                middleware=[_screen],
                 cache=None,
                 # The check comes after the tool has run, and would only hide what it did.
                 validate_tool_results=False,
@@ -153,17 +155,33 @@ async def open_session(
         raise LinkFailed(why) from None
 
 
+async def _screen(message: MCPMessage[Any], call_next: SendNext) -> Json:
+    """The SDK's middleware, which sees a result before it is validated."""
+    result = await call_next(message)
+    bounds.check(message.method, result)
+    if message.method == "tools/list":
+        return await listing.sift(result, message.context.protocol_version)
+    return flatten(result)
+
+
 @asynccontextmanager
 async def _watched(
-    transport: AbstractAsyncContextManager[Streams], on_end: Callable[[], None]
+    transport: AbstractAsyncContextManager[Streams], intake: Intake, on_end: Callable[[], None]
 ) -> AsyncIterator[Streams]:
-    """Report the end of the server's output, which the SDK keeps quiet until the next call."""
+    """Put the held results back into the server's messages, and report the end of those, which
+    the SDK keeps quiet until the next call."""
     sender, receiver = anyio.create_memory_object_stream[Any]()
 
     async def relay(source: Any) -> None:
         with sender, suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
-            async for message in source:
-                await sender.send(message)
+            async for each in source:
+                message = getattr(each, "message", None)
+                if isinstance(message, types.JSONRPCResponse):
+                    intake.restore(message)
+                elif isinstance(message, types.JSONRPCRequest):
+                    # Each gets a task, which lasts until the server has read the answer.
+                    await asyncio.sleep(_REQUEST_GAP_SECONDS)
+                await sender.send(each)
         on_end()
 
     with sender, receiver:

@@ -1,33 +1,33 @@
-"""The three ways to reach a server, on the SDK's transports. Importing this takes seconds."""
+"""The three ways to reach a server. Importing this takes seconds."""
 
 import os
 import shutil
 import sys
 import threading
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import httpx2
 import structlog
 from mcp.client.sse import sse_client
-from mcp.client.stdio import StdioServerParameters, stdio_client
+from mcp.client.stdio import get_default_environment
 from mcp.client.streamable_http import streamable_http_client
 
+from proxy.mcp import framing
 from proxy.mcp.allowlist import LEADS_OUTSIDE
+from proxy.mcp.child import run_child
+from proxy.mcp.intake import Intake
 from proxy.mcp.tools import LinkFailed, Server
 
 log = structlog.get_logger(__name__)
 
 Streams: TypeAlias = tuple[Any, Any]
 
-_MAX_MESSAGE_BYTES = 128 * 2**20
 _MAX_LINE_CHARS = 500
-_GUARD = str(Path(__file__).with_name("guard.py"))
 _TLS = httpx2.create_ssl_context()  # Slow to build, so it is shared.
 
-# The SDK passes on little more than HOME and PATH. Servers need these to reach the network.
+# The SDK's default has little more than HOME and PATH. Servers need these to reach the network.
 _INHERITED = {
     *("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY", "LANG", "LC_ALL", "TMPDIR", "TZ"),
     *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"),
@@ -40,26 +40,19 @@ class Transport:
     def __init__(self, server: Server) -> None:
         self._server = server
         self._settings = server.settings
+        self.intake = Intake()
         self.clue = ""
         """What the SDK's errors leave out: the last HTTP failure or the last line on stderr."""
 
     @asynccontextmanager
     async def stdio(self) -> AsyncIterator[Streams]:
         command = [self._executable(), *self._settings.args]
-        if os.name == "posix":  # On Windows, the SDK's job object does the guard's work.
-            limits = str(os.getpid()), str(_MAX_MESSAGE_BYTES)
-            command = [sys.executable, "-I", "-S", _GUARD, *limits, *command]
         inherited = {k: v for k, v in os.environ.items() if k.upper() in _INHERITED}
-        parameters = StdioServerParameters(
-            command=command[0],
-            args=command[1:],
-            env=inherited | self._settings.env,
-            cwd=self._settings.cwd,
-        )
+        env = get_default_environment() | inherited | self._settings.env
         reader, writer = os.pipe()
         threading.Thread(target=self._log_stderr, args=(reader,), daemon=True).start()
         with os.fdopen(writer, "w") as stderr:
-            async with stdio_client(parameters, stderr) as streams:
+            async with run_child(command, env, self._settings.cwd, stderr, self.intake) as streams:
                 yield streams
 
     @asynccontextmanager
@@ -69,7 +62,6 @@ class Transport:
             streamable_http_client(
                 str(self._settings.url),
                 http_client=client,
-                max_sse_event_size=_MAX_MESSAGE_BYTES,
                 keep_open_on_network_error=True,
             ) as streams,
         ):
@@ -79,7 +71,6 @@ class Transport:
         return sse_client(
             str(self._settings.url),
             httpx_client_factory=lambda headers=None, timeout=None, auth=None: self._client(),
-            max_sse_event_size=_MAX_MESSAGE_BYTES,
         )
 
     def redact(self, text: str) -> str:
@@ -139,22 +130,20 @@ class Transport:
             await self._check(
                 httpx2.Request("GET", response.url.join(response.headers["location"]))
             )
-        # The SDK bounds each event of a stream, and no other kind of body.
-        if not response.headers.get("content-type", "").lower().startswith("text/event-stream"):
-            assert isinstance(response.stream, httpx2.AsyncByteStream)
-            response.stream = _Bounded(response.stream)
+        response.stream = _Admitted(response, self.intake)
 
 
-class _Bounded(httpx2.AsyncByteStream):
-    def __init__(self, body: httpx2.AsyncByteStream) -> None:
-        self._body = body
+class _Admitted(httpx2.AsyncByteStream):
+    """A response's body as the SDK may read it: decompressed, and through the intake."""
 
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        size = 0
-        async for chunk in self._body:
-            if (size := size + len(chunk)) > _MAX_MESSAGE_BYTES:
-                raise httpx2.DecodingError("the reply is too large")
-            yield chunk
+    def __init__(self, response: httpx2.Response, intake: Intake) -> None:
+        self._sent = httpx2.Response(200, headers=response.headers, stream=response.stream)
+        self._intake = intake
+        response.headers.pop("content-encoding", None)
+
+    def __aiter__(self) -> AsyncGenerator[bytes]:
+        streams = self._sent.headers.get("content-type", "").lower().startswith("text/event-stream")
+        return (framing.events if streams else framing.body)(self._sent.aiter_bytes(), self._intake)
 
     async def aclose(self) -> None:
-        await self._body.aclose()
+        await self._sent.aclose()
