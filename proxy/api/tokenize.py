@@ -13,6 +13,7 @@ from proxy.api.body import check, convert, invalid, unused
 from proxy.api.chat.decoder import ChatBody, decode
 from proxy.api.chat.tools import Tools
 from proxy.api.operation import Answer, Incoming
+from proxy.app.attachments import Attachments
 from proxy.app.served import ServedModel
 from proxy.backends.tokens.backend import TokenBackend
 from proxy.config.routes import DETOKENIZE, TOKENIZE
@@ -56,6 +57,8 @@ async def _tokenize(served: ServedModel, incoming: Incoming, limits: Limits) -> 
             raise invalid("add_special_tokens", "With messages, the chat template decides that.")
         request = _chat(replace(incoming, body=extra | {"model": body.model}), warnings)
         check([request], limits)
+        attached = Attachments(backend).fitted(request)
+        request, warnings = attached.request(), warnings + attached.warnings()
         ids, extra = list((await backend.stage.render(request)).ids), request.extra
     answer: Json = {"count": len(ids), "max_model_len": backend.facts.context_length, "tokens": ids}
     if body.return_token_strs or body.with_pieces:

@@ -46,7 +46,8 @@ class Ceiling:
 
     async def _fit(self, request: Request, asked: int, call_next: Next) -> Stream:
         # Where the counts are known here, the request need not wait in the queue twice.
-        room = _room(len(request.prompt.ids) if request.prompt else None, self.context)
+        prompt = request.prompt
+        room = _room(len(prompt.ids) if prompt and not prompt.images else None, self.context)
         if not room or room >= asked:
             try:
                 return await call_next(request)

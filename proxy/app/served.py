@@ -125,7 +125,7 @@ class ServedModel:
     def without_workers(self, stand_in: Next) -> Next:
         """The chain above `stand_in`, for workers that can do everything. It needs `model`."""
         assert self.model
-        info = WorkerInfo(self.settings.protocol, grammars=_ALL)
+        info = WorkerInfo(self.settings.protocol, grammars=_ALL, blind=None)
         backend = TokenBackend(self.pool, self.model, info, self.settings)
         self._plugins.announce(backend.facts, self.names)
         return self._plugins.loaded.chain(backend, stand_in)

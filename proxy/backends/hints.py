@@ -1,11 +1,12 @@
 """What a pool is told of a round, so that it can choose a worker."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 from proxy.core.items import Result, Text
 from proxy.core.request import Request
 from proxy.workers.routing import Hint
 from proxy.workers.serving import suits
+from proxy.workers.worker import Worker
 
 _BLOCK = 128
 """A completion's prompt is compared in blocks of this many characters or ids."""
@@ -16,14 +17,19 @@ def hint(request: Request) -> Hint:
     serving, pieces = request.serving, _pieces(request)
     if pieces and (serving.adapter or serving.salt):  # No other's cache is of use to it.
         pieces[0] = serving.adapter, serving.salt, pieces[0]
+    fits = suits(serving)
     return Hint(
         pieces,
         previous.worker if previous else None,
         grammar.kind if grammar else None,
         request.round.resumed,
         caller=request.caller,
-        suits=suits(serving),
+        suits=_seeing(fits) if request.prompt and request.prompt.images else fits,
     )
+
+
+def _seeing(fits: Callable[[Worker], bool] | None) -> Callable[[Worker], bool]:
+    return lambda worker: not worker.info.blind and (fits is None or fits(worker))
 
 
 def _pieces(request: Request) -> list[Hashable]:
@@ -31,7 +37,7 @@ def _pieces(request: Request) -> list[Hashable]:
         return [raw[end - _BLOCK : end] for end in range(_BLOCK, len(raw) + 1, _BLOCK)]
     # Clients rewrite the assistant's turns, for one by dropping thoughts. Inputs stay.
     return [
-        item.text
+        (item.text, item.media) if item.media else item.text
         for item in request.items
         if isinstance(item, Result) or (isinstance(item, Text) and item.role != "assistant")
     ]

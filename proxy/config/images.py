@@ -19,6 +19,8 @@ class ImageSettings(Table):
     """Of one image's file."""
     origins: tuple[str, ...] | None = None
     """Where the workers may fetch an image from. `*` is any HTTP server that they can reach."""
+    placeholder: str | None = None
+    """What stands for an image in a prompt, if the chat template does not write that."""
 
     @field_validator("origins")
     @classmethod

@@ -20,6 +20,16 @@ class Media:
     fault: str | None = None
     """Why no model can take it. `part` then has only its type."""
 
+    def __hash__(self) -> int:
+        return hash((self.at, _digest(self.part)))
+
+
+def _digest(value: object) -> int:
+    """A string keeps its hash, so an image is read once however often this is asked."""
+    if isinstance(value, dict):
+        return hash(tuple((key, _digest(member)) for key, member in value.items()))
+    return hash(value if isinstance(value, str) else repr(value))
+
 
 @dataclass(frozen=True, slots=True)
 class Text:
@@ -64,6 +74,13 @@ class Turn:
 
 def is_assistants(item: object) -> bool:
     return item.role == "assistant" if isinstance(item, Text) else isinstance(item, Thought | Call)
+
+
+def has_media(items: Iterable[Item]) -> bool:
+    for item in items:  # noqa: SIM110 (every request asks, and `any` takes twice as long)
+        if getattr(item, "media", None):
+            return True
+    return False
 
 
 def turns(items: Iterable[Item]) -> Iterator[Text | Result | Turn]:

@@ -223,6 +223,8 @@ class Prompt:
     start: Literal["open", "undecided", "closed"] | None = None
     """Whether the output starts inside a thought, may begin one, or is past it. None leaves that
     to be read from `opening`."""
+    images: tuple[str, ...] = field(default=(), repr=False)
+    """Their URLs, in order. `ids` has a placeholder for each, which the worker expands."""
 
 
 @dataclass(frozen=True, slots=True)

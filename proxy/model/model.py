@@ -22,6 +22,7 @@ from proxy.model.escape import Escaper, control_tokens
 from proxy.model.files import ModelFiles
 from proxy.model.gguf.rebuild import rebuild
 from proxy.model.sample import Sample
+from proxy.model.template.images import Placeholder
 from proxy.model.template.jinja import Jinja
 from proxy.model.template.probe import ANSWER, ASK, CALL, THOUGHT, USER, VALUE, Probe, calling, say
 from proxy.model.template.quirks import THOUGHT_KEYS
@@ -111,7 +112,9 @@ def load_model(
     literals = {plain.source, with_tools.source, *formats.markers, *tokens.values()}
     controls = control_tokens(tokenizer, literals)
     escaper = Escaper(controls)
-    first, second = (Template(probe, formats, escaper, configured) for probe in probes)
+    given = settings.images.placeholder
+    image = None if given is None else Placeholder.configured(given, escaper)
+    first, second = (Template(probe, formats, escaper, configured, image) for probe in probes)
     config = files.config | (files.config.get("text_config") or {})
     eos = tokens.get("eos_token")
     ends, listed = [eos], _ids(files.generation.get("eos_token_id"))

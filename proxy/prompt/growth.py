@@ -4,16 +4,19 @@ what is new. Anything else is a miss, which costs a fresh render and is counted 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from proxy.core.errors import InvalidRequest
 from proxy.core.events import Finish
-from proxy.core.items import Item, Result, Text, Thought, is_assistants
+from proxy.core.items import Item, Result, Text, Thought, has_media, is_assistants
 from proxy.core.request import Prompt, Request
 from proxy.model.escape import unescape
 from proxy.model.model import Model
 from proxy.model.template.kept import drops_thoughts
+from proxy.model.template.messages import images_of
 from proxy.prompt.encoder import Segment, well_formed
 from proxy.prompt.extend import extension
 from proxy.prompt.frame import Frame, Miss
 from proxy.prompt.ids import TokenIds
+from proxy.prompt.images import has_places
 from proxy.prompt.replies import Link, Recalled, Replies, owner
 
 
@@ -50,14 +53,26 @@ class Growth:
         miss = self._unknown(request, recalled, frame)
         if chain := self._replies.chain(recalled.link):
             grown = self._extend(request, finished, recalled, frame, chain)
-            if isinstance(grown, Grown):
+            if isinstance(grown, Grown) and self._add_images(grown, request):
                 grown.miss = miss
                 return grown
-            miss = grown
+            miss = "template" if isinstance(grown, Grown) else grown
         elif recalled.link is not None:
             miss = miss or "unknown_reply"
         prompt, segments = self._fresh(finished)
-        return Grown(prompt, recalled, Link(None, segments, frame), miss=miss)
+        grown = Grown(prompt, recalled, Link(None, segments, frame), miss=miss)
+        if not self._add_images(grown, request):
+            message = "the model's chat template does not write every image"
+            raise InvalidRequest(message, param="items", code="unsupported_content")
+        return grown
+
+    def _add_images(self, grown: Grown, request: Request) -> bool:
+        """False if they do not fit the prompt's placeholders."""
+        if not has_media(request.items):
+            return True
+        grown.prompt = replace(grown.prompt, images=tuple(images_of(request.items)))
+        placeholder = self._model.template.choose(request.tools).placeholder()
+        return placeholder is not None and has_places(self._model, placeholder, grown.prompt)
 
     def remember(self, grown: Grown, finish: Finish) -> None:
         """Keep a reply, unless its tokens would not do as a turn of a history."""

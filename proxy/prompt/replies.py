@@ -14,7 +14,7 @@ from sys import getsizeof
 
 import msgspec
 
-from proxy.core.items import Call, Item, Result, Text, Thought, Turn, is_assistants
+from proxy.core.items import Call, Item, Thought, Turn, is_assistants
 from proxy.core.request import Request
 from proxy.prompt.encoder import Segment
 from proxy.prompt.frame import Frame
@@ -87,7 +87,7 @@ class Replies:
         has_sent = False
         for at, (own, run) in enumerate(runs):
             if not own:
-                found.key = hash((found.key, *map(_hashable, run)))
+                found.key = hash((found.key, *run))
                 found.items += run
                 continue
             turn, start = as_turn(run), len(found.items)
@@ -110,7 +110,7 @@ class Replies:
                 found.key, found.link, found.stranger = key, known.link, None
                 found.span = start, len(found.items) + len(run)
             else:
-                found.key, found.stranger = hash((found.key, *map(_hashable, run))), turn
+                found.key, found.stranger = hash((found.key, *run)), turn
             found.items += run
         found.items += prefill
         return found
@@ -172,10 +172,6 @@ def as_turn(items: Sequence[Item]) -> Turn:
 def _digest(salt: str | None) -> bytes:
     """The cache does not count the bytes inside a key, so those must be few."""
     return blake2s((salt or "").encode()).digest()
-
-
-def _hashable(item: Item) -> Hashable:
-    return repr(item) if isinstance(item, Text | Result) and item.media else item
 
 
 def _kept(turn: Turn) -> Hashable:

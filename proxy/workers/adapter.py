@@ -4,7 +4,7 @@ Adapters raise `InvalidRequest` when the request is at fault, which is never ret
 worker nothing, and `Overloaded`, `Unavailable`, `WorkerTimeout` or `WorkerFailed` otherwise.
 """
 
-from collections.abc import Awaitable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol
@@ -57,6 +57,9 @@ class WorkerInfo:
     """How it reads a request's priority. None if it has no field for one."""
     salts: bool | None = False
     """Whether a salt keeps its prefix caches apart."""
+    blind: str | None = "the protocol of this model's workers carries no images"
+    """Why it takes no image. None if it does, or may."""
+    max_images: int | None = None
 
 
 @dataclass(slots=True)
@@ -75,6 +78,8 @@ class Job:
     """A grammar, and the end of the prompt that was written under it. An engine that can be fed
     that text may go on under it. The output is checked either way."""
     serving: Serving = PLAIN
+    as_text: Callable[[Sequence[int], str], str] | None = None
+    """If the prompt has images: spells ids, with the given marker for each image. It is slow."""
 
 
 @dataclass(slots=True)
@@ -96,6 +101,8 @@ class Chunk:
     completion_tokens: int = 0
     """Set only beside `text`; otherwise the proxy counts ids."""
     finish: Literal["stop", "length"] | None = None
+    prompt_tokens: int = 0
+    """With its images. Set only if it has some."""
 
 
 class Backlog(Protocol):

@@ -25,7 +25,7 @@ def running():
 
 
 @contextmanager
-def serving(model, *flags, native=False):
+def serving(model, *flags, native=False, **variables):
     """Send it no seed: sampling with one needs a kernel that this install lacks, and kills it."""
     command = [
         *(DIR / "sglang/bin/sglang", "serve", "--model-path", model, "--served-model-name=demo"),
@@ -35,7 +35,7 @@ def serving(model, *flags, native=False):
         *("--incremental-streaming-output", *flags),
         *([f"--grpc-port={GRPC_PORT}"] if native else []),
     ]
-    env = ENV | ({"SGLANG_RUST_SERVER": "1"} if native else {})
+    env = ENV | variables | ({"SGLANG_RUST_SERVER": "1"} if native else {})
     name = "sglang-native" if native else "sglang-http"
     with started(name, command, partial(fetch, PORT, "/ready"), **env) as process:
         yield process

@@ -1,6 +1,6 @@
 """`python to_gguf.py FOLDER FILE` writes a SmolLM2 checkpoint as an 8-bit GGUF file.
 
-llama.cpp's packages ship no converter.
+For SmolVLM, a second file gets the vision encoder. llama.cpp's packages ship no converter.
 """
 
 import json
@@ -27,8 +27,8 @@ def add_shape(writer, config):
 
 def add_vocabulary(writer, folder):
     tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
-    ids = tokenizer["model"]["vocab"]
-    special = {token["id"] for token in tokenizer["added_tokens"]}
+    added = {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
+    ids, special = tokenizer["model"]["vocab"] | added, set(added.values())
     kinds = gguf.TokenType
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
@@ -39,13 +39,23 @@ def add_vocabulary(writer, folder):
     gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer)
 
 
-def add_weights(writer, folder, config):
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    head = config["hidden_size"] // config["num_attention_heads"]
+def tensors(folder):
     for name, tensor in safetensors.deserialize((folder / "model.safetensors").read_bytes()):
         assert tensor["dtype"] == "BF16"  # which is the upper half of a float32
         bits = numpy.frombuffer(tensor["data"], numpy.uint16).astype(numpy.uint32) << 16
-        values = bits.view(numpy.float32).reshape(tensor["shape"])
+        yield name.replace(".text_model", ""), bits.view(numpy.float32).reshape(tensor["shape"])
+
+
+def is_visual(name):
+    return name.startswith(("model.vision_model", "model.connector"))
+
+
+def add_weights(writer, folder, config):
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    head = config["hidden_size"] // config["num_attention_heads"]
+    for name, values in tensors(folder):
+        if is_visual(name):
+            continue
         if "q_proj" in name or "k_proj" in name:
             # llama.cpp rotates neighbouring rows of a head; transformers, its two halves.
             rows = numpy.arange(len(values)).reshape(-1, 2, head // 2)
@@ -57,12 +67,44 @@ def add_weights(writer, folder, config):
             writer.add_tensor(name, gguf.quantize(values, Q8), raw_dtype=Q8)
 
 
-def convert(folder, target):
+def add_encoder(writer, folder, config):
+    vision = config["vision_config"]
+    writer.add_clip_has_vision_encoder(True)
+    writer.add_clip_projector_type(gguf.VisionProjectorType.IDEFICS3)
+    writer.add_vision_projection_dim(config["text_config"]["hidden_size"])
+    writer.add_vision_projector_scale_factor(config["scale_factor"])
+    writer.add_vision_image_size(vision["image_size"])
+    writer.add_vision_preproc_image_size(vision["image_size"])
+    writer.add_vision_patch_size(vision["patch_size"])
+    writer.add_vision_embedding_length(vision["hidden_size"])
+    writer.add_vision_feed_forward_length(vision["intermediate_size"])
+    writer.add_vision_block_count(vision["num_hidden_layers"])
+    writer.add_vision_head_count(vision["num_attention_heads"])
+    writer.add_vision_attention_layernorm_eps(vision["layer_norm_eps"])
+    writer.add_vision_image_mean([0.5] * 3)
+    writer.add_vision_image_std([0.5] * 3)
+    writer.add_vision_use_gelu(True)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, vision["num_hidden_layers"])
+    for name, values in tensors(folder):
+        if is_visual(name):
+            writer.add_tensor(names.get_name(name, try_suffixes=[".weight", ".bias"]), values)
+
+
+def convert(folder, target, encoder=None):
     config = json.loads((folder / "config.json").read_bytes())
+    if encoder:
+        writer = gguf.GGUFWriter(encoder, "clip")
+        add_encoder(writer, folder, config)
+        finish(writer)
+        config = config["text_config"]
     writer = gguf.GGUFWriter(target, "llama")
     add_shape(writer, config)
     add_vocabulary(writer, folder)
     add_weights(writer, folder, config)
+    finish(writer)
+
+
+def finish(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -70,4 +112,4 @@ def convert(folder, target):
 
 
 if __name__ == "__main__":
-    convert(Path(sys.argv[1]), Path(sys.argv[2]))
+    convert(*map(Path, sys.argv[1:]))

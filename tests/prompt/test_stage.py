@@ -159,7 +159,7 @@ IMAGE = (Media(0, {"type": "image_url"}),)
     ("items", "fields", "param", "message"),
     [
         ((), {}, "items", "no messages"),
-        ((Text("user", "", IMAGE),), {}, "items", 'protocol = "chat"'),
+        ((Text("user", "", IMAGE),), {}, "items", "no place for images"),
         ((*ROUND[:2], Result("c", "", media=IMAGE)), {"tools": (WEATHER,)}, "items", "text only"),
         ((user(), call(1)), {"prefill": True}, "items", "cannot be continued"),
         ((user(),), {"template_args": {"messages": []}}, "template_args", "messages"),

@@ -12,6 +12,7 @@ from proxy.app.attachments.conversation import Attached, Attachment
 from proxy.app.attachments.rules import Rules, Unfit
 from proxy.backends import Backend
 from proxy.core.errors import ContextOverflow, InvalidRequest
+from proxy.core.items import has_media
 from proxy.core.request import Request
 from proxy.core.stream import Next, Stream
 from proxy.store.cache import Cache
@@ -28,20 +29,21 @@ _ABOUT_ONE = re.compile(
 class Attachments:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._refused = Cache[str]("attachments", 4 << 20)
-        """Why a worker did not take an attachment, so that later turns need not ask again."""
+        self._refused = Cache[dict[int, str]]("attachments", 4 << 20)
+        """By conversation, which attachments a worker did not take and why, so that its later turns
+        need not ask again."""
 
     def __call__(self, request: Request, call_next: Next) -> Awaitable[Stream]:
-        for item in request.items:
-            if getattr(item, "media", None):
-                return self._send(self.fitted(request), call_next)
+        if has_media(request.items):
+            return self._send(self.fitted(request), call_next)
         return call_next(request)
 
     def fitted(self, request: Request) -> Attached:
         """Without what is known not to be taken."""
         attached = Attached(request)
         rules = Rules(self._backend.sight(), self._backend.facts.settings.images)
-        for each in attached.all:
+        refused = next(filter(None, map(self._refused.peek, reversed(attached.prefixes()))), {})
+        for at, each in enumerate(attached.all):
             try:
                 each.media = rules.admit(each.media, each.role)
             except Unfit as unfit:
@@ -49,7 +51,7 @@ class Attachments:
                     raise each.refusal(str(unfit)) from None
                 each.why = str(unfit)
             else:
-                each.why = None if each.new else self._refused.peek(attached.key(each))
+                each.why = None if each.new else refused.get(at)
         if rules.most is not None:
             _thin([x for x in attached.all if x.kind == "image" and not x.why], rules.most)
         return attached
@@ -69,8 +71,8 @@ class Attachments:
                 for each in suspects:
                     each.why = None
                 continue
-            for each in suspects:
-                self._refused.put(attached.key(each), str(each.why), 0)
+            if suspects:
+                self._remember(attached)
             stream.warnings += attached.warnings()
             return stream
         assert refusal
@@ -79,6 +81,10 @@ class Attachments:
         if new and about_it and not isinstance(refusal, ContextOverflow):
             raise new.refusal(refusal.message)
         raise refusal
+
+    def _remember(self, attached: Attached) -> None:
+        refused = {at: x.why for at, x in enumerate(attached.all) if x.why in (_REFUSED, _NO_ROOM)}
+        self._refused.put(attached.prefixes()[-1], refused, 100 * len(refused))
 
 
 def _thin(images: list[Attachment], most: int) -> None:

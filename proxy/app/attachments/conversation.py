@@ -1,11 +1,9 @@
 """A conversation's attachments, and the conversation with notes in the place of some."""
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
-
-import msgspec
 
 from proxy.app.attachments.rules import Unfit, kind_of
 from proxy.core.errors import InvalidRequest
@@ -53,8 +51,10 @@ class Attached:
             for media in item.media
         ]
 
-    def key(self, each: Attachment) -> Hashable:
-        return self._request.caller.id, each.item, hash(msgspec.json.encode(each.media.part))
+    def prefixes(self) -> list[int]:
+        """A digest of the conversation up to each input. Clients rewrite the assistant's turns."""
+        digest, items = hash(self._request.caller.id), self._request.items
+        return [digest := hash((digest, item)) for item in items if not is_assistants(item)]
 
     def request(self) -> Request:
         items = list(self._request.items)

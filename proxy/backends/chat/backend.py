@@ -47,11 +47,11 @@ class ChatBackend:
         self.facts = ModelFacts(
             settings, formats or Formats(), True, context, grammars, sampling=self._defaults
         )
-        self.protocol = info.protocol
+        self.protocol, self._blind = info.protocol, info.blind
         self._model = info.model or settings.name
 
     def sight(self) -> Sight:
-        return Sight()
+        return Sight(self._blind)
 
     async def __call__(self, request: Request) -> Stream:
         if request.purpose == "count":

@@ -1,5 +1,8 @@
 """The backend for token-level workers: a prompt's ids go out, and events come back."""
 
+from dataclasses import replace
+from functools import partial
+
 from proxy.backends.defaults import defaults, with_defaults
 from proxy.backends.sight import Sight
 from proxy.backends.tokens import sampling
@@ -7,12 +10,14 @@ from proxy.backends.tokens.decoder import TokenDecoder
 from proxy.backends.tokens.round import Site, TokenRound
 from proxy.config.models import ModelSettings
 from proxy.context import ModelFacts
-from proxy.core.errors import InvalidRequest
+from proxy.core.errors import ContextOverflow, InvalidRequest
 from proxy.core.events import Finish, Usage
-from proxy.core.request import Request, amended
-from proxy.core.stream import Middleware, Stream, replay
+from proxy.core.request import Request, Sampling, amended
+from proxy.core.stream import Middleware, Stream, replay, usage_of
 from proxy.model import Model
+from proxy.model.template.messages import NO_PLACE
 from proxy.prompt import PromptStage
+from proxy.prompt.images import as_text
 from proxy.workers.adapter import Job, WorkerInfo
 from proxy.workers.pool import Pool
 from proxy.workers.serving import unmet
@@ -20,7 +25,7 @@ from proxy.workers.serving import unmet
 
 class TokenBackend:
     def __init__(self, pool: Pool, model: Model, info: WorkerInfo, settings: ModelSettings) -> None:
-        self._model, self._settings = model, settings
+        self._model, self._settings, self._info = model, settings, info
         context = self._context(info)
         grammars = info.grammars, info.grammar_start, info.grammar_dialect
         self._defaults = defaults(settings, model.sampling, info.sampling)
@@ -39,14 +44,21 @@ class TokenBackend:
         self._markers = tuple(sorted({*shown.values(), *model.formats.markers}))
 
     def sight(self) -> Sight:
-        return Sight('this model is served as text only, unless protocol = "chat"', True)
+        """A round with images goes to a worker that sees, so one of those is enough."""
+        if not self._model.template.plain.placeholder():
+            return Sight(NO_PLACE, True)
+        infos = [self._info, *(x.info for x in self._site.pool.workers if not x.error)]
+        if not (seeing := [info for info in infos if not info.blind]):
+            return Sight(self._info.blind, True)
+        return Sight(None, True, min(filter(None, (x.max_images for x in seeing)), default=None))
 
     async def __call__(self, request: Request) -> Stream:
         prompt = request.prompt
         if prompt is None or not prompt.ids:
             raise InvalidRequest("The prompt is empty.", param=sampling.prompt_param(request))
         if request.purpose == "count":
-            return replay([Finish("stop", Usage(len(prompt.ids)))])
+            count = await self._measure(request) if prompt.images else len(prompt.ids)
+            return replay([Finish("stop", Usage(count))])
         sampling.check_ids(request.sampling, self._vocabulary)
         sampling.check_adapter(request)
         asked = with_defaults(request.sampling, self._defaults)
@@ -56,6 +68,8 @@ class TokenBackend:
         model, raw = self._model, request.raw is not None
         asked = amended(asked, stop_token_ids=tuple(sorted(ends)))
         job = Job(request.id, prompt, asked, request.grammar, () if raw else self._markers)
+        if prompt.images and (placeholder := model.template.choose(request.tools).placeholder()):
+            job.as_text = partial(as_text, model, placeholder)
         scanner = None if raw else model.formats.scanner_for(request)
         hidden = self._special if raw else self._hidden
         decoder = TokenDecoder(request, model.tokenizer, self._site.encode, scanner, ends, hidden)
@@ -66,6 +80,16 @@ class TokenBackend:
         stream.warnings += sampling.ignored(request, round.lease.worker.info)
         stream.warnings += unmet(request.serving, round.lease.worker)
         return stream
+
+    async def _measure(self, request: Request) -> int:
+        """Only a worker knows how long images are, and it tells by generating."""
+        shortest = replace(request, purpose="generate", sampling=Sampling(max_tokens=1))
+        try:
+            return (await usage_of(await self(shortest))).prompt
+        except ContextOverflow as error:
+            if error.prompt_tokens is None:
+                raise
+            return error.prompt_tokens
 
     def _context(self, info: WorkerInfo) -> int | None:
         """The worker's word counts above the model's files, since engines stretch or shrink it."""

@@ -41,7 +41,8 @@ class TokenDecoder:
         `encode` gives the ids of text that follows other tokens."""
         self._request, self._tokenizer, self._encode = request, tokenizer, encode
         self._ends, self._hidden = ends, hidden
-        self._prompt = len(request.prompt.ids) if request.prompt else 0
+        self.prompt = len(request.prompt.ids) if request.prompt else 0
+        """Its length. With images, the worker's count takes the place of this."""
         self.limit = self.count = self.reasoning = 0
         self.ids: list[int] = []
         """They spell the output. For a protocol that leaves some out, `count` may differ."""
@@ -100,7 +101,7 @@ class TokenDecoder:
         events: list[Event] = []
         if not self._started:
             self._started = True
-            events.append(Started(self._prompt))
+            events.append(Started(self.prompt))
         if chunk.cached_tokens and not self._continued:  # A later lease finds the first one's.
             self._cached = chunk.cached_tokens
         before = self.count
@@ -216,7 +217,7 @@ class TokenDecoder:
         return [Logprobs(tokens)] if tokens else []
 
     def _finish(self, chunk: Chunk) -> Finish:
-        prompt, count = self._prompt, self.count
+        prompt, count = self.prompt, self.count
         usage = Usage(prompt, count, min(self._cached, prompt), min(self.reasoning, count))
         if self._stops is not None and self._stops.matched is not None:
             return Finish("stop", usage, stop=self._stops.matched)

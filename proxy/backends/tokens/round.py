@@ -18,6 +18,7 @@ import structlog
 
 from proxy.backends.hints import hint
 from proxy.backends.tokens.decoder import TokenDecoder
+from proxy.backends.tokens.images import measured, unseen
 from proxy.backends.tokens.sampling import reply_length
 from proxy.core.errors import ProxyError, WorkerFailed
 from proxy.core.events import Event, Finish, Started
@@ -227,16 +228,31 @@ class TokenRound:
 
     def _send_first(self, worker: Worker) -> Awaitable[Attempt[Chunk]]:
         job, context = self._job, self._site.context(worker.info)
+        if job.prompt.images:
+            return self._send_measured(worker, context)
         length = reply_length(self._request, job.sampling, len(job.prompt.ids), context)
         self._decoder.limit = length
         return self._send(worker, job, length, job.sampling.min_tokens)
+
+    async def _send_measured(self, worker: Worker, context: int | None) -> Attempt[Chunk]:
+        if worker.info.blind:
+            raise unseen(worker.info.blind)
+        job, decoder = self._job, self._decoder
+        attempt, decoder.prompt, decoder.limit = await measured(
+            self._request,
+            job,
+            context,
+            lambda most: self._send(worker, job, most, job.sampling.min_tokens),
+        )
+        return attempt
 
     def _send_rest(
         self, ids: Sequence[int], written: int, grammar: Grammar | None, worker: Worker
     ) -> Awaitable[Attempt[Chunk]]:
         job = self._job
-        prompt = Prompt(TokenIds.join([TokenIds.of(job.prompt.ids), TokenIds.of(ids)]))
-        room = (self._site.context(worker.info) or _NEVER) - len(prompt.ids)
+        whole = TokenIds.join([TokenIds.of(job.prompt.ids), TokenIds.of(ids)])
+        prompt = Prompt(whole, images=job.prompt.images)
+        room = (self._site.context(worker.info) or _NEVER) - self._decoder.prompt - len(ids)
         length = max(min(self._decoder.limit - written, room), 1)
         least = min((job.sampling.min_tokens or 0) - written, length)
         job = replace(job, prompt=prompt, grammar=grammar)
@@ -248,9 +264,9 @@ class TokenRound:
         sampling = amended(job.sampling, max_tokens=most, min_tokens=least)
         id = f"{job.id}-{random.getrandbits(32):08x}"
         headers, serving = trace_headers(), fitted(self._request.serving, worker)
-        chunks = await worker.adapter.generate(
-            Job(id, job.prompt, sampling, job.grammar, job.markers, headers, job.begun, serving)
-        )
+        sent = Job(id, job.prompt, sampling, job.grammar, job.markers, headers, job.begun, serving)
+        sent.as_text = job.as_text
+        chunks = await worker.adapter.generate(sent)
         return Attempt(chunks, self._decode, _has_output, chunks, self._site.movable)
 
     def _decode(self, chunk: Chunk) -> list[Event]:

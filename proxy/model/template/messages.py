@@ -7,7 +7,7 @@ prompt. Everything that a caller wrote is escaped.
 
 import hashlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 import msgspec
@@ -18,6 +18,7 @@ from proxy.core.request import Json
 from proxy.formats import Formats
 from proxy.formats.syntax.base import dump
 from proxy.model.escape import Escaper, new_mark
+from proxy.model.template.images import Placeholder, marked
 from proxy.model.template.probe import say, tool_call
 from proxy.model.template.quirks import THOUGHT_PART, Quirks, with_thought
 from proxy.model.template.tools import write_calls
@@ -26,19 +27,28 @@ from proxy.model.template.tools import write_calls
 _RAW, _BEFORE = new_mark(), new_mark()
 _RAW_MARK = re.compile(rf'\{{\s*"arguments":\s*"{_RAW}(\d{{9}})"\s*\}}|{_RAW}(\d{{9}})')
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
+NO_PLACE = "this model is served as text only, since its chat template has no place for images"
 
 
 class Conversation:
     """The messages of one request. Pass what they render to through `restore`."""
 
     def __init__(
-        self, quirks: Quirks, formats: Formats, escaper: Escaper, own: re.Pattern[str]
+        self,
+        quirks: Quirks,
+        formats: Formats,
+        escaper: Escaper,
+        own: re.Pattern[str],
+        placeholder: Callable[[], Placeholder | None],
     ) -> None:
         """`own` splits at the markers that an assistant's text may hold."""
         self._quirks = quirks
         self._formats = formats
         self._escaper = escaper
         self._own = own
+        self._placeholder = placeholder
+        self._images: Placeholder | None = None
+        """Set once an image has been met."""
         self._held: list[str] = []
         self._calls: dict[str, Call] = {}
         """By the client's id, the latest call as the template got it."""
@@ -58,15 +68,17 @@ class Conversation:
             else:
                 role = "user" if entry.role == "user" else "system"
                 name = {"name": self._escaper.data(entry.name)} if entry.name else {}
-                messages.append(say(role, self._escaper.text(entry.text), **name))
+                messages.append(say(role, self._text(entry), **name))
         messages = self._take_turns(self._place_system(messages, preamble))
         if self._quirks.thought == THOUGHT_PART:
             for message in messages:
                 if thought := message.pop(THOUGHT_PART, None):
                     message["content"] = with_thought(thought, message["content"])
-        return messages
+        return [*map(self._images.as_parts, messages)] if self._images else messages
 
     def restore(self, text: str) -> str:
+        if self._images:
+            text = self._images.restore(text)
         if not self._held:
             return text
         first, *rest = text.split(_BEFORE)
@@ -84,6 +96,14 @@ class Conversation:
         parts = self._own.split(text)
         parts[::2] = map(self._escaper.text, parts[::2])
         return "".join(parts)
+
+    def _text(self, item: Text | Result) -> str:
+        if not item.media:
+            return self._escaper.text(item.text)
+        self._images = self._placeholder()
+        if self._images is None:
+            raise InvalidRequest(NO_PLACE, param="items", code="unsupported_content")
+        return marked(item, self._escaper)
 
     def _turn(self, turn: Turn, results: list[Result], old: bool) -> Iterator[Json]:
         quirks = self._quirks
@@ -141,7 +161,7 @@ class Conversation:
         return escaped, arguments or {}
 
     def _result(self, result: Result, native: bool = True) -> Json:
-        text, call = self._escaper.text(result.text), self._calls.get(result.call_id)
+        text, call = self._text(result), self._calls.get(result.call_id)
         if not (native and self._quirks.results):
             return say("user", f"<tool_response>\n{text}\n</tool_response>")
         call = call or Call(self._escaper.text(result.call_id), "", "")
@@ -194,7 +214,7 @@ def _in_order(items: Iterable[Item]) -> Iterator[tuple[Text | Result | Turn, lis
     """Give each turn its results in the order of its calls, since most templates show no ids."""
     entries: list[tuple[Text | Result | Turn, list[tuple[int, Result]]]] = []
     waiting: dict[str, tuple[int, list[tuple[int, Result]]]] = {}
-    for entry in turns(_without_media(items)):
+    for entry in turns(items):
         if isinstance(entry, Result) and entry.call_id in waiting:
             place, results = waiting[entry.call_id]
             results.append((place, entry))
@@ -207,16 +227,14 @@ def _in_order(items: Iterable[Item]) -> Iterator[tuple[Text | Result | Turn, lis
         yield entry, [result for _, result in sorted(results, key=lambda pair: pair[0])]
 
 
-def _without_media(items: Iterable[Item]) -> Iterator[Item]:
-    for item in items:
-        if isinstance(item, Text | Result) and item.media:
-            raise InvalidRequest(
-                "this model is served as text only; images, audio and files need a worker "
-                'with protocol = "chat"',
-                param="items",
-                code="unsupported_content",
-            )
-        yield item
+def images_of(items: Iterable[Item]) -> Iterator[str]:
+    """The URLs, in the order of the prompt."""
+    for entry, results in _in_order(items):
+        for item in results if isinstance(entry, Turn) else [entry]:
+            for media in item.media:
+                match media.part:
+                    case {"type": "image_url", "image_url": {"url": str(url)}}:
+                        yield url
 
 
 def _join(*texts: str, separator: str = "\n\n") -> str:

@@ -6,6 +6,7 @@ All text that this module returns is escaped, and is for the encoder.
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache, partial
 
 import msgspec
 
@@ -15,6 +16,7 @@ from proxy.core.request import Json, Request, Thinking, Tool
 from proxy.formats import Formats
 from proxy.model.escape import Escaper, new_mark, unescape
 from proxy.model.literals import any_of
+from proxy.model.template.images import Placeholder
 from proxy.model.template.jinja import Refusal
 from proxy.model.template.listing import Listing
 from proxy.model.template.messages import Conversation
@@ -33,7 +35,17 @@ _ROUND = (Text("user", ASK), CALL, Result(CALL.id, RESULT))
 
 
 class Template:
-    def __init__(self, probe: Probe, formats: Formats, escaper: Escaper, configured: Json) -> None:
+    def __init__(
+        self,
+        probe: Probe,
+        formats: Formats,
+        escaper: Escaper,
+        configured: Json,
+        image: Placeholder | None = None,
+    ) -> None:
+        learned = cache(partial(Placeholder.learned, probe, escaper))
+        self.placeholder: Callable[[], Placeholder | None] = lambda: image or learned()
+        """What stands for an image. It is learned when one first comes."""
         self._jinja = probe.jinja
         self._complete = probe.complete
         self._formats = formats
@@ -167,7 +179,7 @@ class Template:
         return shaped
 
     def _conversation(self) -> Conversation:
-        return Conversation(self.quirks, self._formats, self._escaper, self._own)
+        return Conversation(self.quirks, self._formats, self._escaper, self._own, self.placeholder)
 
     def _learn_openings(self, probe: Probe, items: Sequence[Item]) -> tuple[str, list[str]]:
         found = set()

@@ -17,7 +17,7 @@ from google.protobuf.message import DecodeError
 from proxy.config.models import ModelSettings
 from proxy.core.errors import InvalidRequest, ProxyError, WorkerFailed
 from proxy.core.request import Json, Serving
-from proxy.workers.adapter import Adapter, Chunk
+from proxy.workers.adapter import Adapter, Chunk, Job
 from proxy.workers.transport.endpoint import NoSuchRoute
 from proxy.workers.transport.http import HttpTransport
 from proxy.workers.transport.rpc import GrpcTransport
@@ -27,6 +27,7 @@ Decode: TypeAlias = Callable[[bytes], Chunk | None]
 """Reads one message of a generation. None means that it held nothing new."""
 Judge: TypeAlias = Callable[[WorkerFailed], InvalidRequest | None]
 _MAX_MERGED = 64
+TEXT_ONLY = "this model is served as text only"
 
 
 class Messages(Protocol):
@@ -202,6 +203,24 @@ class Rejudged(DecodedChunks):
             return await super().read()
         except WorkerFailed as error:
             raise (judge and judge(error)) or error from None
+
+
+def counting(job: Job, decode: Decode, count: Callable[[bytes], int]) -> Decode:
+    """If the prompt has images, add its length, which `count` reads in an early message."""
+    if not job.prompt.images:
+        return decode
+    total = 0
+
+    def counted(data: bytes) -> Chunk | None:
+        nonlocal total
+        chunk = decode(data)
+        if not total and data != b"[DONE]":
+            total = count(data)
+        if chunk:
+            chunk.prompt_tokens = total
+        return chunk
+
+    return counted
 
 
 def _joined(first: Chunk, second: Chunk) -> Chunk:

@@ -68,6 +68,7 @@ class ChatAdapter(Engine[HttpTransport]):
             dialect=self.dialect,
             priorities=_PRIORITIES.get(self.dialect),
             salts=_SALTS.get(self.dialect, False),
+            blind=await sglang.blindness(self.transport) if self.dialect == "sglang" else None,
         )
 
     def serving_fields(self, serving: Serving) -> Json:

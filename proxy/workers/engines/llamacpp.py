@@ -15,7 +15,8 @@ from proxy.core.errors import InvalidRequest, WorkerFailed
 from proxy.core.request import Grammar, Json, Serving
 from proxy.workers.adapter import Chunk, Chunks, Job, TokenLogprob, WorkerInfo
 from proxy.workers.engines import fields, gbnf
-from proxy.workers.engines.base import DecodedChunks, HttpEngine, stated
+from proxy.workers.engines.base import TEXT_ONLY, DecodedChunks, HttpEngine, counting, stated
+from proxy.workers.engines.llamacpp_images import pictured
 from proxy.workers.engines.llamacpp_loras import Loras
 from proxy.workers.engines.llamacpp_model import Props, RemoteModel
 from proxy.workers.transport.http import HttpTransport
@@ -37,6 +38,7 @@ class _Event(msgspec.Struct):
     content: str = ""
     tokens: tuple[int, ...] = ()
     tokens_predicted: int = 0
+    tokens_evaluated: int = 0
     completion_probabilities: tuple[_Odds, ...] = ()
     stop: bool = False
     stop_type: str | None = None
@@ -110,6 +112,7 @@ class LlamaCpp(HttpEngine):
             unsupported=frozenset({"min_tokens"}),
             launch=props.launch,
             sample=self._model.sample,
+            blind=None if props.modalities.get("vision") else TEXT_ONLY,
         )
 
     async def check(self) -> None:
@@ -173,6 +176,8 @@ class LlamaCpp(HttpEngine):
         }
         if self._served_name:
             body["model"] = self._served_name
+        if job.prompt.images:
+            body["prompt"] = await pictured(self._transport, job, self._served_name)
         if job.grammar and job.grammar.kind == "grammar":
             await self._try_grammar(body, job)
         # The fields that feed a grammar are internal, so they are tried first.
@@ -182,7 +187,10 @@ class LlamaCpp(HttpEngine):
 
     async def _send(self, body: dict[str, Any], job: Job) -> Chunks:
         events = await self._transport.stream("/completion", body, job.headers)
-        return DecodedChunks(events, _Reader(self._transport, job).decode)
+        decode = _Reader(self._transport, job).decode
+        return DecodedChunks(
+            events, counting(job, decode, lambda data: _parse(data).tokens_evaluated)
+        )
 
     async def _try_grammar(self, body: dict[str, Any], job: Job) -> None:
         gbnf.judge(await self._first_token(body | {"grammar": gbnf.trial(body["grammar"])}, job))

@@ -40,6 +40,8 @@ class Props(msgspec.Struct):
     chat_template_tool_use: str = ""
     bos_token: str = ""
     eos_token: str = ""
+    modalities: dict[str, bool] = {}
+    media_marker: str = "<__media__>"
 
     @property
     def template(self) -> str:

@@ -14,13 +14,22 @@ import msgspec
 from google.protobuf.json_format import MessageToDict
 from smg_grpc_proto.generated import sglang_scheduler_pb2
 
-from proxy.core.errors import Unavailable, WorkerFailed
+from proxy.core.errors import InvalidRequest, Unavailable, WorkerFailed
 from proxy.core.request import Json, Serving
 from proxy.workers.adapter import Chunk, Chunks, Job, Launch, WorkerInfo
 from proxy.workers.engines import fields
-from proxy.workers.engines.base import DecodedChunks, GrpcEngine, HttpEngine, cards, stated
+from proxy.workers.engines.base import (
+    TEXT_ONLY,
+    DecodedChunks,
+    GrpcEngine,
+    HttpEngine,
+    cards,
+    counting,
+    stated,
+)
 from proxy.workers.engines.smg import SmgEngine
 from proxy.workers.transport.endpoint import NoSuchRoute
+from proxy.workers.transport.http import HttpTransport
 from proxy.workers.transport.protobuf import declare, ids_field
 
 Odds = Sequence[tuple[int, float | None]]
@@ -190,6 +199,7 @@ class _Finish(msgspec.Struct):
 
 
 class _Meta(msgspec.Struct):
+    prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int = 0
     finish_reason: _Finish | None = None
@@ -225,6 +235,18 @@ class _Server(_Flags):
             return 0
         tree = (self.speculative_eagle_topk or 0) * (self.speculative_num_steps or 0)
         return max(tree, self.speculative_num_draft_tokens or 0)
+
+
+class _Model(msgspec.Struct):
+    has_image_understanding: bool | None = None
+
+
+async def blindness(transport: HttpTransport) -> str | None:
+    """A text model would answer as if it had been sent no image."""
+    with suppress(WorkerFailed, InvalidRequest):
+        if (await stated(transport, _Model, *INFO[2:])).has_image_understanding is False:
+            return TEXT_ONLY
+    return None
 
 
 def _unseeded(version: str, speculative: str | None, deterministic: bool) -> frozenset[str]:
@@ -269,6 +291,7 @@ class SglangHttp(HttpEngine):
             if server.schedule_low_priority_values_first
             else "higher_first",
             salts=True,
+            blind=await blindness(self._transport),
         )
 
     async def _list_loras(self) -> list[str]:
@@ -297,6 +320,8 @@ class SglangHttp(HttpEngine):
             **self.serving_fields(job.serving),
             **logprob_options(job),
         }
+        if job.prompt.images:
+            body["image_data"] = job.prompt.images
         frames = Frames(job)
 
         def decode(data: bytes) -> Chunk | None:
@@ -316,7 +341,8 @@ class SglangHttp(HttpEngine):
                 chunk.finish = fields.finish(end.type)
             return chunk if new or end else None
 
-        return DecodedChunks(await self._transport.stream("/generate", body, job.headers), decode)
+        read = counting(job, decode, lambda data: (_parse(data).meta_info or _Meta()).prompt_tokens)
+        return DecodedChunks(await self._transport.stream("/generate", body, job.headers), read)
 
 
 def _odds(entries: list[_Entry]) -> Odds:
@@ -329,8 +355,12 @@ native = declare("""
 Request {
     OneString rid = 1; OneIds input_ids = 3; bool stream = 4; OneParams sampling_params = 5;
     OneBool return_logprob = 6; OneInt logprob_start_len = 7; OneInt top_logprobs_num = 8;
-    int64 priority = 24; OneString cache_salt = 25; OneName lora_path = 27;
+    int64 priority = 24; OneString cache_salt = 25; OneName lora_path = 27; Media image_data = 19;
 }
+Media { MediaList many = 2; }
+MediaList { repeated MediaEntry items = 1; }
+MediaEntry { MediaItem item = 1; }
+MediaItem { string source = 1; }
 OneName { OneString one = 1; }
 OneString { string one = 1; }
 OneBool { bool one = 1; }
@@ -354,7 +384,7 @@ Error { string message = 1; uint32 code = 2; }
 Frame { Meta meta_info = 2; Ids output_ids = 3; }
 Meta {
     uint64 completion_tokens = 3; Finish finish_reason = 4; Entries output_token_logprobs = 5;
-    repeated Row output_top_logprobs = 7; uint64 cached_tokens = 13;
+    repeated Row output_top_logprobs = 7; uint64 cached_tokens = 13; uint64 prompt_tokens = 2;
 }
 Finish { Empty stop = 1; Empty length = 2; Error abort = 3; }
 Empty { }
@@ -405,6 +435,7 @@ class SglangNative(GrpcEngine):
             ),
             priorities="higher_first",
             salts=True,
+            blind=None,
         )
 
     async def _list_loras(self) -> list[str]:
@@ -435,6 +466,8 @@ class SglangNative(GrpcEngine):
         request = native.Request(stream=True, **{key: {"one": one} for key, one in values.items()})
         if job.serving.priority is not None:
             request.priority = job.serving.priority
+        for url in job.prompt.images:
+            request.image_data.many.items.add(item={"source": url})
         frames = Frames(job)
 
         def decode(data: bytes) -> Chunk | None:
@@ -456,7 +489,11 @@ class SglangNative(GrpcEngine):
 
         body = request.SerializeToString() + ids_field(job.prompt.ids, 3, 1, 1)
         messages = self._transport.stream(f"/{self.service}/Generate", body, job.headers)
-        return DecodedChunks(messages, decode)
+        return DecodedChunks(messages, counting(job, decode, _prompt_tokens))
+
+
+def _prompt_tokens(data: bytes) -> int:
+    return int(native.Item.FromString(data).frame.meta_info.prompt_tokens)
 
 
 def _native_odds(entries: Any) -> Odds:

@@ -16,7 +16,7 @@ from smg_grpc_proto.generated import common_pb2
 from proxy.core.errors import InvalidRequest, WorkerFailed
 from proxy.workers.adapter import Chunk, Job, TokenLogprob, WorkerInfo
 from proxy.workers.engines import fields
-from proxy.workers.engines.base import DecodedChunks, GrpcEngine, Judge, Rejudged
+from proxy.workers.engines.base import DecodedChunks, GrpcEngine, Judge, Rejudged, counting
 from proxy.workers.transport.endpoint import NoSuchRoute
 from proxy.workers.transport.protobuf import ids_field
 
@@ -99,7 +99,8 @@ class SmgEngine(GrpcEngine):
         # Merged chunks keep all their ids, but their lists of logprobs could fall out of step.
         joinable = self._chunk_start(job) if count is None else b""
         messages = self._transport.stream(f"/{self.service}/Generate", body, job.headers, joinable)
-        return Rejudged(messages, decode, judge) if judge else DecodedChunks(messages, decode)
+        read = counting(job, decode, lambda data: parse(data).chunk.prompt_tokens)
+        return Rejudged(messages, read, judge) if judge else DecodedChunks(messages, read)
 
     def _chunk_start(self, job: Job) -> bytes:
         """The bytes that an answer starts with if it is a chunk, up to the chunk's length."""

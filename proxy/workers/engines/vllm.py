@@ -1,18 +1,30 @@
 """vLLM, over its three protocols: `--grpc`, HTTP, and the gRPC of its Rust frontend."""
 
+import re
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal
 
 import msgspec
-from smg_grpc_proto.generated import vllm_engine_pb2
+from smg_grpc_proto.generated import common_pb2, vllm_engine_pb2
 
 from proxy.core.errors import InvalidRequest, Unavailable, WorkerFailed
 from proxy.core.request import Grammar, Sampling
 from proxy.workers.adapter import Chunk, Chunks, Job, Launch, TokenLogprob, WorkerInfo
 from proxy.workers.engines import fields
-from proxy.workers.engines.base import Card, DecodedChunks, GrpcEngine, HttpEngine, Rejudged, cards
+from proxy.workers.engines.base import (
+    TEXT_ONLY,
+    Card,
+    Decode,
+    DecodedChunks,
+    GrpcEngine,
+    HttpEngine,
+    Rejudged,
+    cards,
+    counting,
+)
 from proxy.workers.engines.smg import SmgEngine
+from proxy.workers.transport.endpoint import NoSuchRoute
 from proxy.workers.transport.http import HttpTransport
 from proxy.workers.transport.protobuf import declare, ids_field
 
@@ -35,7 +47,14 @@ class VllmGrpc(SmgEngine):
         if server.engine_reasoning_parser == "openai_gptoss":
             start = "first_token"
         known = start in ("first_token", "after_reasoning")
-        return replace(self._info("vllm", model), grammar_start=start if known else None)
+        flag = "this model's workers were started without --mm-processor inprocess"
+        most = re.search(r"image=(\d+)", server.mm_item_limits)
+        return replace(
+            self._info("vllm", model),
+            grammar_start=start if known else None,
+            blind=(None if server.mm_processor else flag) if model.supports_vision else TEXT_ONLY,
+            max_images=int(most[1]) if most else None,
+        )
 
     async def check(self) -> None:
         if (health := await self._health()) and not health.healthy:
@@ -44,6 +63,8 @@ class VllmGrpc(SmgEngine):
     async def generate(self, job: Job) -> Chunks:
         params = _params(job.sampling) | _constraint(job.grammar, schema="json_schema")
         request = self.pb.GenerateRequest(request_id=job.id, stream=True, sampling_params=params)
+        for url in job.prompt.images:
+            request.media_refs.items.add(modality=common_pb2.IMAGE, url=url)
         return self._send(job, request)
 
     def _chunk_start(self, job: Job) -> bytes:
@@ -71,9 +92,17 @@ def _constraint(grammar: Grammar | None, schema: str) -> dict[str, Any]:
     return {schema if grammar.kind == "json_schema" else grammar.kind: grammar.value}
 
 
+class _Odds(msgspec.Struct):
+    token_id: int
+    logprob: float | None = None
+    top_logprobs: "tuple[_Odds, ...]" = ()
+
+
 class _Logprobs(msgspec.Struct):
-    token_logprobs: list[float | None]
+    token_logprobs: list[float | None] = []
     top_logprobs: list[dict[str, float | None] | None] | None = None
+    content: list[_Odds] | None = None
+    """The route for images has this in place of the other two."""
 
 
 class _Completion(msgspec.Struct):
@@ -88,6 +117,7 @@ class _Details(msgspec.Struct):
 
 
 class _Usage(msgspec.Struct):
+    prompt_tokens: int = 0
     prompt_tokens_details: _Details | None = None
 
 
@@ -101,7 +131,7 @@ _parse = msgspec.json.Decoder(_Event).decode
 
 
 class VllmHttp(HttpEngine):
-    """`/v1/completions`, with token ids both ways."""
+    """`/v1/completions`, with token ids both ways. Images need another route."""
 
     _model: str | None = None
     _launch: Launch | None = None
@@ -128,6 +158,7 @@ class VllmHttp(HttpEngine):
             launch=self._launch or await self._ask_template(),
             priorities="lower_first",
             salts=True,
+            blind=None,
         )
 
     async def _list_loras(self) -> list[str]:
@@ -150,24 +181,44 @@ class VllmHttp(HttpEngine):
             await self._relist(self._list_loras)
 
     async def generate(self, job: Job) -> Chunks:
+        params = {"skip_special_tokens": False, **_params(job.sampling)}
+        if (grammar := job.grammar) and grammar.kind == "choice":
+            params["structured_outputs"] = {"choice": fields.choices(grammar)}
+        elif grammar:
+            params["structured_outputs"] = _constraint(grammar, schema="json")
         body = {
             "model": self._model or self._settings.served_name,
             "request_id": job.id,
-            "prompt": fields.prompt_ids(job.prompt),
             "stream": True,
             "stream_options": {"include_usage": True},
-            "return_token_ids": True,
-            "return_tokens_as_token_ids": True,
-            "skip_special_tokens": False,
-            **_params(job.sampling),
             **self.serving_fields(job.serving),
         }
-        if (grammar := job.grammar) and grammar.kind == "choice":
-            body["structured_outputs"] = {"choice": fields.choices(grammar)}
-        elif grammar:
-            body["structured_outputs"] = _constraint(grammar, schema="json")
+        decode = _Reader(self._transport, job.sampling.logprobs or 0).decode
+        if job.prompt.images:
+            return await self._with_images(job, body | {"sampling_params": params}, decode)
+        body |= params | {
+            "prompt": fields.prompt_ids(job.prompt),
+            "return_token_ids": True,
+            "return_tokens_as_token_ids": True,
+        }
         events = await self._transport.stream("/v1/completions", body, job.headers)
-        return DecodedChunks(events, _Reader(self._transport, job.sampling.logprobs or 0).decode)
+        return DecodedChunks(events, decode)
+
+    async def _with_images(self, job: Job, body: dict[str, Any], decode: Decode) -> Chunks:
+        body |= {
+            "token_ids": fields.prompt_ids(job.prompt),
+            "content_parts": [{"type": "image_url", "url": url} for url in job.prompt.images],
+            "stream_options": {"include_usage": True, "continuous_usage_stats": True},
+        }
+        try:
+            events = await self._transport.stream("/inference/v1/generate", body, job.headers)
+        except NoSuchRoute:
+            message = "vLLM takes images beside token ids only with --enable-scale-out"
+            raise InvalidRequest(message, param="items") from None
+        return DecodedChunks(
+            events,
+            counting(job, decode, lambda data: (_parse(data).usage or _Usage()).prompt_tokens),
+        )
 
 
 class _Reader:
@@ -197,6 +248,16 @@ class _Reader:
         return None
 
     def _logprobs(self, ids: list[int], odds: _Logprobs) -> list[TokenLogprob]:
+        if odds.content:
+            return [
+                fields.logprob(
+                    each.token_id,
+                    each.logprob,
+                    ((top.token_id, top.logprob) for top in each.top_logprobs),
+                    self._alternatives,
+                )
+                for each in odds.content
+            ]
         tops = (
             [(int(name.removeprefix("token_id:")), value) for name, value in (top or {}).items()]
             for top in odds.top_logprobs or ()
@@ -214,7 +275,9 @@ Request {
     string request_id = 1; string model = 2; Ids token_ids = 4; float temperature = 5;
     Random sampling = 6; Decoding decoding = 7; Stopping stopping = 8; Options response = 9;
     Cache kv = 10; int32 priority = 12; string lora_name = 15; Gate engine_reasoning_gate = 18;
+    repeated Media media = 14;
 }
+Media { int32 modality = 1; string url = 2; string data_uri = 3; }
 Cache { string cache_salt = 2; }
 Ids { repeated uint32 ids = 1; }
 Random { uint32 top_k = 2; float top_p = 3; float min_p = 4; int64 seed = 5; }
@@ -236,7 +299,8 @@ Options {
 Select { uint32 top_n = 1; }
 Gate { bool reasoning_ended = 1; }
 
-Response { Output outputs = 2; }
+Response { PromptInfo prompt_info = 1; Output outputs = 2; }
+PromptInfo { uint32 num_prompt_tokens = 1; }
 Output {
     repeated uint32 token_ids = 4; repeated float logprobs = 5;
     repeated Candidates candidate_tokens = 7; Finish finish_info = 8;
@@ -246,7 +310,10 @@ Candidate { uint32 id = 1; float logprob = 2; }
 Finish { int32 finish_reason = 2; uint32 num_cached_tokens = 9; }
 
 ServerInfo { uint32 max_model_len = 5; }
-ModelInfo { string model_id = 1; string served_model_name = 2; repeated string aliases = 3; }
+ModelInfo {
+    string model_id = 1; string served_model_name = 2; repeated string aliases = 3;
+    bool supports_multimodal = 23;
+}
 Loras { repeated Lora adapters = 1; }
 Lora { string lora_name = 2; }
 """)
@@ -279,6 +346,7 @@ class VllmNative(GrpcEngine):
             grammars=fields.ALL_GRAMMARS,
             priorities="lower_first",
             salts=True,
+            blind=None if model.supports_multimodal else TEXT_ONLY,
         )
 
     async def _list_loras(self) -> list[str]:
@@ -315,6 +383,8 @@ class VllmNative(GrpcEngine):
             },
             response={"output_text": False, "output_token_ids": True},
         )
+        for url in job.prompt.images:
+            request.media.add(modality=1, **{"data_uri" if url.startswith("data:") else "url": url})
         if count is not None:
             request.response.output_logprobs = True
         if count:
@@ -334,9 +404,14 @@ class VllmNative(GrpcEngine):
 
         body = request.SerializeToString() + ids_field(job.prompt.ids, 4, 1)
         messages = self._transport.stream("/vllm.Inference/GenerateStream", body, job.headers)
+        read = counting(job, decode, _prompt_tokens)
         if job.grammar:
-            return Rejudged(messages, decode, _judge_grammar)
-        return DecodedChunks(messages, decode)
+            return Rejudged(messages, read, _judge_grammar)
+        return DecodedChunks(messages, read)
+
+
+def _prompt_tokens(data: bytes) -> int:
+    return int(native.Response.FromString(data).prompt_info.num_prompt_tokens)
 
 
 def _judge_grammar(error: WorkerFailed) -> InvalidRequest | None:
