@@ -16,6 +16,8 @@ from proxy.core.events import Choice, Event, Finish, Tally, Usage
 from proxy.core.request import Json, Request
 
 PROMPT_IDS = "prompt_token_ids"
+EVENT = "event"
+"""A piece's notice for a chat UI. Like a chat's prompt ids, it stands beside the choices."""
 _DONE = b"data: [DONE]\n\n"
 _INDEXED = ("tool_calls", "mcp_calls")
 # The prefix of the id, and the `object` of an unstreamed body and of a chunk.
@@ -33,13 +35,16 @@ class Writer(Protocol):
 
 
 class ChunkEncoder:
-    def __init__(self, request: Request, writer: Callable[[int], Writer], usage: bool) -> None:
-        """`usage` asks for a last chunk with the usage."""
+    def __init__(
+        self, request: Request, writer: Callable[[int], Writer], usage: bool, notices: bool = False
+    ) -> None:
+        """`usage` asks for a last chunk with the usage. With `notices`, pieces may have `EVENT`."""
         prefix, self._whole, chunk = _CHAT if request.raw is None else _COMPLETION
         self._n = request.n
         self._new_writer = writer
         self._include_usage, self._tally = usage, request.tally
         self._lifts_ids = request.token_ids and request.raw is None
+        self._plain = not (self._tally or self._lifts_ids or notices)
         self._envelope = {
             "id": f"{prefix}-{request.id}",
             "object": chunk,
@@ -84,12 +89,14 @@ class ChunkEncoder:
         pieces = self._pieces(events)
         if self._lifts_ids and (told := [x.pop(PROMPT_IDS) for x in pieces if PROMPT_IDS in x]):
             pieces[0][PROMPT_IDS] = told[0]
-        if self._tally or self._lifts_ids:
+        if not self._plain:
             return b"".join(map(self._chunk, pieces))
         return b"".join([b'%b"choices":[%b]}\n\n' % (self._head, encode(each)) for each in pieces])
 
     def _chunk(self, piece: Json) -> bytes:
         chunk = self._body([piece])
+        if EVENT in piece:
+            chunk[EVENT] = piece.pop(EVENT)
         if self._tally or self._include_usage:
             usage = self._usages.get(piece["index"]) if self._tally else None
             chunk["usage"] = None if usage is None else usage_body({0: usage}, 1)

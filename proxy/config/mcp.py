@@ -18,9 +18,15 @@ from pydantic import (
 from proxy.config.base import BASE_DIR, LocalPath, Table, resolve
 from proxy.config.mcp_file import read_servers
 
+_UNSAFE = re.compile(r"[^\w.-]")
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"[\t -~]*")
 _TRANSPORT_HEADERS = re.compile(r"host|connection|content-.*|transfer-encoding|mcp-.*")
+
+
+def safe_name(name: str) -> str:
+    """As a model is shown a tool's name."""
+    return _UNSAFE.sub("_", name)
 
 
 def check_url(url: str) -> str:
@@ -49,6 +55,7 @@ Url = Annotated[str, AfterValidator(check_url)]
 HeaderName = Annotated[str, AfterValidator(check_header_name)]
 HeaderValue = Annotated[str, AfterValidator(check_header_value)]
 Word = Annotated[str, Field(coerce_numbers_to_str=True)]
+Activity: TypeAlias = Literal["none", "status", "reasoning", "card"]
 
 
 class McpLoopSettings(Table):
@@ -64,6 +71,8 @@ class McpLoopSettings(Table):
     max_result_chars: PositiveInt = 50_000
     usage: Literal["auto", "sum", "last"] = "auto"
     """The input tokens that a reply of several rounds reports. `auto` goes by the client."""
+    activity: Activity = "none"
+    """How Chat Completions shows MCP calls to a chat UI."""
 
 
 class McpServerSettings(Table):
@@ -152,6 +161,21 @@ class HostedTool(Table):
     """The label of a configured MCP server."""
     tools: tuple[str, ...] | None = Field(None, min_length=1)
     """Left out: all of the server's tools."""
+    report: Literal["hosted", "mcp"] = "hosted"
+    """The shape in which a client gets the calls of web search and fetch."""
+    _aliases: dict[str, str] = {}
+
+    def learn(self, mcp: McpSettings) -> None:
+        if server := mcp.servers.get(self.server):
+            self._aliases = server.aliases
+
+    def covers(self, server: str, name: str) -> bool:
+        """`name` is the server's own for a tool, or the one that the model sees."""
+        if server != self.server or self.tools is None:
+            return server == self.server
+        listed = {safe_name(self._aliases.get(each, each)) for each in self.tools}
+        name = safe_name(self._aliases.get(name, name))
+        return name in listed or name.removeprefix(f"{safe_name(server)}__") in listed
 
 
 HostedTools: TypeAlias = Mapping[str, HostedTool]

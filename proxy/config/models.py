@@ -72,6 +72,11 @@ class ModelSettings(Table):
     pool: PoolSettings = PoolSettings()
 
     @property
+    def patterns(self) -> list[str]:
+        """The aliases that stand for many names."""
+        return [alias for alias in self.aliases if "*" in alias]
+
+    @property
     def open_ended(self) -> bool:
         """It names no model of its workers, so every model that they offer is served."""
         return self.name == UNNAMED and self.served_name is None

@@ -57,6 +57,12 @@ class Settings(BaseSettings, Table):
         return self
 
     @model_validator(mode="after")
+    def _hosted_tools_know_their_servers(self) -> Self:
+        for stand_in in self.hosted_tools.values():
+            stand_in.learn(self.mcp)
+        return self
+
+    @model_validator(mode="after")
     def _callers_fit(self) -> Self:
         models = [name for model in self.models for name in (model.name, *model.aliases)]
         for index, caller in enumerate(self.callers):

@@ -1,10 +1,11 @@
 """`/v1/chat/completions`."""
 
 from proxy.api.body import convert
+from proxy.api.chat.activity import ActivityWriter
 from proxy.api.chat.decoder import ChatBody, decode
 from proxy.api.chat.tools import Tools
 from proxy.api.chat.writer import ChatWriter
-from proxy.api.chunks import ChunkEncoder
+from proxy.api.chunks import ChunkEncoder, Writer
 from proxy.api.ids import with_ids
 from proxy.api.openai import error_body
 from proxy.api.operation import Exchange, Incoming, Operation
@@ -18,11 +19,16 @@ def operations(gateway: Gateway) -> list[Operation]:
         tools = Tools(body.tools, warnings)
         request = decode(body, incoming, tools, warnings)
         field = gateway.settings.middleware.reasoning.field if body.include_reasoning else None
-        encoder = ChunkEncoder(
-            request,
-            lambda _: with_ids(request, ChatWriter(field, tools.custom)),
-            body.include_usage,
-        )
+        form = body.mcp_activity or gateway.settings.middleware.mcp.activity
+        if form == "card" and request.constraint:  # The content must keep its shape.
+            form = "status"
+
+        def writer(_: int) -> Writer:
+            own = ChatWriter(field, tools.custom)
+            shown = own if form == "none" else ActivityWriter(own, form, body.stream)
+            return with_ids(request, shown)
+
+        encoder = ChunkEncoder(request, writer, body.include_usage, notices=form != "none")
         fields = {"max_tokens": "max_completion_tokens"} if body.max_completion_tokens else {}
         return Exchange([request], encoder, body.stream, warnings, fields)
 

@@ -11,6 +11,7 @@ from proxy.api.history import answerable
 from proxy.api.openai import Budget, Effort, harmless, thinking
 from proxy.api.operation import Incoming
 from proxy.api.sampling import Alternatives, Count, SharedBody
+from proxy.config.mcp import Activity
 from proxy.core.request import Json, Mcp, Request
 
 _BUDGET = "thinking_token_budget"
@@ -31,6 +32,7 @@ class ChatBody(SharedBody, kw_only=True):
     chat_template_kwargs: Json = {}
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
+    mcp_activity: Activity | None = None
 
 
 def decode(body: ChatBody, incoming: Incoming, tools: Tools, warnings: list[str]) -> Request:

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from proxy.api import custom
 from proxy.api.body import convert, invalid
+from proxy.api.chat.activity import without_activity
 from proxy.api.history import joined, unpack
 from proxy.api.operation import encode
 from proxy.core.items import Call, Item, Media, Result, Text, Thought
@@ -51,7 +52,7 @@ def message_items(message: Message, path: str, warnings: list[str]) -> Iterator[
     thoughts: list[str] = []
     media: tuple[Media, ...]
     if not isinstance(message.content, list):
-        text, media = message.content or "", ()
+        text, media = _said(message, message.content or ""), ()
     else:
         parts = []
         for index, part in enumerate(message.content):
@@ -60,7 +61,7 @@ def message_items(message: Message, path: str, warnings: list[str]) -> Iterator[
                 thoughts.append(_thought(part, place, warnings))
             else:
                 parts.append(_part(part, place))
-        text, media = joined(parts)
+        text, media = joined(_said(message, x) if isinstance(x, str) else x for x in parts)
     if message.role == "tool":
         if message.tool_call_id is None:
             raise invalid(f"{path}.tool_call_id", "This field is required.")
@@ -74,12 +75,16 @@ def message_items(message: Message, path: str, warnings: list[str]) -> Iterator[
     else:
         # A client that sends both the field and the parts repeats one thought.
         thought = message.reasoning_content or message.reasoning
-        if thought := thought or "\n".join(filter(None, thoughts)):
+        if thought := without_activity(thought or "\n".join(filter(None, thoughts))):
             yield Thought(thought)
         if text or media or not (message.tool_calls or thought):
             yield Text("assistant", text or message.refusal or "", media, message.name)
         for index, call in enumerate(message.tool_calls or ()):
             yield _call(call, f"{path}.tool_calls[{index}]")
+
+
+def _said(message: Message, text: str) -> str:
+    return without_activity(text) if message.role == "assistant" else text
 
 
 def _part(part: Json, path: str) -> str | Media:
