@@ -53,7 +53,7 @@ def operations(gateway: Gateway) -> list[Operation]:
 
     async def retrieve(incoming: Incoming) -> Json:
         name = incoming.path["model"]
-        exists = name in gateway.names() or name in gateway.catalog.offered
+        exists = name in gateway.names() or name in gateway.catalog.offered or gateway.matched(name)
         if not (exists and gateway.allows(incoming.caller, name)):
             raise UnknownModel(name, gateway.names(incoming.caller))
         return card(name)

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 import structlog
 
 from proxy.app.catalog import Catalog
+from proxy.app.patterns import Patterns
 from proxy.app.plugins import Plugins
 from proxy.app.served import ServedModel
 from proxy.config.models import UNNAMED, ModelSettings
@@ -63,6 +64,7 @@ class Gateway:
         # The unnamed model goes last, so that the name it learns cannot hide another.
         ordered = sorted(settings.models, key=lambda model: model.name == UNNAMED)
         self.models = [self._served(model) for model in ordered]
+        self._patterns = Patterns(self.models)
         self.catalog = Catalog(self.models[-1], self._open)
         if previous:
             self.catalog.follow(previous.catalog)
@@ -182,13 +184,23 @@ class Gateway:
     def names(self, caller: Caller | None = None) -> list[str]:
         own = [name for model in self.models if not model.undecided for name in model.names]
         adapters = [name for model in self.models for name in model.pool.loras]
+        patterns = {alias for model in self.models for alias in model.settings.patterns}
         names = dict.fromkeys([*own, *self.catalog.offered.values(), *adapters])
-        return [name for name in names if caller is None or self.allows(caller, name)]
+        listed = (name for name in names if name not in patterns)
+        return [name for name in listed if caller is None or self.allows(caller, name)]
+
+    def matched(self, name: str) -> ServedModel | None:
+        """The model that has this name only through a pattern. Any real name comes first."""
+        if (model := self._patterns.find(name)) is None or name in self.catalog.offered:
+            return None
+        return None if any(name in x.names or name in x.pool.loras for x in self.models) else model
 
     def allows(self, caller: Caller, name: str) -> bool:
         """To be allowed one of a model's names is to be allowed all of them."""
         if caller.models is None:
             return True
+        if model := self.matched(name):
+            return not caller.models.isdisjoint(model.names)
         listed = self.catalog.offered.get(name, name)
         known = (
             model.names for each in (name, listed) for model in self.models if each in model.names
@@ -218,6 +230,8 @@ class Gateway:
         if (listed := self.catalog.offered.get(name)) is None:
             if base := next((model for model in self.models if name in model.pool.loras), None):
                 return base
+            if matched := self.matched(name):
+                return matched
             raise UnknownModel(name, self.names(caller))
         known = (model for model in self.models if listed in model.names)
         return next(known, None) or self.catalog.open(listed)
@@ -228,7 +242,7 @@ class Gateway:
         if model is None:
             listed = self.catalog.offered.get(name)
             others = (x for x in self.opened if listed in x.names or name in x.pool.loras)
-            model = next(others, None)
+            model = next(others, None) or self.matched(name)
         return model
 
     def facts(self, name: str) -> ModelFacts | None:
