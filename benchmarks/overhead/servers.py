@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import secrets
 import shutil
 import socket
@@ -24,6 +25,7 @@ BASELINE = " of the baseline"
 """After a server's name, it makes the label of the same server in another checkout."""
 _KEY = f"sk-{secrets.token_hex(32)}"
 """LiteLLM does not start without one."""
+_UNFLUSHED = "[server]", "[server]\nflush_interval = 0"
 _HEADERS = {"content-type": "application/json", "authorization": f"Bearer {_KEY}"}
 
 
@@ -177,18 +179,20 @@ class Bench:
                 json.dumps({"model_list": models, "general_settings": {"master_key": _KEY}})
             )
             return [self.peers / "litellm", *listen, "--config", config, "--telemetry", "False"]
-        config.write_text(self._settings(name))
-        python = self.baseline / ".venv/bin/python" if name != label else sys.executable
+        checkout = self.baseline if name != label else Path(__file__).parents[2]
+        config.write_text(self._settings(name, checkout))
+        python = checkout / ".venv/bin/python" if name != label else sys.executable
         # -P keeps the working folder's package from hiding the one that is installed.
         return [python, "-P", "-m", "proxy", *listen, "--config", config]
 
-    def _settings(self, name: str) -> str:
+    def _settings(self, name: str, checkout: Path) -> str:
         model = f'name = "m"\ntokenizer = "{self.model}"\nworkers = ["grpc://{self.worker}"]\n'
         if name in ("tuned", "unflushed"):
-            text = (Path(__file__).parents[2] / "examples/tuned.toml").read_text()
+            text = (checkout / "examples/tuned.toml").read_text()
             before, _, rest = text.partition('name = "qwen3"\n')
             text = before + model + rest.partition("\n")[2]
-            return text if name == "tuned" else text.replace("flush_interval", "# flush_interval")
+            unflushed = re.sub("flush_interval.*", "", text).replace(*_UNFLUSHED)
+            return text if name == "tuned" else unflushed
         if name == "chat":
             model = f'name = "m"\nprotocol = "chat"\nworkers = ["{self.upstream}"]\n'
         return f"[[models]]\n{model}" + {

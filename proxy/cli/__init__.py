@@ -75,6 +75,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--protocol", metavar="NAME", help="with --worker: vllm, sglang, chat, ... (default: auto)")
     add("--host", help="the address to listen on (default: 127.0.0.1)")
     add("--port", type=int, help="the port to listen on (default: 8080)")
+    add(
+        "--fast",
+        action="store_const",
+        dest="profile",
+        const="fast",
+        help="use the settings that cost the least CPU; it needs the uvicorn extra",
+    )
 
     parser = argparse.ArgumentParser(
         "proxy",

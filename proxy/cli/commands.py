@@ -16,6 +16,7 @@ import uvloop
 from proxy.config.files import Versions, noting
 from proxy.config.load import read_file, validate
 from proxy.config.models import UNNAMED
+from proxy.config.profile import with_profile
 from proxy.config.settings import Settings
 from proxy.config.slips import check_variables
 from proxy.config.telemetry import LoggingSettings
@@ -123,12 +124,12 @@ def _settings(options: Namespace, change: Callable[[Json], Json] = dict) -> Sett
         raise ConfigError(f"--{min(stray)} goes with --worker; otherwise set it under [[models]]")
     settings = validate(change(values), path.parent if path else Path())
     # Flags win over the environment, which `validate` puts on top of the file.
-    flags: dict[str, Any] = {key: given[key] for key in ("host", "port") if key in given}
+    flags: dict[str, Any] = {key: given[key] for key in ("host", "port", "profile") if key in given}
     if not 0 <= flags.get("port", 0) <= 65535:
         raise ConfigError("--port must be from 0 to 65535")
     settings = settings.model_copy(update={"server": settings.server.model_copy(update=flags)})
     check_variables(settings)
-    return settings
+    return with_profile(settings)
 
 
 def _print_formats(settings: Settings | None) -> None:

@@ -17,6 +17,7 @@ from pydantic_settings import SettingsError
 
 from proxy.config.base import BASE_DIR
 from proxy.config.hints import hint
+from proxy.config.profile import with_profile
 from proxy.config.settings import Settings
 from proxy.config.slips import check_key
 from proxy.config.text import EXPANDED, expand, read_text
@@ -59,7 +60,7 @@ def validate(values: dict[str, Any], folder: Path) -> Settings:
     finally:
         BASE_DIR.reset(token)
     _check_keys(settings, values)
-    return settings
+    return with_profile(settings)
 
 
 def describe(error: ValidationError, table: type[BaseModel], prefix: str = "") -> str:

@@ -1,20 +1,40 @@
 """`[server]` and `[limits]`: the side that faces clients."""
 
+from contextlib import suppress
 from functools import lru_cache
 from ipaddress import ip_address
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, SecretStr, model_validator
+from pydantic import (
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
 from proxy.config.base import LocalFile, Table
+from proxy.core.pace import Pace
 
 ApiKey = Annotated[SecretStr, Field(min_length=1)]
+
+
+def _pace(value: object, validate: ValidatorFunctionWrapHandler) -> object:
+    with suppress(ValidationError):
+        pace = validate(value.lower() if isinstance(value, str) else value)
+        if pace == "auto" or 0 <= pace <= 1:
+            return pace
+    raise ValueError('should be "auto", or seconds from 0 to 1')
 
 
 class ServerSettings(Table):
     host: str = Field("127.0.0.1", min_length=1)  # Empty would mean every address.
     port: int = Field(8080, ge=0, le=65535)
     workers: PositiveInt = 1
+    profile: Literal["default", "fast"] = "default"
     http: Literal["hypercorn", "uvicorn"] = "hypercorn"
     api_keys: tuple[ApiKey, ...] = ()
     api_key_files: tuple[LocalFile, ...] = ()
@@ -24,7 +44,7 @@ class ServerSettings(Table):
     cors_origins: tuple[str, ...] = ()
     allowed_hosts: tuple[str, ...] = ()
     keep_alive_interval: PositiveFloat = 10
-    flush_interval: float = Field(0, ge=0, le=1)
+    flush_interval: Annotated[Pace, WrapValidator(_pace)] = "auto"
     watch_interval: float = Field(2, ge=0)
     """Seconds between looks at the configuration's files. 0: reload only on SIGHUP."""
     shutdown_delay: float = Field(0, ge=0)

@@ -13,6 +13,7 @@ from starlette.types import Receive, Send
 
 from proxy.config.server import Limits, ServerSettings
 from proxy.core.errors import ProxyError, Refused
+from proxy.core.pace import interval
 
 T = TypeVar("T")
 HangUp: TypeAlias = Callable[[], "asyncio.Future[None]"]
@@ -58,7 +59,7 @@ class ClientConnection:
         self._sending = False
         self._quiet_from = self._now()
         """No write has begun since. A write clears it, and the next check sets it again."""
-        self._interval = server.flush_interval
+        self.interval = interval(server.flush_interval)
         self._pending = b""
         self._flush_at = 0.0
         self._flusher: asyncio.Task[None] | None = None
@@ -179,8 +180,8 @@ class ClientConnection:
         try:
             while self._pending or not more:
                 self._quiet_from = 0.0
-                if self._interval:
-                    self._flush_at = self._now() + self._interval
+                if self.interval:
+                    self._flush_at = self._now() + self.interval
                 if not self.committed:
                     self.committed = True
                     await self._start(200, _STREAM_HEADERS)

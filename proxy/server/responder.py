@@ -129,7 +129,7 @@ class _Handling:
         answer = merge(exchange.requests, generate, first.n) if others else generate(first)
         async with await answer as stream:
             connection.warn(told := stream.warnings.copy())
-            interval = self.gateway.settings.server.flush_interval
+            interval = connection.interval
             unseen = exchange.streamed  # No token has gone out yet, and the first never waits.
             async for events in stream:
                 last = events[-1]

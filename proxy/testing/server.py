@@ -21,7 +21,9 @@ async def running_proxy(settings: dict[str, Any], *, wait: bool = True) -> Async
 
     with TemporaryDirectory() as folder:
         values = {"store": {"path": str(Path(folder, "store.db"))}} | settings
-        values["server"] = {"port": 0, "shutdown_timeout": 0} | settings.get("server", {})
+        # How tokens are gathered must not depend on how busy the test is.
+        server = {"port": 0, "shutdown_timeout": 0, "flush_interval": 0}
+        values["server"] = server | settings.get("server", {})
         loaded = validate(values, Path())
         with bind(loaded) as sock:
             async with serving(loaded, sock) as gateway:

@@ -18,6 +18,7 @@ from typing import Any, Generic, Protocol, Self, TypeAlias, TypeVar
 from proxy.config.pool import PoolSettings
 from proxy.core.errors import ProxyError, Unavailable, WorkerTimeout
 from proxy.core.events import Event, Finish, Span, TextDelta
+from proxy.core.pace import Pace, interval
 from proxy.workers.adapter import Backlog
 from proxy.workers.worker import Worker
 
@@ -53,9 +54,9 @@ Send: TypeAlias = Callable[[Worker], Awaitable[Attempt[Piece]]]
 class Lease(Generic[Piece]):
     """The source of a `Stream`."""
 
-    def __init__(self, worker: Worker, settings: PoolSettings, interval: float) -> None:
+    def __init__(self, worker: Worker, settings: PoolSettings, pace: Pace) -> None:
         self.worker = worker
-        self._interval = interval
+        self._pace, self._interval = pace, interval(pace)
         self._shown = False
         self.on_end: Callable[[ProxyError | None], None] | None = None
         """Told once that the round is over, and of the error if it broke."""
@@ -91,6 +92,7 @@ class Lease(Generic[Piece]):
             raise
 
     def check(self) -> None:
+        self._interval = interval(self._pace)
         if self._reader is None:
             return
         self._waited_from = self._waited_from or monotonic()
@@ -123,8 +125,9 @@ class Lease(Generic[Piece]):
                 events = [event for piece in self._first for event in attempt.decode(piece)]
                 self._first = []
             else:
-                if self._shown and attempt.backlog and attempt.backlog.caught_up():
-                    await attempt.backlog.rest(self._interval)
+                backlog = attempt.backlog
+                if self._interval and self._shown and backlog and backlog.caught_up():
+                    await backlog.rest(self._interval)
                 self._reader = asyncio.current_task(self._loop)
                 self._waited_from = 0.0
                 piece = await attempt.source.read()

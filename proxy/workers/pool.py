@@ -21,6 +21,7 @@ import structlog
 
 from proxy.config.models import ModelSettings
 from proxy.core.errors import ConfigError, Overloaded, ProxyError, Unavailable, WorkerTimeout
+from proxy.core.pace import Pace
 from proxy.model import Model
 from proxy.telemetry.account import account
 from proxy.telemetry.metrics import WORKER_RETRIES
@@ -52,7 +53,7 @@ class WorkerStatus:
 
 
 class Pool:
-    def __init__(self, settings: ModelSettings, flush_interval: float = 0) -> None:
+    def __init__(self, settings: ModelSettings, flush_interval: Pace = 0) -> None:
         """Raises `ConfigError` for what no worker could put right by coming up."""
         check_protocol(settings)
         self._settings = settings
@@ -218,9 +219,10 @@ class Pool:
         if not (workers := self._heirs(hint) if resuming else self._candidates(hint, tried)):
             raise Unavailable(f"No worker of model {self._settings.name} is up; try again soon.")
         self._budget.earn()
-        noted = account()
+        noted, failed = account(), 0
         while True:
             worker = self._router.choose(hint, workers)
+            adapter = worker.adapter
             noted.worker = worker.key
             describe("proxy.worker", worker.key)
             lease: Lease[Piece] = Lease(worker, self._settings.pool, self._flush_interval)
@@ -229,16 +231,20 @@ class Pool:
             except ProxyError as error:
                 if _is_workers_fault(error):
                     hint.lost.append(worker)
-                self._blame(worker, error)
+                if worker.adapter is adapter:
+                    self._blame(worker, error)
                 if resuming or not _may_pass_elsewhere(error):
                     raise
-                tried.append(worker)
-                if len(tried) > self._settings.pool.retries or not self._candidates(hint, tried):
+                failed += 1
+                if worker.adapter is adapter:  # Otherwise it has a new connection by now.
+                    tried.append(worker)
+                if failed > self._settings.pool.retries or not self._candidates(hint, tried):
                     raise
-                await asyncio.sleep(_BACKOFF * min(2 ** len(tried), 32) * random.uniform(0.5, 1))
+                await asyncio.sleep(_BACKOFF * min(2**failed, 32) * random.uniform(0.5, 1))
                 workers = self._candidates(hint, tried)
                 # Moving off a worker that is out adds no load, so the budget does not limit it.
-                if not workers or (worker.error is None and not self._budget.spend()):
+                loads = worker.error is None and worker in tried
+                if not workers or (loads and not self._budget.spend()):
                     raise
                 self._retries.inc()
                 note("retry", worker=worker.key, error=error.code)

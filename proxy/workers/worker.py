@@ -4,6 +4,7 @@ A worker is in rotation while `error` is None. It starts outside, enters on a pa
 leaves after two failed checks in a row, or when the pool ejects it for failing rounds.
 
 What answers after a break may be another model, so no round is sent until it is vetted again.
+A worker that is out is tried on a new connection each time, since the old one may be what failed.
 """
 
 from __future__ import annotations
@@ -70,6 +71,8 @@ class Worker:
         self._url, self._address, self._settings = url, address, settings
         self._vet, self._changed = vet, changed
         self._connected = self._retired = self._doubtful = False
+        self._former: dict[Adapter, set[Work]] = {}
+        """Connections that have been replaced, and the rounds that still use them."""
         self._vetting = asyncio.Lock()
         self._rest_until = 0.0
         self._wake = asyncio.Event()
@@ -140,6 +143,7 @@ class Worker:
                         self._rest_until = 0
                         self._set_error(error)
                     recheck, missed = min(recheck * 2, _LAST_RECHECK, interval), True
+                await self._clear_former()
                 await asyncio.sleep(recheck)
                 if not missed or self.mismatched:
                     await self._pause(interval)
@@ -147,6 +151,8 @@ class Worker:
                 await self._pause(interval)
         finally:
             self._healthy.close()
+            for adapter in self._former:
+                await adapter.aclose()
             await self._disconnect()
 
     def retire(self) -> None:
@@ -194,12 +200,30 @@ class Worker:
         if self.mismatched and self.adapter.dropped is False:
             await self.adapter.check()
             raise ConfigError(self.error)  # The same process: its files need not be read again.
-        if not self.work:
-            await self._disconnect()
-            self.adapter = await engines.connect(self._url, self._settings, self._address)
-            self._connected = True
+        if self._connected and (work := self.work.difference(*self._former.values())):
+            self._former[self.adapter], self._connected = work, False
+        await self._disconnect()
+        self.adapter = await engines.connect(self._url, self._settings, self._address)
+        self._connected = True
         await self.adapter.check()
         await self._examine(await self.adapter.describe(), thorough=True)
+
+    async def _clear_former(self) -> None:
+        """Close those that no round uses. One that is silent while the new one answers is dead, as
+        when a NAT has forgotten it, and its rounds would wait out their deadlines."""
+        for adapter, work in list(self._former.items()):
+            if self.error is None and work & self.work:
+                try:
+                    async with asyncio.timeout(self._settings.pool.health_timeout):
+                        with suppress(Exception):  # Any answer shows that it lives.
+                            await adapter.check()
+                except TimeoutError:
+                    for each in work & self.work:
+                        each.abandon()
+            work.intersection_update(self.work)
+            if not work:
+                del self._former[adapter]
+                await adapter.aclose()
 
     async def _examine(self, info: WorkerInfo, thorough: bool) -> None:
         try:

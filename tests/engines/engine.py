@@ -7,7 +7,6 @@ import signal
 import socket
 import subprocess
 import time
-import tomllib
 from collections.abc import Callable
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -55,10 +54,8 @@ class Engine:
     """What makes a reply go on until `max_tokens`."""
 
     def tuned(self):
-        """The same engine behind the settings of examples/tuned.toml."""
-        tuned = tomllib.loads((ROOT / "examples/tuned.toml").read_text())
-        model = self.model | {"connection": tuned["models"][0]["connection"]}
-        return replace(self, model=model, tables={"server": tuned["server"]})
+        """The same engine behind the fast profile."""
+        return replace(self, tables={"server": {"profile": "fast", "flush_interval": 0.1}})
 
     @asynccontextmanager
     async def client(self, **tables):

@@ -1,6 +1,8 @@
 """What both transports share: where a worker is, how to be let in, and what its refusals mean."""
 
+import os
 import re
+import socket
 import ssl
 from functools import lru_cache
 from pathlib import Path
@@ -113,6 +115,20 @@ class Endpoint:
         if status in (408, 504):
             return WorkerTimeout(f"The worker timed out: {detail}")
         return WorkerFailed(f"The worker failed: {detail}")
+
+
+def cause(error: OSError) -> str:
+    """Why a connection failed, without the address, which is none of a client's business."""
+    match error:
+        case ssl.SSLCertVerificationError():
+            return f"its certificate was refused ({error.verify_message}); see connection.ca_file"
+        case ssl.SSLError():
+            return "the TLS handshake failed"
+        case TimeoutError():
+            return "it did not accept a connection in time (connect_timeout)"
+        case socket.gaierror():
+            return "its name does not resolve"
+    return os.strerror(error.errno).lower() if error.errno else "the connection was closed"
 
 
 @lru_cache(maxsize=32)

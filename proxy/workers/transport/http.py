@@ -9,7 +9,6 @@ aiohttp is imported late: it takes 7 MB that gRPC workers do not need.
 from __future__ import annotations
 
 import asyncio
-import os
 import re
 from collections import deque
 from collections.abc import Mapping
@@ -21,7 +20,7 @@ import msgspec
 
 from proxy.config.connection import VERSIONED
 from proxy.core.errors import ProxyError, Unavailable, WorkerFailed
-from proxy.workers.transport.endpoint import MAX_MESSAGE, Endpoint, NoSuchRoute
+from proxy.workers.transport.endpoint import MAX_MESSAGE, Endpoint, NoSuchRoute, cause
 
 if TYPE_CHECKING:
     import aiohttp
@@ -303,20 +302,12 @@ def _faults() -> tuple[type[Exception], ...]:
 
 
 def _cause(error: Exception) -> str:
-    """Why a connection failed, without the address, which is none of a client's business."""
     import aiohttp
 
-    if isinstance(error, aiohttp.ClientConnectorCertificateError):
-        reason = getattr(error.certificate_error, "verify_message", "it is not valid")
-        return f"its certificate was refused ({reason}); see connection.ca_file"
-    if isinstance(error, TimeoutError):
-        return "it did not accept a connection in time (connect_timeout)"
-    if isinstance(error, aiohttp.ClientSSLError):
-        return "the TLS handshake failed"
-    if isinstance(error, aiohttp.ClientConnectorDNSError):
-        return "its name does not resolve"
     if isinstance(error, aiohttp.ClientResponseError):
         return "it does not answer in HTTP; check the URL's scheme"
-    if isinstance(error, aiohttp.ClientConnectorError) and error.errno:
-        return os.strerror(error.errno).lower()
-    return "the connection was closed"
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        error = error.certificate_error
+    elif isinstance(error, aiohttp.ClientConnectorError):
+        error = error.os_error
+    return cause(error if isinstance(error, OSError) else OSError())

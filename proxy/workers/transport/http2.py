@@ -5,25 +5,23 @@ proxy does for a token, and so do the state machines of the HTTP/2 libraries. So
 here; only header compression is left to a library.
 
 A stream's window reopens only once its messages have been read, so a slow reader holds its worker
-back. A call that the server did not process is sent again, on a new connection if need be.
+back. A call that the server did not process is sent again, on a new connection if need be. While
+all its streams rest, a connection is read only now and then: most of a token's cost is the wake-up.
 """
 
 from __future__ import annotations
 
 import asyncio
 import struct
-from collections import deque
-from collections.abc import Callable, Mapping
-from typing import TypeAlias, cast
+from collections.abc import Mapping
+from typing import cast
 
 import hpack
 
 from proxy.core.errors import ProxyError, Unavailable, WorkerFailed
-from proxy.workers.transport.endpoint import CLOSED, MAX_MESSAGE, Endpoint
+from proxy.workers.transport.endpoint import CLOSED, MAX_MESSAGE, Endpoint, cause
 from proxy.workers.transport.hpack_blocks import MAX_BLOCK, NO_TABLE, BlockDecoder, literals
-
-Verdict: TypeAlias = Callable[[Mapping[str, str]], ProxyError | None]
-"""Reads a call's headers and trailers, and gives its error if it has one."""
+from proxy.workers.transport.inbox import NEARLY_FULL, PAUSES, TURNED_AWAY, WINDOW, Inbox, Verdict
 
 _DATA, _HEADERS, _, _RESET, _SETTINGS, _PUSH, _PING, _GOAWAY, _WINDOW, _CONTINUATION = range(10)
 _END_STREAM = _ACK = 0x1
@@ -31,12 +29,8 @@ _END_HEADERS, _PADDED, _PRIORITY = 0x4, 0x8, 0x20
 _ENABLE_PUSH, _MAX_STREAMS, _INITIAL_WINDOW = 2, 3, 4
 _REFUSED, _CANCEL = 7, 8
 _FRAME_SIZE = 16_384
-_DEFAULT_WINDOW = 65_535
-_NEARLY_SHUT = 56_000
 _LARGEST = 2**31 - 1
-_MAX_JOINED = 64
-_PAUSES = (0, 0.005, 0.02, 0.08, 0.3)
-"""Before each resend. gRPC servers refuse streams within their limit while they clear old ones."""
+_NAP = 0.01
 _HEAD = struct.Struct(">IBI")  # The length and the type share the first word.
 _WORD = struct.Struct(">I")
 _PREFIX = struct.Struct(">BI")
@@ -56,6 +50,10 @@ class Channel:
         self.tls = endpoint.tls_context("h2") if endpoint.tls else None
         self._blocks: dict[str, bytes] = {}
         """The headers that all calls of a method have."""
+
+    @property
+    def dropped(self) -> bool:
+        return self._current is None or self._current.retired or self._current.dialling
 
     def stream(
         self, method: str, request: bytes, headers: Mapping[str, str], joinable: bytes
@@ -79,7 +77,7 @@ class Channel:
     def resend(self, call: LeanStream) -> None:
         call.connection = None
         if call.request is None or (pause := next(call.pauses, None)) is None:
-            call.end(Unavailable("The worker turned the call away."))
+            call.end(Unavailable(TURNED_AWAY))
         else:
             asyncio.get_running_loop().call_later(pause, self.send, call)
 
@@ -93,65 +91,24 @@ class Channel:
             self._current = _Connection(self)
         self._current.enqueue(call)
 
-    def close(self) -> None:
+    async def aclose(self) -> None:
         self._closed = True
         for connection in list(self.connections):
             connection.abort(Unavailable(CLOSED))
 
 
-class LeanStream:
-    """The answers to one streaming call."""
-
+class LeanStream(Inbox):
     def __init__(self, block: bytes, body: bytes, joinable: bytes) -> None:
+        super().__init__(joinable)
         self.request: tuple[bytes, bytes] | None = block, body
         """Kept until the server answers, in case it must be sent again."""
-        self.pauses = iter(_PAUSES)
+        self.pauses = iter(PAUSES)
         self.connection: _Connection | None = None
         self.id = 0
         self.unsent = memoryview(b"")
         self.window = 0
         self.headers: dict[str, str] = {}
-        self.waiting: deque[bytes] = deque()
-        self._joinable = joinable
         self._partial = bytearray()
-        self._owed = 0
-        self._reader: asyncio.Future[None] | None = None
-        self._loop = asyncio.get_running_loop()
-        self._ended = self._resting = False
-        self._error: ProxyError | None = None
-
-    async def read(self) -> bytes | None:
-        while not self.waiting:
-            if self._error:
-                raise self._error
-            if self._ended:
-                return None
-            self._reopen()
-            self._reader = self._loop.create_future()
-            await self._reader
-        waiting = self.waiting
-        message = waiting.popleft()
-        if waiting and (head := self._joinable) and message.startswith(head):
-            for _ in range(min(len(waiting), _MAX_JOINED)):
-                if not waiting[0].startswith(head):
-                    break
-                message += waiting.popleft()
-        return message
-
-    async def rest(self, seconds: float) -> None:
-        if self._ended:
-            return
-        self._reopen()
-        self._reader, self._resting = self._loop.create_future(), True
-        timer = self._loop.call_later(seconds, self._wake)
-        try:
-            await self._reader
-        finally:
-            timer.cancel()
-            self._resting = False
-
-    async def drain(self) -> None:
-        """A stream is reset at no cost to its connection, so `cancel` is enough."""
 
     def cancel(self) -> None:
         if not self._ended:
@@ -159,15 +116,14 @@ class LeanStream:
 
     def receive(self, data: bytes, cost: int) -> None:
         self._owed += cost
-        if self._owed > _DEFAULT_WINDOW:
+        if self._owed > WINDOW:
             self._fail(WorkerFailed("The worker ignored HTTP/2's flow control."))
             return
         if not self._partial and len(data) >= 5 and _PREFIX.unpack_from(data) == (0, len(data) - 5):
             self.waiting.append(data[5:])
         else:
             self._reassemble(data)
-        # A resting reader is woken before the window shuts, so it never holds the worker back.
-        if self._reader is not None and (not self._resting or self._owed > _NEARLY_SHUT):
+        if self._reader is not None and (not self._resting or self._owed > NEARLY_FULL):
             self._wake()
 
     def _reassemble(self, data: bytes) -> None:
@@ -184,7 +140,10 @@ class LeanStream:
             del partial[: 5 + size]
 
     def _reopen(self) -> None:
-        if self._owed >= _DEFAULT_WINDOW // 2 and self.connection:
+        if self.connection is None:
+            return
+        self.connection.expect(self, resting=self._resting)
+        if self._owed >= WINDOW // 2:
             self.connection.write(_frame(_WINDOW, 0, self.id, _WORD.pack(self._owed)))
             self._owed = 0
 
@@ -197,14 +156,8 @@ class LeanStream:
     def end(self, error: ProxyError | None) -> None:
         if error is None and self._partial:
             error = WorkerFailed("The worker's stream ended inside a message.")
-        self._ended, self._error = True, error
         self.connection = self.request = None
-        self._wake()
-
-    def _wake(self) -> None:
-        if self._reader is not None and not self._reader.done():
-            self._reader.set_result(None)
-        self._reader = None
+        super().end(error)
 
 
 class _Connection(asyncio.Protocol):
@@ -219,15 +172,22 @@ class _Connection(asyncio.Protocol):
         self._queued: dict[LeanStream, None] = {}
         self._calls: dict[int, LeanStream] = {}
         self._sending: dict[int, LeanStream] = {}
+        self._resting: set[int] = set()
+        """The calls that last chose to rest, and not to wait."""
+        self._nap: asyncio.TimerHandle | None = None
         self._next_id = 1
         self._max_streams = _LARGEST
-        self._window = self._initial_window = _DEFAULT_WINDOW
+        self._window = self._initial_window = WINDOW
         self._owed = 0
         self._rest = self._block = b""
         self._block_ends_stream = False
         self._decoder = BlockDecoder()
         self._dialling = asyncio.create_task(self._dial(channel.endpoint))
         channel.connections.add(self)
+
+    @property
+    def dialling(self) -> bool:
+        return not self._greeted.is_set()
 
     async def _dial(self, endpoint: Endpoint) -> None:
         loop = self._loop
@@ -245,15 +205,14 @@ class _Connection(asyncio.Protocol):
                     )
                 await self._greeted.wait()
         except OSError as error:
-            cause = error.strerror or type(error).__name__
-            self.abort(Unavailable(f"The worker cannot be reached: {cause}"))
+            self.abort(Unavailable(f"The worker cannot be reached: {cause(error)}"))
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self.write(
             b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
             + _frame(_SETTINGS, 0, 0, struct.pack(">HI", _ENABLE_PUSH, 0))
-            + _frame(_WINDOW, 0, 0, _WORD.pack(_LARGEST - _DEFAULT_WINDOW))
+            + _frame(_WINDOW, 0, 0, _WORD.pack(_LARGEST - WINDOW))
         )
 
     def connection_lost(self, error: Exception | None) -> None:
@@ -284,10 +243,26 @@ class _Connection(asyncio.Protocol):
     def enqueue(self, call: LeanStream) -> None:
         call.connection, call.id = self, 0
         self._queued[call] = None
+        self._listen()
         self._advance()
+
+    def expect(self, call: LeanStream, *, resting: bool) -> None:
+        if not resting:
+            self._resting.discard(call.id)
+            self._listen()
+        elif call.id in self._calls:
+            self._resting.add(call.id)
+
+    def _listen(self) -> None:
+        if self._nap is not None:
+            self._nap.cancel()
+            self._nap = None
+            if self._transport and not self._transport.is_closing():
+                self._transport.resume_reading()
 
     def release(self, call: LeanStream, *, reset: bool) -> None:
         self._queued.pop(call, None)
+        self._resting.discard(call.id)
         unfinished = self._sending.pop(call.id, None)
         if self._calls.pop(call.id, None) and (reset or unfinished):
             self.write(_frame(_RESET, 0, call.id, _WORD.pack(_CANCEL)))
@@ -359,6 +334,10 @@ class _Connection(asyncio.Protocol):
             self.abort(Unavailable("The worker does not speak valid HTTP/2."))
             return
         self._rest = data[at:]
+        all_rest = 0 < len(self._resting) == len(self._calls) and not self._queued
+        if all_rest and size < _FRAME_SIZE and self._transport and self._nap is None:
+            self._transport.pause_reading()
+            self._nap = self._loop.call_later(_NAP, self._listen)
         if self._owed > _LARGEST // 2:
             self.write(_frame(_WINDOW, 0, 0, _WORD.pack(self._owed)))
             self._owed = 0

@@ -78,12 +78,13 @@ async def test_an_unread_stream_holds_back_its_worker_and_no_other(reader):
         assert len(await answers(stalled)) == 2999
 
 
-async def test_a_resting_reader_does_not_hold_back_its_worker():
+@both
+async def test_a_resting_reader_does_not_hold_back_its_worker(reader):
     async def flood(*_):
         for _ in range(300):
             yield b"x" * 1000
 
-    async with serving("lean", flood) as start:
+    async with serving(reader, flood) as start:
         call, count = start(), 0
         while await call.read():
             count += 1
@@ -92,7 +93,8 @@ async def test_a_resting_reader_does_not_hold_back_its_worker():
     assert count == 300
 
 
-async def test_calls_wait_for_the_servers_limit_on_streams():
+@both
+async def test_calls_wait_for_the_servers_limit_on_streams(reader):
     active = set()
 
     async def count(request, _):
@@ -101,10 +103,45 @@ async def test_calls_wait_for_the_servers_limit_on_streams():
         yield b"%d" % len(active)
         active.remove(request)
 
-    async with serving("lean", count, max_concurrent_streams=2) as call:
+    async with serving(reader, count, max_concurrent_streams=2) as call:
         calls = [call(b"%d" % n) for n in range(40)]
         calls.pop().cancel()
         assert {each for [each] in await asyncio.gather(*map(answers, calls))} <= {b"1", b"2"}
+
+
+@both
+async def test_more_clients_than_the_server_has_streams_are_all_served(reader):
+    async def lingering(request, _):
+        yield request
+        await asyncio.sleep(60)
+
+    async def client(name):
+        for _ in range(4):
+            stream = call(name)
+            assert await stream.read() == name
+            stream.cancel()  # The server clears it a moment later, and refuses others till then.
+
+    async with serving(reader, lingering, max_concurrent_streams=20) as call:
+        await asyncio.gather(*(client(b"%d" % n) for n in range(30)))
+
+
+@both
+async def test_a_new_call_is_heard_while_the_others_rest(reader):
+    async def drip(request, _):
+        for _ in range(3 if request else 10_000):
+            yield b"x"
+            await asyncio.sleep(0.002)
+
+    async with serving(reader, drip) as call, asyncio.timeout(60):
+        resting = call()
+        await resting.read()
+        rest = asyncio.create_task(resting.rest(3600))
+        for _ in range(5):
+            assert await answers(call(b"short")) == [b"x"] * 3
+        assert not rest.done()
+        resting.cancel()
+        await rest
+        assert len(resting.waiting) > 1
 
 
 @both
@@ -241,17 +278,17 @@ async def test_a_load_balancers_own_error_page(reader):
             await answers(call())
 
 
-@pytest.mark.parametrize(
-    ("reader", "refusal"), [("lean", "reset"), ("lean", "goaway"), ("grpcio", "goaway")]
-)
+@pytest.mark.parametrize("refusal", ["reset", "goaway"])
+@both
 async def test_a_call_that_was_not_processed_is_sent_again_but_not_for_ever(reader, refusal):
-    verdicts = [False, True, *[False] * (6 if reader == "lean" else 2)]
+    ours = reader == "lean" or refusal == "reset"  # After a GOAWAY, grpcio resends by itself.
+    verdicts = [*[False] * (3 if ours else 1), True]
 
     def respond(got):
         if not ends_request(got):
             return None
         stream = got.stream_id
-        if verdicts.pop(0):
+        if verdicts and verdicts.pop(0):
             # grpcio reads no padding.
             padding = {"flags": ["PADDED"], "pad_length": 9} if reader == "lean" else {}
             return answer(stream, frame.DataFrame(stream, got.data, **padding))
@@ -261,7 +298,7 @@ async def test_a_call_that_was_not_processed_is_sent_again_but_not_for_ever(read
 
     async with framing(reader, respond) as call:
         assert await answers(call(b"again")) == [b"again"]
-        words = "turned the call away" if reader == "lean" else None
+        words = "turned the call away" if ours else None
         with pytest.raises(Unavailable, match=words):
             await answers(call())
     assert verdicts == []
