@@ -1,6 +1,8 @@
 """From bytes to a typed body, with errors that name the field."""
 
+import asyncio
 import gc
+import hashlib
 import re
 from collections.abc import Sequence
 from typing import TypeVar
@@ -16,6 +18,7 @@ T = TypeVar("T")
 _FAULT = re.compile(r"(.*?)(?: - at (?:`key` in )?`\$(.*)`)?", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(.*)`")
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,256}")
+_KEPT_BYTES = 2**19
 
 
 def parse(data: bytes, limits: Limits) -> Json:
@@ -47,6 +50,13 @@ def _deeper_than(body: Json, limit: int) -> bool:
         if not (level := gc.get_referents(*level)):
             return False
     return any(isinstance(member, dict | list) for member in level)
+
+
+async def likeness(data: bytes) -> bytes:
+    """JSON that is equal for equal bodies. Keeping a small one costs less than hashing it."""
+    if len(data) <= _KEPT_BYTES:
+        return data
+    return msgspec.json.encode((await asyncio.to_thread(hashlib.sha256, data)).digest())
 
 
 def convert(value: object, shape: type[T], path: str = "") -> T:

@@ -191,6 +191,8 @@ class Caller:
     mcp_servers: frozenset[str] | None = None
     priority: int = 0
     salt: str | None = field(default=None, repr=False)
+    body: bytes = field(default=b"", repr=False, compare=False)
+    """The HTTP body, or a long one's digest, by which a retry is known. Only with MCP servers."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ event, never a normal finish. The worker is freed before the last bytes are writ
 import asyncio
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import structlog
 from starlette.datastructures import QueryParams
@@ -105,7 +105,9 @@ class _Handling:
         data = await connection.read(caller.headers.get("content-length", ""))
         parsed = body.parse(data, limits) if self.operation.method == "POST" else {}
         query = QueryParams(scope["query_string"]) if scope["query_string"] else {}
-        path = scope.get("path_params", {})
+        path, mcp = scope.get("path_params", {}), self.gateway.settings.mcp
+        if mcp.servers or mcp.allowed_urls:
+            caller = replace(caller, body=await body.likeness(data))
         work = self._handle(Incoming(request_id, caller, parsed, path, query))
         if caller.name and (callers := self.gateway.callers) and self.operation.method == "POST":
             work = callers.limit(caller.name, request_id, work)

@@ -1,11 +1,13 @@
 """Calls that wait for the client's approval.
 
 The store holds the call, so an approval applies to exactly what was shown, for the caller who saw
-it, on the same server. Taking the record is what lets it run, so it runs once.
+it, on the same server. Taking the record is what lets it run, so it runs once. A copy stays, with
+the answer, so that the same answer again gets the result.
 """
 
 import hashlib
 import secrets
+from typing import NamedTuple
 
 import msgspec
 
@@ -20,6 +22,15 @@ class _Record(msgspec.Struct):
     tool: str
     """A digest of the tool's own name and its server's address."""
     call: Call
+    approved: bool | None = None
+    """Set in the copy."""
+
+
+class Answered(NamedTuple):
+    approval: Approval
+    ticket: Ticket
+    first: bool
+    """False if another request has acted on this answer, or is doing so."""
 
 
 async def ask(store: Store, request: Request, ticket: Ticket) -> ApprovalNeeded:
@@ -30,21 +41,29 @@ async def ask(store: Store, request: Request, ticket: Ticket) -> ApprovalNeeded:
     return ApprovalNeeded(approval_id, ticket.server, ticket.call)
 
 
-async def redeem(store: Store, request: Request, toolset: Toolset) -> list[tuple[Approval, Ticket]]:
+async def redeem(store: Store, request: Request, toolset: Toolset) -> list[Answered]:
     """Every answer is checked before any is used up, so that a refused request can be mended."""
     caller, approvals = request.caller.id, request.mcp.approvals
     if len({approval.id for approval in approvals}) < len(approvals):
         raise InvalidRequest("An approval request is answered twice.", param="items")
-    answered = []
+    checked = []
     for approval in approvals:
-        if (stored := await store.get(caller, "approval", approval.id)) is None:
-            raise _unknown(approval)
+        stored = await store.get(caller, "approval", approval.id)
+        if (stored := stored or await store.get(caller, "answer", approval.id)) is None:
+            raise _unknown(approval, "is unknown, expired or already answered")
         record = msgspec.json.decode(stored, type=_Record)
-        offer = _find(record, toolset) if approval.approved else None
-        answered.append((approval, Ticket(record.call, record.server, offer, approval.id)))
-    for approval in approvals:
-        if await store.take(caller, "approval", approval.id) is None:
-            raise _unknown(approval)
+        if record.approved not in (None, approval.approved):
+            raise _unknown(approval, f"was already {'approved' if record.approved else 'declined'}")
+        offer = _find(record, toolset) if approval.approved and record.approved is None else None
+        checked.append((approval, record, Ticket(record.call, record.server, offer, approval.id)))
+    for approval, record, _ in checked:
+        if record.approved is None:
+            copy = msgspec.structs.replace(record, approved=approval.approved)
+            await store.put(caller, "answer", approval.id, msgspec.json.encode(copy))
+    answered = []
+    for approval, record, ticket in checked:
+        taken = record.approved is None and await store.take(caller, "approval", approval.id)
+        answered.append(Answered(approval, ticket, bool(taken)))
     return answered
 
 
@@ -65,9 +84,9 @@ def _identity(offer: Offered) -> str:
     return hashlib.sha256(msgspec.json.encode([offer.name, offer.server.settings.url])).hexdigest()
 
 
-def _unknown(approval: Approval) -> InvalidRequest:
+def _unknown(approval: Approval, why: str) -> InvalidRequest:
     return InvalidRequest(
-        f"The approval request {approval.id[:100]!r} is unknown, expired or already answered.",
+        f"The approval request {approval.id[:100]!r} {why}.",
         param="items",
         code="unknown_approval",
     )

@@ -6,6 +6,7 @@ error that the model can act on.
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -122,10 +123,27 @@ class Dispatcher:
         ticket.task = asyncio.create_task(self._run(ticket, ticket.offer))
         self._tasks.append(ticket.task)
 
+    def follow(self, ticket: Ticket, result: Callable[[], Awaitable[Clipped]]) -> None:
+        """In place of running a call, wait for the `result` of an earlier attempt's run."""
+
+        async def wait() -> None:
+            ticket.result = await result()
+            log.info("mcp result reused", request_id=self._request.id, call_id=ticket.call.id)
+
+        ticket.task = asyncio.create_task(wait())
+        self._tasks.append(ticket.task)
+
+    def charge(self) -> None:
+        """Count a call that an earlier attempt has made."""
+        self._left -= 1
+
     async def aclose(self) -> None:
         """Cancel what still runs. The SDK tells the server, and bounds its wait for that."""
         if running := [task for task in self._tasks if task.cancel()]:
             await asyncio.wait(running)
+        for task in self._tasks:
+            if not task.cancelled():
+                task.exception()  # Several may have failed, and the reply has ended with the first.
 
     async def _run(self, ticket: Ticket, offer: Offered) -> None:
         started = time.monotonic()

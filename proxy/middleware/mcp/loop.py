@@ -21,9 +21,14 @@ from proxy.mcp import Hub, Toolset
 from proxy.middleware.mcp import hidden, shown
 from proxy.middleware.mcp.dispatcher import Dispatcher
 from proxy.middleware.mcp.execution import Execution
+from proxy.middleware.mcp.journal import Journal
+from proxy.middleware.mcp.outcomes import Outcomes
+from proxy.middleware.mcp.recorder import Recorder
+from proxy.middleware.mcp.resends import Attempt
 from proxy.middleware.mcp.rounds import Rounds
 from proxy.middleware.mcp.search import Searcher
 from proxy.middleware.mcp.transcript import Entry, Transcript
+from proxy.store.cache import Cache
 
 
 class McpLoop:
@@ -34,6 +39,9 @@ class McpLoop:
         self._context = context
         self._store = context.store
         self._hub = Hub(context.config.mcp, context.keep)
+        servers = context.config.mcp.servers.values()
+        self._forwarded = frozenset(name for each in servers for name in each.forward_headers)
+        self._failures = Cache[float]("failed_attempts", 2**20)
         if self._hub.configured:
             _check(context.config)
 
@@ -82,11 +90,21 @@ class McpLoop:
         rounds = Rounds(request, toolset, transcript, self._settings, call_next)
         if request.purpose == "generate":
             dispatcher = Dispatcher(self._hub, self._context, toolset, request, searcher)
-            stream = await Execution(bare, toolset, dispatcher, rounds, self._store).open()
+            recorder = self._recorder(request, dispatcher)
+            stream = await Execution(
+                bare, toolset, dispatcher, rounds, self._store, recorder
+            ).open()
         else:  # No tool runs, and no approval is used up.
             stream = await rounds.start()
         stream.warnings += warnings
         return stream
+
+    def _recorder(self, request: Request, dispatcher: Dispatcher) -> Recorder:
+        patience = self._context.config.store.timeout
+        served = self._hub.concerns(request)
+        attempt = Attempt.of(request, self._forwarded, self._failures) if served else None
+        journal = Journal(self._store, attempt, patience) if attempt else None
+        return Recorder(journal, Outcomes(self._store, request.caller.id, patience), dispatcher)
 
 
 def _check(settings: Settings) -> None:

@@ -54,11 +54,19 @@ class Output:
     @property
     def ends_mid_line(self) -> bool:
         """Whether the reply's text so far lacks white space at its end."""
-        return bool("".join(self._text)[-1:].strip()) if self._text else self._needs_break
+        return bool(self.text[-1:].strip()) if self._text else self._needs_break
+
+    @property
+    def thought(self) -> str:
+        return "".join(self._thought)
+
+    @property
+    def text(self) -> str:
+        return "".join(self._text)
 
     def items(self) -> list[Item]:
         """The round as one turn. The client's calls go last, as their results will."""
-        thought, text = "".join(self._thought), "".join(self._text)
+        thought, text = self.thought, self.text
         return [
             *([Thought(thought)] if thought else []),
             *([Text("assistant", text)] if text else []),

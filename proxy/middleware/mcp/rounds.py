@@ -41,13 +41,16 @@ class Rounds:
         self._usages: list[Usage] = []
         self.resumed = False
 
-    async def resume(self, calls_spent: bool, only_searched: bool) -> Stream | None:
-        """The round that follows results, or None if the context or `max_tokens` is used up."""
+    def advance(self, calls_spent: bool, only_searched: bool) -> None:
+        """A round's results are in. Settle what the next may call."""
         self.resumed = True
         if calls_spent or self._spent():
             self.choice = ToolChoice("none")
         elif self.choice.after or not only_searched:  # A search is a required call only if named.
             self.choice = self._relaxed()
+
+    async def resume(self) -> Stream | None:
+        """The round that follows results, or None if the context or `max_tokens` is used up."""
         try:
             return None if self.tokens_left() == 0 else await self.start()
         except ContextOverflow:

@@ -24,14 +24,15 @@ def answer(response, approve=True, **fields):
 async def test_an_approved_call_runs_once_however_often_it_is_approved(model, harbour):
     berth = key()
     written = call("book", key=berth) + call("echo", text="meanwhile")
-    async with with_tools(model, harbour, written, "Booked.", server=ASKING) as s:
+    async with with_tools(model, harbour, written, *["Booked."] * 4, server=ASKING) as s:
         first = await respond(s, "Book it.", tool_choice="required")
         assert not harbour.count(f"booked {berth}") and len(s.worker.requests) == 1
         again = {"previous_response_id": first.id, "tool_choice": "required"}
         tries = (respond(s, answer(first), **again) for _ in range(4))
-        replies = await asyncio.gather(*tries, return_exceptions=True)
-    [second] = [each for each in replies if not isinstance(each, openai.BadRequestError)]
-    assert second.output_text == "Booked." and harbour.count(f"booked {berth}") == 1
+        replies = await asyncio.gather(*tries)
+    assert [each.output_text for each in replies] == ["Booked."] * 4
+    assert harbour.count(f"booked {berth}") == 1
+    assert all(f"receipt {berth}" in each.text for each in s.worker.requests[1:])
     assert in_order(s.worker.requests[1].text, "\nmeanwhile", f"receipt {berth}")
     assert s.worker.requests[1].grammar is None
 

@@ -213,7 +213,7 @@ async def test_a_history_without_calls_goes_on_without_the_store(model, harbour,
         create = s.client.chat.completions.with_raw_response.create
         first = await create(model="m", messages=ASK)
         second = await create(model="m", messages=[*ASK, assistant("Done."), user("Sure?")])
-    assert "x-proxy-warning" not in first.headers
+    assert "may run its MCP calls again" in first.headers["x-proxy-warning"]
     assert "the store is unavailable" in second.headers["x-proxy-warning"]
 
 
