@@ -5,6 +5,7 @@ Configuration decides what is in a chain, here and nowhere else. No stage asks i
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any, TypeAlias, TypeVar, get_args
 
 from proxy.app import length, plumbing
@@ -42,6 +43,8 @@ class Stage:
     completions: bool = True
     """False leaves it out for a completion, whose output is not parsed."""
     purposes: tuple[Purpose, ...] = get_args(Purpose)
+    edits: bool = False
+    """Only a request that has `edits` passes it."""
 
 
 def _ceiling(backend: Backend) -> length.Ceiling:
@@ -53,15 +56,25 @@ def _recorder(backend: Backend) -> Middleware | None:
     return plumbing.record_reply if remembers else None
 
 
+def _summaries(_: Backend) -> Middleware:
+    from proxy.edits import with_summaries
+
+    return with_summaries
+
+
 ROUTING = Stage("routing", True)
 """The gateway finds the model here, so all that follows is built once for each model."""
 CALLERS = Stage("callers", purposes=("generate",))
 """Charges each round to its caller, if the configuration names any."""
+EDITS = Stage("edits", edits=True)
+"""Clears, summarizes or truncates the conversation before each round."""
 STAGES = (
     Stage(make=lambda _: fan_out, purposes=("generate",)),
     Stage(make=lambda backend: Meter(backend.facts.settings.name).run, purposes=("generate",)),
+    Stage(make=_summaries, purposes=("generate",), edits=True),
     Stage("mcp", True, McpLoop, plumbing.without_mcp, completions=False),
     # From here on, once for each round.
+    EDITS,
     Stage(make=lambda backend: Meter(backend.facts.settings.name).round, purposes=("generate",)),
     CALLERS,
     Stage(make=lambda backend: trace_rounds(backend.protocol), purposes=("generate",)),
@@ -106,16 +119,36 @@ class Loaded:
         """One model's chain. `bottom` is its backend, or what stands in for the workers."""
         # The last stage never passes the request on, so its time lasts until the first answer.
         last = timed("workers", lambda request, _: bottom(request), bottom)
+        plain = [stage for stage in STAGES if not stage.edits]
         chains = {
-            (purpose, raw): _join(self._links(backend, purpose, raw), last)
+            (purpose, raw): _join(self._links(backend, purpose, raw, plain), last)
             for purpose in get_args(Purpose)
             for raw in (False, True)
         }
-        return lambda request: chains[request.purpose, request.raw is not None](request)
+        edited = cache(partial(self._edited, backend, last))
+        return lambda request: (
+            chains[request.purpose, request.raw is not None]
+            if request.edits is None
+            else edited()[request.purpose]
+        )(request)
 
-    def _links(self, backend: Backend, purpose: Purpose, completion: bool) -> list[Link]:
+    def _edited(self, backend: Backend, last: Next) -> dict[Purpose, Next]:
+        """The chains for requests that have `edits`, which are built when the first one comes."""
+        from proxy.edits import Editor
+
+        below = STAGES[STAGES.index(EDITS) + 1 :]
+        editor = Editor(backend, _join(self._links(backend, "count", False, below), last))
+        loaded = Loaded({**self.builtins, EDITS.name: editor}, self.plugins)
+        return {
+            purpose: _join(loaded._links(backend, purpose, False, STAGES), last)
+            for purpose in get_args(Purpose)
+        }
+
+    def _links(
+        self, backend: Backend, purpose: Purpose, completion: bool, stages: Sequence[Stage]
+    ) -> list[Link]:
         links: list[Link] = []
-        for stage in STAGES:
+        for stage in stages:
             links += self.plugins.get(stage.name, ()) if stage.position else ()
             if purpose not in stage.purposes or (completion and not stage.completions):
                 continue

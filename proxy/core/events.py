@@ -12,7 +12,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
-from proxy.core.items import Call, Turn
+from proxy.core.items import Call, Item, Turn
 from proxy.core.request import Generation, Tool
 
 
@@ -173,6 +173,39 @@ class Ids:
     """The round is not the reply's first. It is told whole, when it ends."""
 
 
+@dataclass(slots=True)
+class Compacting:
+    """The model has begun to summarize the conversation. A `Compacted` follows."""
+
+
+@dataclass(slots=True)
+class Compacted:
+    summary: str | None
+    """None if the model wrote none."""
+    items: tuple[Item, ...] | None
+    """The conversation from here on, if there is a summary."""
+    usage: Usage
+    round: int
+    """How many rounds of the reply came before."""
+    last: bool
+    """The reply ends here."""
+
+
+@dataclass(frozen=True, slots=True)
+class Clearance:
+    kind: Literal["thoughts", "results"]
+    count: int
+    """Of turns, or of calls."""
+    tokens: int
+
+
+@dataclass(slots=True)
+class Cleared:
+    """What a round's prompt left out of the conversation, at the client's wish."""
+
+    edits: tuple[Clearance, ...]
+
+
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "content_filter"]
 
 
@@ -184,7 +217,7 @@ class Finish:
     """The stop string that ended the run, if one did."""
     generation: Generation | None = None
     rounds: tuple[Usage, ...] = ()
-    """The usage of each round, if the reply had several. `usage` is their sum."""
+    """The usage of each round, if the reply had several or a summary. `usage` is the sum of all."""
     last_input: bool = False
     """The client is told the last round's input in place of the sum."""
 
@@ -213,6 +246,9 @@ Event: TypeAlias = (
     | Choice
     | Tally
     | Ids
+    | Compacting
+    | Compacted
+    | Cleared
     | Finish
 )
 

@@ -8,9 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
 from proxy.core.items import Item, Turn
+
+if TYPE_CHECKING:
+    from proxy.core.edits import Edits
 
 Json: TypeAlias = dict[str, Any]
 Purpose: TypeAlias = Literal["generate", "count", "explain"]
@@ -255,6 +258,8 @@ class Round:
     """False leaves the tools that `tool_choice` excludes in the prompt, for later rounds."""
     reserve: int = 0
     """Refuse a prompt that leaves fewer tokens than this, or than a quarter of the context."""
+    aside: bool = False
+    """The last message is the proxy's own question, for which no template may drop thoughts."""
 
 
 @dataclass(frozen=True)
@@ -296,6 +301,8 @@ class Request:
     token_ids: bool = False
     """The client wants the ids of the prompt and of the output."""
     serving: Serving = PLAIN
+    edits: Edits | None = None
+    """What the client lets the proxy do to a long conversation."""
 
     @property
     def head(self) -> tuple[Tool, ...]:

@@ -84,7 +84,8 @@ class Growth:
         foreign = request.grammar is not None and request.grammar.tool_format is not None
         stops = set(request.sampling.stop_token_ids).difference(self._model.eos_ids)
         cut = request.sampling.ignore_eos or not stops.isdisjoint(round.ids[-1:])
-        if reply and (reply.text.strip() or reply.calls) and not (edited or foreign or cut):
+        useless = edited or foreign or cut or request.round.aside
+        if reply and (reply.text.strip() or reply.calls) and not useless:
             self._replies.remember(owner(request), grown.recalled, grown.link, round.ids, reply)
 
     def _unknown(self, request: Request, recalled: Recalled, frame: Frame) -> Miss | None:
@@ -113,9 +114,8 @@ class Growth:
             return "schema"
         request = request if same_turn else finished  # The turn's schema is shown already.
         model = self._model
-        at_risk = not (same_turn or request.thinking.keep) and self._has_thought(
-            request.items[:end]
-        )
+        keeps = same_turn or request.thinking.keep or request.round.aside
+        at_risk = not keeps and self._has_thought(request.items[:end])
         if at_risk and drops_thoughts(model.template.choose(request.tools), request, end):
             return "dropped_thoughts"
         more = extension(model, request, recalled.span, last.output, bool(last.frame.tools))

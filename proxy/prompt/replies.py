@@ -48,6 +48,8 @@ class _Known:
 
 
 _ANSWERED = _Known("", -1, 0)
+_CLEARED = Thought("")
+"""It stands where an edit took a thought out, which is then not put back."""
 
 
 @dataclass(slots=True)
@@ -98,7 +100,9 @@ class Replies:
             known = get((caller, key, hash(sent))) if key else None
             if (
                 isinstance(known, _Known)
-                and not (at >= rounds_from and known.thought and not turn.thought)
+                and not (
+                    known.thought and not turn.thought and (at >= rounds_from or _CLEARED in run)
+                )
                 # Two conversations may differ in nothing but an earlier thought.
                 and not (has_sent and known.after != found.thoughts)
             ):

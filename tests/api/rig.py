@@ -138,7 +138,7 @@ def check_response_events(events):
     output = _bare(events[-1]["response"]["output"])
     assert _bare([done[index] for index in written]) == output
     for index, item in enumerate(output):
-        if not item["type"].startswith(("mcp_list_tools", "mcp_approval", "tool_search")):
+        if not item["type"].startswith(("mcp_list", "mcp_approval", "tool_search", "compaction")):
             text = item["content"][0]["text"] if "content" in item else item.get("input")
             assert written[index] == {"id": item["id"], "text": item.get("arguments", text)}
 

@@ -153,7 +153,6 @@ async def test_items_of_the_vendors_own_features_are_skipped_and_keep_no_secret(
         {"type": "reasoning_deadline", "id": "b", "deadline": "2026-01-02T00:00:00Z"},
         {"type": "program", "id": "c", "call_id": "p", "code": "1", "fingerprint": "f"},
         {"type": "program_output", "id": "d", "call_id": "p", "result": "1"},
-        {"type": "compaction_trigger"},
     ]
     await rig.create("Noon.", input=[user("Hi")])
     prompt = rig.prompt

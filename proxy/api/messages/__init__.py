@@ -1,5 +1,7 @@
 """`/v1/messages`, Anthropic's API."""
 
+from dataclasses import replace
+
 from proxy.api.body import check, convert, invalid
 from proxy.api.messages.decoder import MessagesBody, decode
 from proxy.api.messages.encoder import MessageEncoder, error_body
@@ -20,9 +22,14 @@ def operations(gateway: Gateway) -> list[Operation]:
         return Exchange([request], MessageEncoder(request, hide_thoughts), body.stream, warnings)
 
     async def count(incoming: Incoming) -> Json:
-        request, _ = decode(convert(incoming.body, MessagesBody), incoming, hosted)
+        body = convert(incoming.body, MessagesBody)
+        request, _ = decode(body, incoming, hosted)
         check([request], gateway.settings.limits)
-        return {"input_tokens": await gateway.count_tokens(request)}
+        counts: Json = {"input_tokens": await gateway.count_tokens(request)}
+        if request.edits and body.context_management.edits:
+            whole = await gateway.count_tokens(replace(request, edits=None))
+            counts["context_management"] = {"original_input_tokens": whole}
+        return counts
 
     return [
         Operation("POST", "/v1/messages", create, error_body),

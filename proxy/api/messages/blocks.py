@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from proxy.api.body import convert
 from proxy.api.history import NOT_FETCHED, joined, unknown, unpack
+from proxy.api.messages.edits import read_summary
 from proxy.api.messages.tools import Tools
 from proxy.api.operation import encode
 from proxy.core.items import Call, Item, Media, Result, Role, Text, Thought
@@ -114,6 +115,8 @@ def _block(role: Role, block: Json, path: str, tools: Tools) -> Iterator[Item | 
             yield _call(convert(block, _ToolUse, path), tools)
         case "assistant", "server_tool_use" if str(block.get("name")).startswith("tool_search_"):
             yield _call(convert(block, _ToolUse, path), tools)
+        case _, "compaction":
+            yield from read_summary(block, path, tools)
         case _, "tool_search_tool_result":
             search = convert(block, _ToolSearchResult, path)
             error = search.content.error_message or search.content.error_code

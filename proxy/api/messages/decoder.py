@@ -8,9 +8,11 @@ from msgspec import Meta, Struct, field
 from proxy.api.body import invalid, unused
 from proxy.api.history import answerable, paired
 from proxy.api.messages.blocks import message_items, system_items
+from proxy.api.messages.edits import ContextManagement, Summarize, read_edits
 from proxy.api.messages.tools import Server, ToolRule, Tools
 from proxy.api.operation import Incoming
 from proxy.api.sampling import Length, SharedBody, Stops
+from proxy.api.summaries import resumed
 from proxy.config.mcp import HostedTools
 from proxy.core.items import Text
 from proxy.core.request import Constraint, Json, Mcp, Request, Thinking
@@ -41,19 +43,6 @@ class _OutputConfig(Struct):
     task_budget: object = None
 
 
-class _Edit(Struct):
-    type: str
-    keep: str | Json | None = None
-
-    @property
-    def keeps_thoughts(self) -> bool:
-        return self.type == "clear_thinking_20251015" and self.keep in ("all", {"type": "all"})
-
-
-class _ContextManagement(Struct):
-    edits: tuple[_Edit, ...] | None = None
-
-
 class MessagesBody(SharedBody, kw_only=True):
     messages: Annotated[list[_Message], Meta(min_length=1)]
     max_tokens: Length | None = None
@@ -65,7 +54,8 @@ class MessagesBody(SharedBody, kw_only=True):
     thinking: _Thinking | None = None
     output_config: _OutputConfig = field(default_factory=_OutputConfig)
     output_format: _Format | None = None
-    context_management: _ContextManagement = field(default_factory=_ContextManagement)
+    context_management: ContextManagement = field(default_factory=ContextManagement)
+    compaction: Summarize | None = None
     chat_template_kwargs: Json = {}
 
 
@@ -80,7 +70,7 @@ def decode(
         items += message_items(message.role, message.content, path, toolbox)
     if items and items[-1] == Text("assistant", ""):
         items.pop()
-    history = answerable(tuple(paired(items, "messages")), "messages", warnings)
+    history = answerable(tuple(paired(resumed(items), "messages")), "messages", warnings)
     if not history:
         raise invalid("messages", "There is nothing to answer.")
     choice, served = toolbox.choice(body.tool_choice)
@@ -89,6 +79,7 @@ def decode(
     stop = (*sampling.stop, *filter(None, body.stop_sequences))
     shape = body.output_config.format or body.output_format
     own = Constraint("json_schema", shape.schema, "output_config.format") if shape else None
+    edits, keep = read_edits(body.context_management.edits or (), body.compaction, warnings)
     request = Request(
         incoming.id,
         body.model,
@@ -102,7 +93,7 @@ def decode(
             None if body.thinking is None else body.thinking.type != "disabled",
             body.output_config.effort,
             budget=body.thinking.budget_tokens if body.thinking else None,
-            keep=any(edit.keeps_thoughts for edit in body.context_management.edits or ()) or None,
+            keep=keep,
         ),
         prefill=type(history[-1]) is Text and history[-1].role == "assistant",
         template_args=body.chat_template_kwargs,
@@ -110,6 +101,7 @@ def decode(
         mcp=Mcp(toolbox.sources(), visible=bool(toolbox.named), choice=served, search=search),
         caller=incoming.caller,
         serving=body.serving(incoming),
+        edits=edits,
     )
     return request, warnings
 
@@ -119,8 +111,6 @@ def _unhonoured(body: MessagesBody, incoming: Incoming) -> list[str]:
         raise invalid("n", "A message has one answer.")
     fields = unused(incoming.body, MessagesBody)
     names = [key[:80] for key, value in fields.items() if value and key not in _HINTS]
-    edits = (edit for edit in body.context_management.edits or () if not edit.keeps_thoughts)
-    names += [f"context_management ({edit.type[:80]})" for edit in edits][:8]
     if body.output_config.task_budget:
         names.append("output_config.task_budget")
     return [f"not supported, and ignored: {', '.join(names)}"] if names else []

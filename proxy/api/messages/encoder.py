@@ -5,16 +5,22 @@ the model: its block stops as `incomplete` and goes to `incomplete_content`, and
 there, because the SDK's two stream helpers disagree on the index of a block that would follow.
 """
 
+from dataclasses import replace
+
 import msgspec
 import pydantic_core
 
 from proxy.api.history import pack
+from proxy.api.messages.edits import applied, summary_block
 from proxy.api.operation import encode, sse
 from proxy.core.errors import ContextOverflow, ProxyError
 from proxy.core.events import (
     CallDelta,
     CallEnd,
     CallStart,
+    Cleared,
+    Compacted,
+    Compacting,
     Event,
     Finish,
     McpCall,
@@ -116,6 +122,9 @@ class MessageEncoder:
         self._envelope = b""
         self._arguments = _Arguments()
         self._broken = False
+        self._edits = request.edits
+        self._summaries: list[Compacted] = []
+        self._applied = {"context_management": applied(())} if request.edits else {}
 
     def feed(self, events: list[Event]) -> bytes:
         if "usage" not in self._message:
@@ -181,6 +190,16 @@ class MessageEncoder:
                 content = [{"type": "text", "text": event.text}]
                 self._start({"type": "mcp_tool_result", "content": content} | result)
                 self._stop()
+            case Compacting():
+                self._start(summary_block(self._edits))
+            case Compacted():
+                self._summaries.append(event)
+                self._content[-1]["content"] = event.summary
+                delta = {"type": "compaction_delta", "content": event.summary}
+                self._emit("content_block_delta", {"index": len(self._content) - 1, "delta": delta})
+                self._stop()
+            case Cleared():
+                self._applied = {"context_management": applied(event.edits)}
             case Finish():
                 self._finish(event)
 
@@ -245,6 +264,8 @@ class MessageEncoder:
             reason = "max_tokens"
         elif event.reason == "content_filter":
             reason = "refusal"
+        elif self._summaries and self._summaries[-1].last:
+            reason = "compaction"
         elif self._broken:
             reason = "schema_enforcement_failed"
         elif any(block["type"] == "tool_use" for block in self._content):
@@ -253,12 +274,9 @@ class MessageEncoder:
             reason = "end_turn" if event.stop is None else "stop_sequence"
         stop = event.stop if reason == "stop_sequence" else None
         delta = {"stop_reason": reason, "stop_sequence": stop}
-        self._message |= delta | {"usage": _usage(event.reported)}
-        if event.rounds:  # Claude Code takes the last for the size of its context.
-            self._message["usage"]["iterations"] = [
-                {"type": "message"} | _usage(each) for each in event.rounds
-            ]
-        self._emit("message_delta", {"delta": delta, "usage": self._message["usage"]})
+        totals = {"usage": _totals(event, self._summaries)} | self._applied
+        self._message |= delta | totals
+        self._emit("message_delta", {"delta": delta} | totals)
 
     def _emit(self, name: str, fields: Json) -> None:
         self._out.append(sse({"type": name} | fields, name))
@@ -277,6 +295,18 @@ def _found(result: McpResult) -> Json:
         return {"type": "tool_search_tool_result_error"} | why
     references = [{"type": "tool_reference", "tool_name": x} for x in announced(result.text)]
     return {"type": "tool_search_tool_search_result", "tool_references": references}
+
+
+def _totals(finish: Finish, summaries: list[Compacted]) -> Json:
+    """Claude Code takes the last of `iterations` for the size of its context. A summary's tokens
+    are only there."""
+    if not (finish.rounds or summaries):
+        return _usage(finish.reported)
+    iterations = [{"type": "message"} | _usage(each) for each in finish.rounds]
+    for each in reversed(summaries):
+        iterations.insert(each.round, {"type": "compaction"} | _usage(each.usage))
+    answered = replace(finish, usage=sum(finish.rounds, Usage()))
+    return _usage(answered.reported) | {"iterations": iterations}
 
 
 def _usage(usage: Usage) -> Json:

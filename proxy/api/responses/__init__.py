@@ -1,6 +1,7 @@
 """`/v1/responses`."""
 
 import time
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, Literal
 
@@ -10,10 +11,12 @@ from msgspec import Meta, Struct
 from proxy.api.body import check, convert, invalid
 from proxy.api.openai import error_body
 from proxy.api.operation import Exchange, Incoming, Operation
+from proxy.api.responses.compact import TRIGGER, CompactionEncoder, inherited
 from proxy.api.responses.decoder import Decoded, ResponsesBody, decode
 from proxy.api.responses.echo import complete
 from proxy.api.responses.encoder import ResponseEncoder
 from proxy.api.responses.records import StoredResponses, listed
+from proxy.api.responses.summaries import without_replaced
 from proxy.app.gateway import Gateway
 from proxy.core.errors import InvalidRequest
 from proxy.core.request import Json
@@ -46,12 +49,26 @@ def operations(gateway: Gateway) -> list[Operation]:
 
     async def create(incoming: Incoming) -> Exchange:
         body, history, decoded = await read(incoming)
-        save = partial(records.save, incoming.caller, history) if body.store else None
+        save = None
+        if body.store:
+            save = partial(records.save, incoming.caller, without_replaced(history))
         complete(decoded.echo, incoming.body, gateway.facts(body.model))
         encoder = ResponseEncoder(decoded, time.time, save)
         return Exchange(
             [decoded.request], encoder, body.stream, decoded.warnings, keep_alive=encoder.keep_alive
         )
+
+    async def compact(incoming: Incoming) -> Exchange:
+        if "model" not in incoming.body:
+            raise invalid("model", "This field is required.")
+        asked = convert(incoming.body, ResponsesBody)
+        fields = incoming.body | {"input": [*asked.items, TRIGGER]}
+        if key := asked.previous_response_id:
+            record = await records.load(incoming.caller, key, "previous_response_id")
+            fields = inherited(record.response) | fields
+        _, history, decoded = await read(replace(incoming, body=fields))
+        encoder = CompactionEncoder(decoded, history, gateway.facts(asked.model))
+        return Exchange([decoded.request], encoder, False, decoded.warnings)
 
     async def count(incoming: Incoming) -> Json:
         request = (await read(incoming))[2].request
@@ -80,6 +97,7 @@ def operations(gateway: Gateway) -> list[Operation]:
         Operation(method, f"/v1/responses{path}", handle, error_body, _FIELDS)
         for method, path, handle in (
             ("POST", "", create),
+            ("POST", "/compact", compact),
             ("POST", "/input_tokens", count),
             ("GET", "/{id}", retrieve),
             ("DELETE", "/{id}", delete),

@@ -11,6 +11,7 @@ from proxy.api.history import answerable, paired
 from proxy.api.openai import HINTS, Budget, Effort, thinking
 from proxy.api.operation import Incoming
 from proxy.api.responses.items import InputReplay
+from proxy.api.responses.summaries import Management, Packed, blank, read_edits
 from proxy.api.responses.tools import Tools, flattened, without_secrets
 from proxy.api.sampling import Alternatives, Count, SharedBody
 from proxy.config.mcp import HostedTools
@@ -67,6 +68,7 @@ class ResponsesBody(SharedBody, kw_only=True):
     include: tuple[str, ...] = ()
     top_logprobs: Alternatives = 0
     truncation: Literal["auto", "disabled"] = "disabled"
+    context_management: Annotated[tuple[Management, ...], Meta(max_length=16)] = ()
     metadata: dict[str, str] = {}
     chat_template_kwargs: Json = {}
     include_reasoning: bool = True
@@ -91,6 +93,8 @@ class Decoded:
     show_thoughts: bool
     pack_thoughts: bool
     warnings: list[str]
+    compaction: Packed
+    """What a compaction item of this response holds beside its summary."""
 
 
 def decode(
@@ -119,6 +123,8 @@ def decode(
     # but the loop has to keep the rounds.
     visible = bool(tools.named) or any(item.get("type") in _MCP_ITEMS for _, item in history)
     logprobs = body.top_logprobs or "message.output_text.logprobs" in body.include
+    truncate = body.truncation == "auto"
+    edits = read_edits(body.context_management, truncate, conversation.triggered, warnings)
     request = Request(
         incoming.id,
         body.model,
@@ -145,10 +151,14 @@ def decode(
         ),
         caller=incoming.caller,
         serving=body.serving(incoming),
+        edits=edits,
     )
     pack_thoughts = "reasoning.encrypted_content" in body.include
     echo = _echo(body, tools)
-    return Decoded(request, echo, tools, body.include_reasoning, pack_thoughts, warnings)
+    compaction = blank(edits, conversation.items, conversation.restored)
+    return Decoded(
+        request, echo, tools, body.include_reasoning, pack_thoughts, warnings, compaction
+    )
 
 
 def _updated(
@@ -179,8 +189,6 @@ def _unhonoured(body: ResponsesBody, incoming: Incoming) -> list[str]:
         if key in fields:
             raise invalid(key, message)
     names = [key[:80] for key in fields if key not in HINTS]
-    if body.truncation == "auto":
-        names.append("truncation")
     if body.text.verbosity in ("low", "high"):
         names.append("text.verbosity")
     return [f"not supported, and ignored: {', '.join(names)}"] if names else []
@@ -220,6 +228,6 @@ def _echo(body: ResponsesBody, tools: Tools) -> Json:
         "top_logprobs": body.top_logprobs,
         "text": text,
         "reasoning": {"effort": body.reasoning.effort, "summary": None},
-        "truncation": "disabled",
+        "truncation": body.truncation,
         "metadata": body.metadata,
     }

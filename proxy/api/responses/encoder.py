@@ -20,6 +20,8 @@ from proxy.core.events import (
     CallDelta,
     CallEnd,
     CallStart,
+    Compacted,
+    Compacting,
     Event,
     Finish,
     Logprob,
@@ -42,6 +44,8 @@ _KINDS = {
     "custom_tool_call": ("ctc", "custom_tool_call_input"),
 }
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
+_SUMMARY = " summary"
+"""Its key among the running items, which is no call's id."""
 _DONE = b"data: [DONE]\n\n"
 
 
@@ -70,6 +74,7 @@ class ResponseEncoder:
         self._listings: list[McpListed] = []
         self._show_thoughts = decoded.show_thoughts
         self._pack_thoughts = decoded.pack_thoughts
+        self._compaction = decoded.compaction
         self._clock = clock
         self._save = save
         self._output: list[Json] = []
@@ -171,6 +176,15 @@ class ResponseEncoder:
             case ApprovalNeeded():
                 item = {"id": event.id} | _served(event.server, event.call)
                 self._done(self._add("mcp_approval_request", "mcpr", item))
+            case Compacting():
+                item = {"encrypted_content": self._compaction.pack()}
+                self._running[_SUMMARY] = self._add("compaction", "cmp", item)
+                self._emit("compaction.compacting", self._running[_SUMMARY])
+            case Compacted():
+                place = self._running.pop(_SUMMARY)
+                content = self._compaction.pack(event.summary or "")
+                self._output[place["output_index"]]["encrypted_content"] = content
+                self._done(place)
             case Finish():
                 self._finish(event)
 

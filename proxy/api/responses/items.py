@@ -10,15 +10,16 @@ from proxy.api.body import convert, invalid
 from proxy.api.history import NOT_FETCHED, joined, unknown, unpack
 from proxy.api.operation import encode
 from proxy.api.responses.records import kind_of
+from proxy.api.responses.summaries import read_summary
 from proxy.api.responses.tools import Tools
 from proxy.api.responses.updates import placed, update_tools
+from proxy.api.summaries import resumed
 from proxy.core.items import Call, Item, Media, Result, Text, Thought
 from proxy.core.request import Approval, Json
 from proxy.search.text import found
 
 # Like the calls of hosted tools, these belong to features that only the vendor has.
 _HOSTED = {
-    "compaction_trigger",
     "current_time_reminder",
     "program",
     "program_output",
@@ -100,8 +101,16 @@ class InputReplay:
         self.items: list[Item] = []
         self.approvals: dict[str, Approval] = {}
         """The answers given since the assistant last wrote."""
+        self.restored: list[Text] = []
+        """The instructions that compaction items brought back."""
+        self.triggered = False
+        """The last item is a `compaction_trigger`."""
         for path, item in items:
+            if self.triggered and item.get("type") != "compaction":
+                warnings.append("input: a compaction_trigger that is not last was left out")
             self._read(path, item)
+            self.triggered = item.get("type") == "compaction_trigger"
+        self.items = resumed(self.items)
         if self._asked - self.approvals.keys():
             warnings.append("input: a call whose approval request has no answer was left out")
 
@@ -149,15 +158,21 @@ class InputReplay:
                 self._announce(self._tools.add(placed(item, path)))
             case "configuration_update":
                 self._announce(update_tools(item, path, self._tools))
-            case "mcp_list_tools" | "item_reference":
+            case "mcp_list_tools" | "item_reference" | "compaction_trigger":
                 pass
             case "compaction":
-                why = "A compaction stands for history that only its maker can read."
-                raise invalid(f"{path}.type", f"{why} Send the items that it replaced.")
+                self._resume(item)
             case str() if kind in _HOSTED or kind.endswith(("_call", "_call_output")):
                 self._warnings.append(f"input: {kind[:80]} items were left out")
             case _:
                 raise invalid(f"{path}.type", f"Items of type {kind!r:.80} are not supported.")
+
+    def _resume(self, item: Json) -> None:
+        restored, summary = read_summary(item, self.items, self.triggered, self._warnings)
+        self.restored += restored
+        self.items[:0] = restored
+        if summary:
+            self._wrote(summary)
 
     def _search(self, wire: _SearchItem) -> None:
         arguments = {} if wire.arguments is None else wire.arguments

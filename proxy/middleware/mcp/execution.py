@@ -8,7 +8,7 @@ The rounds that an earlier attempt at the request has recorded come first, and r
 
 import asyncio
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import structlog
 
@@ -33,7 +33,7 @@ from proxy.middleware.mcp.journal import Step
 from proxy.middleware.mcp.output import Output
 from proxy.middleware.mcp.recorder import Recorder
 from proxy.middleware.mcp.rounds import Rounds
-from proxy.middleware.mcp.transcript import Clipped
+from proxy.middleware.mcp.transcript import Clipped, Transcript
 from proxy.store import Store
 
 log = structlog.get_logger(__name__)
@@ -145,6 +145,9 @@ class Execution:
     def _end_round(self, output: Output) -> FinishReason | None:
         """The reason to end the reply, or None if it goes on."""
         assert output.finish is not None
+        if output.compacted:  # The client's next history will begin like this too.
+            self.request = replace(self.request, items=output.compacted)
+            self.rounds.transcript = Transcript(output.compacted)
         self.rounds.record(output.items(), output.finish)
         reason = output.finish.reason
         if not output.tickets or reason in _CUT_SHORT:

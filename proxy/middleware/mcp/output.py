@@ -5,6 +5,7 @@ from proxy import (
     CallDelta,
     CallEnd,
     CallStart,
+    Compacted,
     Event,
     Finish,
     Item,
@@ -31,6 +32,8 @@ class Output:
         self.tickets: list[Ticket] = []
         self.client_calls: list[Call] = []
         self.finish: Finish | None = None
+        self.compacted: tuple[Item, ...] | None = None
+        """What the round went on from, if a summary took the conversation's place."""
 
     def feed(self, events: list[Event]) -> list[Event]:
         passed: list[Event] = []
@@ -48,6 +51,8 @@ class Output:
             elif isinstance(event, CallStart | CallDelta | CallEnd):
                 passed += self._sort(event)
                 continue
+            elif type(event) is Compacted:
+                self.compacted = event.items
             passed.append(event)
         return passed
 

@@ -224,10 +224,9 @@ async def test_what_is_not_honoured_is_named_and_hints_pass(rig):
         "Ok.",
         input=[search, user("Hi")],
         tools=[{"type": "web_search"}, CLOCK],
-        truncation="auto",
         extra_body={"novelty": 1},
     )
-    for name in "web_search is", "web_search_call", "truncation", "novelty":
+    for name in "web_search is", "web_search_call", "novelty":
         assert name in rig.warnings
     assert "web_search" not in rig.prompt
 
@@ -245,7 +244,6 @@ async def test_what_is_not_honoured_is_named_and_hints_pass(rig):
         ({"input": [{"role": "robot", "content": "x"}]}, "input[0].role"),
         ({"input": [{"type": ["x"]}]}, "input[0].type"),
         ({"input": [{}]}, "input[0].id"),
-        ({"input": [{"type": "compaction", "encrypted_content": "x"}]}, "input[0].type"),
         ({"input": [user([{"type": "input_text"}])]}, "input[0].content[0].text"),
         (
             {"input": [user([{"type": "input_image", "file_id": "f"}])]},

@@ -1,0 +1,3 @@
+from tests.edits.rig import rig, shared
+
+__all__ = ["rig", "shared"]
