@@ -15,6 +15,7 @@ _EXAMPLES = """examples:
   proxy --worker grpc://127.0.0.1:50051
   proxy check --config proxy.toml
   proxy status --config proxy.toml
+  proxy connect codex
   proxy explain request.json --output raw.txt
   proxy verify --config proxy.toml --against http://127.0.0.1:8000
 
@@ -36,6 +37,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             from proxy.cli.status import status
 
             return status(options)
+        if options.command == "connect":
+            from proxy.cli.connect import connect
+
+            return connect(options)
         from proxy.cli import commands
 
         return commands.run(options, argv)
@@ -66,7 +71,12 @@ def _parser() -> argparse.ArgumentParser:
         help="with --worker: its API key. '${NAME}', in single quotes, reads a variable and keeps "
         "the key out of process listings",
     )
-    add("--model", metavar="NAME", help="with --worker: the name to serve (default: the worker's)")
+    add(
+        "--model",
+        metavar="NAME",
+        help="with --worker: the name to serve (default: the worker's). With connect: the model "
+        "to use (default: the first)",
+    )
     add(
         "--tokenizer",
         metavar="ID",
@@ -100,11 +110,17 @@ def _parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary, parents=parents)
 
     command("check", "validate the configuration, and reach each worker and MCP server", source)
-    add = command(
-        "status", "show a running proxy's models, workers and MCP servers", source
-    ).add_argument
+    running = argparse.ArgumentParser(add_help=False, parents=[source])
+    add = running.add_argument
     add("--url", help="where it listens (default: the configuration's address)")
     add("--key", help="an API key, or '${NAME}' to read a variable (default: the configuration's)")
+    add = command(
+        "connect", "print the settings that point an agent at a running proxy", running
+    ).add_argument
+    add("client", choices=["codex", "claude", "opencode"])
+    add = command(
+        "status", "show a running proxy's models, workers and MCP servers", running
+    ).add_argument
     add("--json", action="store_true", help="print JSON in place of tables")
     add = command(
         "explain", "show a request's prompt and grammar, without a worker", source

@@ -6,11 +6,19 @@ from pathlib import Path
 
 import pytest
 
+from tests.api.rig import rigged
 from tests.clients.node import NODE, needs_node
 from tests.harness import call
 from tests.open_responses import FOLDER
 
 RUNNER = Path(os.environ.get("OPEN_RESPONSES_RUNNER") or FOLDER / "runner.mjs").absolute()
+
+
+@pytest.fixture
+async def rig(tmp_path):
+    """It has no MCP server, since the specification has none of OpenAI's MCP items."""
+    async with rigged(tmp_path, server={"api_keys": ["alice"]}) as rig:
+        yield rig
 
 
 @needs_node
