@@ -49,7 +49,8 @@ def extension(
     system = [Text(item.role, _HEAD) for item in head(items)]
     before = [x for x in items[len(system) : span[0]] if not isinstance(x, Thought)]
     request = replace(request, items=(*system, *before, *marked, *new), tools=offered)
-    if request.thinking.keep and any(isinstance(item, Thought) for item in new):
+    keeps = request.thinking.keep or request.round.aside
+    if keeps and any(isinstance(item, Thought) for item in new):
         text, opening = with_thoughts(template, request, model.formats, model.escaper)
     else:
         text, opening = template.render(request)

@@ -101,7 +101,7 @@ class PromptStage:
     def _fresh(self, request: Request) -> tuple[Prompt, list[Segment]]:
         model = self._model
         template = model.template.choose(request.tools)
-        if request.thinking.keep:
+        if request.thinking.keep or request.round.aside:
             escaped, opening = with_thoughts(template, request, model.formats, model.escaper)
         else:
             escaped, opening = template.render(request)

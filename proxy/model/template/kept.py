@@ -37,21 +37,25 @@ def drops_thoughts(template: Template, request: Request, end: int) -> bool:
 def with_thoughts(
     template: Template, request: Request, formats: Formats, escaper: Escaper
 ) -> tuple[str, str]:
-    """As `Template.render`, but every thought is in the prompt."""
+    """As `Template.render`, but every thought is in the prompt. If only an aside asks for that,
+    it is those that would be there without it."""
     begun = len([*takewhile(is_assistants, reversed(request.items))]) if request.prefill else 0
     history = [*turns(request.items[: len(request.items) - begun])]
     thinking = {n: x for n, x in enumerate(history) if isinstance(x, Turn) and x.thought.strip()}
     if not (thinking and (reasoning := formats.reasoning)):
         return template.render(request)
 
-    def render(changed: dict[int, Turn]) -> tuple[str, str]:
+    def render(changed: dict[int, Turn], end: int | None = None) -> tuple[str, str]:
         items = [item for n, entry in enumerate(history) for item in _items(changed.get(n, entry))]
         items += request.items[len(request.items) - begun :]
-        return template.render(replace(request, items=tuple(items)))
+        return template.render(replace(request, items=tuple(items[:end])))
 
-    text, _ = render({n: replace(x, thought=f"{_MARK}{n:09}") for n, x in thinking.items()})
-    shown = {int(part[:9]) for part in text.split(_MARK)[1:]}
-    dropped = {n: turn for n, turn in thinking.items() if n not in shown}
+    def shown(end: int | None = None) -> set[int]:
+        marked = {n: replace(x, thought=f"{_MARK}{n:09}") for n, x in thinking.items()}
+        return {int(part[:9]) for part in render(marked, end)[0].split(_MARK)[1:]}
+
+    wanted = shown(-1) if request.round.aside and not request.thinking.keep else set(thinking)
+    dropped = {n: thinking[n] for n in wanted - shown()}
     text, opening = render(
         {n: Turn("", f"{_MARK}{n:09}{x.text}", x.calls) for n, x in dropped.items()}
     )
