@@ -15,7 +15,7 @@ from limits.aio.storage import RedisStorage
 
 from proxy.callers.counts import LocalCounts, Minutes
 from proxy.store import Store
-from proxy.store.records import StoreFault
+from proxy.store.database import StoreFault
 from proxy.store.redis import PREFIX, RedisDatabase
 
 log = structlog.get_logger("proxy.app")

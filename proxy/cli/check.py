@@ -99,6 +99,9 @@ async def _load(served: ServedModel) -> _Finding | None:
 
 async def _store(store: Store) -> AsyncIterator[_Finding]:
     try:
+        if await store.is_older():  # A write would shut out the release that may be running on it.
+            yield "store", "has an earlier format, and will be migrated when first used", None
+            return
         await store.put("check", "response", "check", b"")
         await store.take("check", "response", "check")
     except ProxyError as error:

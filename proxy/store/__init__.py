@@ -1,4 +1,4 @@
-"""Keeps responses, approvals and hidden MCP rounds, in SQLite or in Redis."""
+"""Keeps responses, conversations, approvals and hidden MCP rounds, in SQLite or in Redis."""
 
 from importlib.util import find_spec
 

@@ -7,62 +7,35 @@ record, and a database never sees text that a client chose.
 import asyncio
 import hashlib
 import json
+import math
+import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
-from functools import partial
-from typing import Protocol, TypeVar
+from functools import lru_cache, partial
+from typing import TypeVar
 
 import structlog
 
 from proxy.config.store import StoreSettings
 from proxy.core.errors import Unavailable
+from proxy.store.database import TURNS, Chain, Database, Link, StoreFault, Write, too_large
 
 log = structlog.get_logger(__name__)
 T = TypeVar("T")
 
-VERSION = 1
-"""Of the names and of both databases' layouts. A change needs a migration from every older one."""
-OVERHEAD = 256
-"""Bytes counted for a record's name and index entries, so that tiny records are bounded too."""
-TURNS = 16
-"""How many operations a database is given at once."""
 FORMERLY: ContextVar[tuple[str, str] | None] = ContextVar("formerly", default=None)
 """In a named caller's request: its id, and the id that the request's key had before it was named.
 What is not found under the first is looked for under the second, in the same round trip."""
-
-
-class StoreFault(Exception):
-    """A database failed. Clients see `state`, and the log `detail`. Neither holds a secret."""
-
-    def __init__(self, state: str, detail: str = "") -> None:
-        self.state = state
-        self.detail = detail
-
-
-def wrong_version(found: object) -> StoreFault:
-    return StoreFault(
-        f"has format version {found}, and this proxy reads version {VERSION}: "
-        "upgrade the proxy, or give it another store"
-    )
-
-
-class Database(Protocol):
-    """Each method is atomic across processes, and raises only `StoreFault`."""
-
-    async def write(self, name: str, value: bytes, size: int, ttl: float, capacity: int) -> int:
-        """Write, then evict the records nearest to expiry until the sizes fit. Return how many."""
-
-    async def read(self, name: str, delete: bool) -> bytes | None: ...
-
-    async def read_many(self, names: Sequence[str], delete: bool = False) -> list[bytes | None]: ...
-
-    async def aclose(self) -> None: ...
+_PROTECTED = frozenset({"approval", "answer", "attempt", "outcome"})
+"""The kinds whose loss would lose or repeat a tool call. They are evicted last."""
+_LIVES = {"attempt": 86_400, "outcome": 86_400}
+"""Seconds, for the kinds that only a retry reads. They would otherwise crowd out the rest."""
 
 
 class Store:
     """Records that are scoped by caller, and expire. Raises `Unavailable` if it is down or full.
 
-    The proxy's own kinds are `response`, `approval` and `rounds`. A plugin names its own.
+    The proxy's own kinds are listed in docs/plugins.md. A plugin names its own.
     """
 
     def __init__(self, database: Database, settings: StoreSettings) -> None:
@@ -75,15 +48,42 @@ class Store:
 
     async def put(self, caller: str, kind: str, key: str, value: bytes) -> None:
         """Write a record. Once this returns, the record survives a crash."""
-        size = len(value) + OVERHEAD
-        if size > self._capacity:
-            raise _report(StoreFault(f"is full: a record of {size} bytes is over store.max_mb"))
-        name, ttl = _name(caller, kind, key), self._settings.ttl
-        write = partial(self.database.write, name, value, size, ttl, self._capacity)
-        evicted = await self._run(write)
+        await self.put_chain(caller, kind, key, value, ())
+
+    async def put_chain(
+        self,
+        caller: str,
+        kind: str,
+        key: str,
+        value: bytes,
+        links: Sequence[bytes],
+        *,
+        base: str | None = None,
+        expected: bytes | None = None,
+    ) -> bool:
+        """Write a record whose chain is that of the link `base`, and then `links`.
+
+        False, with nothing written, if `base` is gone or is another caller's, or if the record's
+        present value is not the `expected` one.
+        """
+        name, ttl = _name(caller, kind, key), min(self._settings.ttl, _LIVES.get(kind, math.inf))
+        named = [Link(f"link:{secrets.token_hex(16)}", link) for link in links]
+        write = Write(name, _owner(caller), value, ttl, kind in _PROTECTED, base, named, expected)
+        if write.size > self._capacity:
+            raise _report(too_large(write.size))
+        evicted = await self._run(partial(self.database.write, write, self._capacity))
         if evicted and not self._has_evicted:
             self._has_evicted = True
             log.warning("store is evicting its oldest records", max_mb=self._settings.max_mb)
+        return evicted is not None
+
+    async def get_chain(self, caller: str, kind: str, key: str) -> tuple[str, Chain] | None:
+        """The id of the caller that the record is under, and the record with its links.
+        It takes one round trip for each id, however long the chain."""
+        for owner in _ids(caller):
+            if chain := await self._run(partial(self.database.read_chain, _name(owner, kind, key))):
+                return owner, chain
+        return None
 
     async def get(self, caller: str, kind: str, key: str) -> bytes | None:
         return await self._read(caller, kind, key, delete=False)
@@ -95,6 +95,10 @@ class Store:
     async def take(self, caller: str, kind: str, key: str) -> bytes | None:
         """Read and delete at once: of several processes that try, one gets the record."""
         return await self._read(caller, kind, key, delete=True)
+
+    async def is_older(self) -> bool:
+        """Whether using the store would migrate it, and so shut out earlier releases."""
+        return await self._run(self.database.is_older)
 
     async def aclose(self) -> None:
         await self.database.aclose()
@@ -142,6 +146,11 @@ def _ids(caller: str) -> Sequence[str]:
 
 def _name(caller: str, kind: str, key: str) -> str:
     return f"{kind}:{hashlib.sha256(json.dumps([caller, key]).encode()).hexdigest()}"
+
+
+@lru_cache(1024)
+def _owner(caller: str) -> str:
+    return hashlib.sha256(json.dumps(caller).encode()).hexdigest()[:32]
 
 
 def _report(fault: StoreFault) -> Unavailable:

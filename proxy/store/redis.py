@@ -1,16 +1,20 @@
 """Records in Redis or Valkey, which replicas share.
 
 Every operation is one script, so it is atomic. It is sent again only if the server refused it
-before it wrote anything. Redis expires the records itself, by its own clock; a sorted set and a
-hash keep their order and sizes for the size bound.
+before it wrote anything. Redis expires the records itself, by its own clock.
 
 A cluster runs a script only if all its keys are in one slot, so there the keys have another prefix.
 """
 
 import asyncio
+import json
 import math
 import re
+import secrets
+import sys
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from operator import methodcaller
 from typing import Any, TypeVar
 
 from redis import exceptions
@@ -20,80 +24,22 @@ from redis.backoff import NoBackoff
 from redis.commands.core import AsyncScript
 
 from proxy.core.errors import ConfigError
-from proxy.store.records import TURNS, VERSION, StoreFault, wrong_version
+from proxy.store import redis_scripts
+from proxy.store.database import (
+    TURNS,
+    VERSION,
+    Chain,
+    Link,
+    StoreFault,
+    Write,
+    too_large,
+    wrong_version,
+)
 
 T = TypeVar("T")
 
 PREFIX = "llm-edge-proxy:"
 CLUSTER_PREFIX = "{llm-edge-proxy}:"
-
-# Each script returns the format version that it found, then its result.
-PRELUDE = f"""
-local meta, expiries, sizes, record = unpack(KEYS, 1, 4)
-local version = redis.call('HGET', meta, 'version') or '{VERSION}'
-if version ~= '{VERSION}' then return {{version, false}} end
-
-local function forget(name)
-    local size = redis.call('HGET', sizes, name)
-    redis.call('ZREM', expiries, name)
-    if size then
-        redis.call('HDEL', sizes, name)
-        redis.call('HINCRBY', meta, 'size', '-' .. size)
-    end
-end
-"""
-
-WRITE = """
-local value, size, ttl, capacity = ARGV[1], ARGV[2], ARGV[3], tonumber(ARGV[4])
--- First, because a full server refuses only a script's first write.
-redis.call('SET', record, value, 'PX', ttl)
-redis.call('HSET', meta, 'version', version)
-forget(record)
-
-local time = redis.call('TIME')
-local now = time[1] * 1000 + time[2] / 1000
-for _, name in ipairs(redis.call('ZRANGEBYSCORE', expiries, 0, now - 1, 'LIMIT', 0, 256)) do
-    redis.call('DEL', name)
-    forget(name)
-end
-
-local evicted = 0
-redis.call('HINCRBY', meta, 'size', size)
-while tonumber(redis.call('HGET', meta, 'size')) > capacity do
-    local oldest = redis.call('ZRANGE', expiries, 0, 0)[1]
-    if not oldest then
-        -- The server's own eviction took the index: count afresh.
-        redis.call('DEL', sizes)
-        redis.call('HSET', meta, 'size', size)
-        break
-    end
-    evicted = evicted + redis.call('DEL', oldest)
-    forget(oldest)
-end
-redis.call('ZADD', expiries, now + ttl, record)
-redis.call('HSET', sizes, record, size)
-return {version, evicted}
-"""
-
-READ = """
-local values, missing = {}, nil
-for at = 4, #KEYS do
-    local value = redis.call('GET', KEYS[at])
-    values[at - 3] = value
-    if not value then
-        missing = KEYS[at]
-    elseif ARGV[1] == '1' then
-        redis.call('DEL', KEYS[at])
-        forget(KEYS[at])
-    end
-end
-if missing then
-    -- A former primary may lack the record. It gives itself away by refusing this empty write.
-    local reply = redis.pcall('DEL', missing)
-    if type(reply) == 'table' and reply.err:find('^READONLY') then return reply end
-end
-return {version, values}
-"""
 
 # `Store` sets one deadline for the whole operation.
 _OPTIONS: dict[str, Any] = {"protocol": 2, "socket_timeout": None, "socket_connect_timeout": None}
@@ -119,14 +65,25 @@ class RedisDatabase:
         self._cluster: RedisCluster | None = None
         self._turns = asyncio.Semaphore(pool.max_connections)  # A cluster's pools do not wait.
         self._prefix = PREFIX
-        self._write = self._server.register_script(PRELUDE + WRITE)
-        self._read = self._server.register_script(PRELUDE + READ)
+        self._write = self._server.register_script(redis_scripts.WRITE)
+        self._read = self._server.register_script(redis_scripts.READ)
+        self._read_chain = self._server.register_script(redis_scripts.READ_CHAIN)
+        self._is_older = self._server.register_script(redis_scripts.IS_OLDER)
 
-    async def write(self, name: str, value: bytes, size: int, ttl: float, capacity: int) -> int:
-        millis = math.ceil(ttl * 1e3)
-        evicted = await self._script(self._write, [name], value, size, millis, capacity)
-        await self._read_inherited([name], delete=True)
-        return int(evicted)
+    async def write(self, write: Write, capacity: int) -> int | None:
+        evicted: int | None = await self._script(
+            self._write,
+            [write.name, *(link.name for link in write.links)],
+            *(write.value, write.owner, write.base or ""),
+            b"" if write.expected is None else b"=" + write.expected,
+            *(int(write.protected), math.ceil(write.ttl * 1e3), capacity, write.size),
+            *(link.value for link in write.links),
+        )
+        if evicted is not None:
+            if evicted < 0:
+                raise too_large(-evicted)
+            await self._read_inherited([write.name], delete=True)
+        return evicted
 
     async def read(self, name: str, delete: bool) -> bytes | None:
         return (await self.read_many([name], delete))[0]
@@ -135,6 +92,23 @@ class RedisDatabase:
         found = dict(zip(names, await self._script(self._read, names, int(delete)), strict=True))
         found |= await self._read_inherited([x for x in found if found[x] is None], delete)
         return [found[name] for name in names]
+
+    async def read_chain(self, name: str) -> Chain | None:
+        read = partial(self._script, self._read_chain, [name])
+        if (found := await read()) is None:
+            if (value := (await self._read_inherited([name], delete=False)).get(name)) is None:
+                return None
+            if (entry := await self._inherited_entry(PREFIX + name)) is None:
+                return Chain(value, [])
+            await self._adopt(name, value, entry)
+            if (found := await read()) is None:
+                return None
+        value, *rest = found
+        links = [Link(key.decode(), x) for key, x in zip(rest[::2], rest[1::2], strict=True)]
+        return Chain(value, links[::-1])
+
+    async def is_older(self) -> bool:
+        return bool(await self._script(self._is_older, []))
 
     async def aclose(self) -> None:
         await self._server.aclose()
@@ -154,12 +128,31 @@ class RedisDatabase:
 
         return dict(zip(names, await self.send(read), strict=True))
 
-    async def _script(self, script: AsyncScript, names: Sequence[str], *args: bytes | int) -> Any:
+    async def _inherited_entry(self, key: str) -> Any:
+        entry = await self.send(lambda to: to.hget(PREFIX + "entries", key))
+        return entry and json.loads(entry)
+
+    async def _adopt(self, name: str, value: bytes, entry: Any) -> None:
+        """Copy an inherited chain into the slot, where it can grow. Its old links expire."""
+        owner, links = entry["owner"], []
+        while key := entry.get("link"):
+            entry = await self._inherited_entry(key)
+            link = await self.send(methodcaller("get", key))
+            if not (entry and link):
+                return
+            links.append(Link(f"link:{secrets.token_hex(16)}", link))
+        if (millis := await self.send(methodcaller("pttl", PREFIX + name))) > 0:
+            write = Write(name, owner, value, millis / 1e3, links=links[::-1], expected=b"")
+            await self.write(write, sys.maxsize)  # The next write makes room.
+
+    async def _script(
+        self, script: AsyncScript, names: Sequence[str], *args: bytes | str | int
+    ) -> Any:
         keys = "meta", "expiries", "sizes", *names
         version, result = await self.send(
             lambda to: script([self._prefix + key for key in keys], args, to)
         )
-        if version != b"%d" % VERSION:
+        if version not in (b"1", b"%d" % VERSION):
             raise wrong_version(version.decode(errors="replace"))
         return result
 

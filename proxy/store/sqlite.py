@@ -10,27 +10,57 @@ import sqlite3
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from proxy.store.records import VERSION, StoreFault, wrong_version
+from proxy.store.database import (
+    SWEEP,
+    VERSION,
+    Chain,
+    Link,
+    StoreFault,
+    Write,
+    size_of,
+    too_large,
+    wrong_version,
+)
+from proxy.store.sqlite_layout import STEPS
 
 T = TypeVar("T")
 
-LAYOUT = (
-    "CREATE TABLE records (name TEXT PRIMARY KEY, expires REAL, size INTEGER, value BLOB)",
-    "CREATE INDEX by_expiry ON records (expires)",
-    "CREATE TABLE total (size INTEGER)",
-    "INSERT INTO total VALUES (0)",
-    "CREATE TRIGGER added AFTER INSERT ON records"
-    " BEGIN UPDATE total SET size = size + new.size; END",
-    "CREATE TRIGGER removed AFTER DELETE ON records"
-    " BEGIN UPDATE total SET size = size - old.size; END",
-    f"PRAGMA user_version = {VERSION}",
+_PUT = """
+INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (name) DO UPDATE SET
+(expires, size, value, owner, protected, link) =
+(excluded.expires, excluded.size, excluded.value, excluded.owner, excluded.protected, excluded.link)
+"""
+_STATE = """
+SELECT total(size), total(size * protected), (SELECT min(expires) FROM records)
+FROM shares WHERE protected IN (0, 1) AND owner = '*'
+"""
+_SWEEP = """
+DELETE FROM records WHERE rowid IN
+(SELECT rowid FROM records WHERE expires <= ? ORDER BY expires LIMIT ?)
+"""
+_EVICT = """
+DELETE FROM records WHERE rowid = (
+    SELECT (
+        SELECT rowid FROM records WHERE protected = shares.protected AND owner = shares.owner
+        AND name != :spared ORDER BY expires LIMIT 1
+    ) AS victim FROM shares WHERE protected = :protected AND victim NOT NULL ORDER BY size DESC
 )
-SWEEP = 256
-"""Expired records that one write clears, so that none pays for a long pause."""
+"""
+# One row, as in `read_many`.
+_WALK = """
+WITH RECURSIVE walk (depth, name, parent, value) AS (
+    SELECT 0, name, parent, value FROM links WHERE name = ?
+    UNION ALL
+    SELECT depth + 1, links.name, links.parent, links.value
+    FROM walk JOIN links ON links.name = walk.parent
+)
+SELECT json_group_array(json_array(depth, name, length(value))),
+CAST(group_concat(value, '') AS BLOB) FROM walk
+"""
 
 
 class SqliteDatabase:
@@ -40,29 +70,28 @@ class SqliteDatabase:
         self._thread = ThreadPoolExecutor(1, "store")
         self._db: sqlite3.Connection | None = None
         self._inode = 0
+        self._has_erased = False
 
-    async def write(self, name: str, value: bytes, size: int, ttl: float, capacity: int) -> int:
-        def write(db: sqlite3.Connection) -> int:
-            now, evicted = time.time(), 0
-            oldest = "SELECT rowid FROM records WHERE expires <= ? ORDER BY expires LIMIT ?"
-            remove = f"DELETE FROM records WHERE rowid IN ({oldest})"
-            db.execute("DELETE FROM records WHERE name = ?", (name,))
-            db.execute(remove, (now, SWEEP))
-            while db.execute("SELECT size FROM total").fetchone()[0] + size > capacity:
-                if not db.execute(remove, (float("inf"), 1)).rowcount:
-                    break
-                evicted += 1
-            db.execute("INSERT INTO records VALUES (?, ?, ?, ?)", (name, now + ttl, size, value))
-            return evicted
+    async def write(self, write: Write, capacity: int) -> int | None:
+        def work(db: sqlite3.Connection) -> int | None:
+            now = time.time()
+            if write.expected is not None:
+                value, tip = _record(db, write.name) or (b"", None)
+                if value != write.expected:
+                    return None
+                self._has_erased |= tip not in (None, write.base)
+            if not _put(db, write, now, capacity):
+                return None
+            return _make_room(db, write.name, now, capacity)
 
-        return await asyncio.wrap_future(self._thread.submit(self._transact, write, True))
+        return await asyncio.wrap_future(self._thread.submit(self._transact, work, True))
 
     async def read(self, name: str, delete: bool) -> bytes | None:
         def read(db: sqlite3.Connection) -> bytes | None:
-            query = "SELECT value FROM records WHERE name = ? AND expires > ?"
-            row = db.execute(query, (name, time.time())).fetchone()
+            row = _record(db, name)
             if delete:
-                db.execute("DELETE FROM records WHERE name = ?", (name,))
+                deleted = db.execute("DELETE FROM records WHERE name = ?", (name,))
+                self._has_erased |= deleted.rowcount > 0
             return row[0] if row else None
 
         return await asyncio.wrap_future(self._thread.submit(self._transact, read, delete))
@@ -76,10 +105,34 @@ class SqliteDatabase:
             )
             found = json.loads(db.execute(query, (json.dumps(names), time.time())).fetchone()[0])
             if delete:
-                db.executemany("DELETE FROM records WHERE name = ?", zip(names))
+                deleted = db.executemany("DELETE FROM records WHERE name = ?", zip(names))
+                self._has_erased |= deleted.rowcount > 0
             return [bytes.fromhex(found[name]) if name in found else None for name in names]
 
         return await asyncio.wrap_future(self._thread.submit(self._transact, read, delete))
+
+    async def read_chain(self, name: str) -> Chain | None:
+        def read(db: sqlite3.Connection) -> Chain | None:
+            if (record := _record(db, name)) is None:
+                return None
+            listing, values = db.execute(_WALK, record[1:]).fetchone()
+            links, start = {}, 0
+            for depth, link, length in json.loads(listing):
+                links[depth] = Link(link, values[start : (start := start + length)])
+            return Chain(record[0], [links[depth] for depth in sorted(links, reverse=True)])
+
+        return await asyncio.wrap_future(self._thread.submit(self._transact, read, False))
+
+    async def is_older(self) -> bool:
+        def look() -> bool:
+            # Whatever is wrong with the file, its first use will say.
+            with suppress(sqlite3.Error):
+                uri = f"{self._path.absolute().as_uri()}?mode=rw"
+                with closing(sqlite3.connect(uri, self._timeout, uri=True)) as db:
+                    return 0 < _version(db) < VERSION
+            return False
+
+        return await asyncio.wrap_future(self._thread.submit(look))
 
     async def aclose(self) -> None:
         await asyncio.wrap_future(self._thread.submit(self._disconnect))
@@ -91,7 +144,10 @@ class SqliteDatabase:
                 # Checked each time: a newer proxy may have migrated the file meanwhile.
                 if (version := _version(db)) != VERSION:
                     raise wrong_version(version)
-                return work(db)
+                result = work(db)
+            if self._has_erased:
+                self._empty_journal(db)
+            return result
         except StoreFault:
             self._disconnect()
             raise
@@ -100,6 +156,14 @@ class SqliteDatabase:
             full = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
             state = "is full: its disk has no room" if full else "cannot be read or written"
             raise StoreFault(state, f"{self._path}: {error}") from None
+
+    def _empty_journal(self, db: sqlite3.Connection) -> None:
+        """It holds the pages as they were before a deletion. This does not wait for another process
+        that is using it, but is tried again after the next operation."""
+        db.execute("PRAGMA busy_timeout = 0")
+        with suppress(sqlite3.Error):  # The operation itself has been committed.
+            self._has_erased = bool(db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0])
+        db.execute(f"PRAGMA busy_timeout = {self._timeout * 1000:.0f}")
 
     def _connect(self) -> sqlite3.Connection:
         # Writes to a file that was deleted or replaced would be acknowledged, and lost.
@@ -112,8 +176,8 @@ class SqliteDatabase:
             self._path.touch(mode=0o600, exist_ok=False)  # SQLite's side files copy this mode.
         self._inode = self._path.stat().st_ino
         db = self._db = sqlite3.connect(self._path, self._timeout, isolation_level=None)
-        if _version(db) == 0:
-            _create(db)
+        if 0 <= _version(db) < VERSION:
+            _migrate(db)
         if _version(db) == VERSION:
             self._use_wal(db)
         db.execute("PRAGMA synchronous = FULL")
@@ -144,12 +208,56 @@ def _version(db: sqlite3.Connection) -> int:
     return int(db.execute("PRAGMA user_version").fetchone()[0])
 
 
-def _create(db: sqlite3.Connection) -> None:
+def _migrate(db: sqlite3.Connection) -> None:
     with db:
         db.execute("BEGIN IMMEDIATE")
-        if _version(db) != 0:
-            return  # Another process was first.
-        if db.execute("SELECT 1 FROM sqlite_master").fetchone():
+        version = _version(db)  # Another process may have been first.
+        if version == 0 and db.execute("SELECT 1 FROM sqlite_master").fetchone():
             raise StoreFault("is another program's database: change store.path")
-        for statement in LAYOUT:
-            db.execute(statement)
+        for reached, step in enumerate(STEPS[version:], version + 1):
+            for statement in step:
+                db.execute(statement)
+            db.execute(f"PRAGMA user_version = {reached}")
+
+
+def _record(db: sqlite3.Connection, name: str) -> tuple[bytes, str | None] | None:
+    query = "SELECT value, link FROM records WHERE name = ? AND expires > ?"
+    row: tuple[bytes, str | None] | None = db.execute(query, (name, time.time())).fetchone()
+    return row
+
+
+def _put(db: sqlite3.Connection, write: Write, now: float, capacity: int) -> bool:
+    tip, reach = write.base, 0
+    if tip is not None:
+        query = "SELECT reach FROM links WHERE name = ? AND owner = ?"
+        if (base := db.execute(query, (tip, write.owner)).fetchone()) is None:
+            return False
+        reach = base[0]
+    if reach + write.size > capacity:
+        raise too_large(reach + write.size)
+    for name, value in write.links:
+        reach += size_of(value)
+        link = name, tip, write.owner, size_of(value), reach, value
+        db.execute("INSERT INTO links VALUES (?, ?, ?, ?, ?, ?)", link)
+        tip = name
+    sized = size_of(write.value), write.value
+    db.execute(_PUT, (write.name, now + write.ttl, *sized, write.owner, write.protected, tip))
+    return True
+
+
+def _make_room(db: sqlite3.Connection, spared: str, now: float, capacity: int) -> int:
+    evicted, batch = 0, SWEEP
+    while True:
+        size, protected, first = db.execute(_STATE).fetchone()
+        if first is not None and first <= now and (batch == SWEEP or size > capacity):
+            db.execute(_SWEEP, (now, batch))
+            batch = 1
+        elif size > capacity and _evict(db, spared, protected > capacity / 2):
+            evicted += 1
+        else:
+            return evicted
+
+
+def _evict(db: sqlite3.Connection, spared: str, protected_first: bool) -> bool:
+    order = protected_first, not protected_first
+    return any(db.execute(_EVICT, {"protected": x, "spared": spared}).rowcount for x in order)

@@ -1,4 +1,5 @@
 import asyncio
+import json
 import signal
 import traceback
 
@@ -8,27 +9,33 @@ from structlog.testing import capture_logs
 
 from proxy.config.store import StoreSettings
 from proxy.core.errors import ConfigError, Unavailable
-from tests.store.test_sqlite import NAME
+from tests.store.test_sqlite import NAME, OWNER
 
 
-async def test_the_layout_of_version_1(opened, redis_server):
+async def test_the_layout_of_version_2(opened, redis_server):
     await opened(url=redis_server.url, ttl=1000).put("ann", "response", "resp_1", b"hi")
     redis, record = redis_server.client, f"llm-edge-proxy:{NAME}".encode()
-    assert redis.dbsize() == 4
+    entry = json.loads(redis.hget("llm-edge-proxy:entries", record))
+    assert entry == {"class": 0, "owner": OWNER}
+    assert redis.zrange("llm-edge-proxy:shares:0", 0, -1, withscores=True) == [
+        (OWNER.encode(), 258)
+    ]
+    assert redis.zrange(f"llm-edge-proxy:queue:0:{OWNER}", 0, -1) == [record]
+    assert redis.dbsize() == 7
     assert redis.get(record) == b"hi"
     assert 0 < redis.ttl(record) <= 1000
-    assert redis.hgetall("llm-edge-proxy:meta") == {b"version": b"1", b"size": b"258"}
+    assert redis.hgetall("llm-edge-proxy:meta") == {b"version": b"2", b"size": b"258"}
     assert redis.hgetall("llm-edge-proxy:sizes") == {record: b"258"}
     now = redis.time()[0] * 1000
     assert redis.zrangebyscore("llm-edge-proxy:expiries", now, now + 1_001_000) == [record]
 
 
 async def test_a_newer_version_is_refused_and_untouched(opened, redis_server):
-    redis_server.client.hset("llm-edge-proxy:meta", "version", 2)
+    redis_server.client.hset("llm-edge-proxy:meta", "version", 3)
     store = opened(url=redis_server.url)
-    with pytest.raises(Unavailable, match=r"format version 2.*upgrade the proxy"):
+    with pytest.raises(Unavailable, match=r"format version 3.*upgrade the proxy"):
         await store.put("ann", "response", "a", b"x")
-    with pytest.raises(Unavailable, match="format version 2"):
+    with pytest.raises(Unavailable, match="format version 3"):
         await store.get("ann", "response", "a")
     assert redis_server.client.dbsize() == 1
 
@@ -75,10 +82,11 @@ async def test_a_full_server_refuses_only_writes(opened, redis_server):
     await store.put("ann", "response", "b", b"y")
 
 
-async def test_a_lost_index_is_rebuilt(opened, redis_server):
+@pytest.mark.parametrize("lost", ["expiries", "sizes", "entries", "shares:0", f"queue:0:{OWNER}"])
+async def test_a_lost_index_is_rebuilt(opened, redis_server, lost):
     store = opened(url=redis_server.url, max_mb=0.03)
     await store.put("ann", "response", "a", bytes(30_000))
-    redis_server.client.delete("llm-edge-proxy:expiries")
+    redis_server.client.delete(f"llm-edge-proxy:{lost}")
     for key in "bc":
         await store.put("ann", "response", key, bytes(10_000))
     assert await store.get("ann", "response", "b")

@@ -8,6 +8,7 @@ import pytest
 from proxy.core.errors import Unavailable
 
 NAME = "response:cab71b4c5222a5f61a061435fe556f4a70d0988876fd80bc648f31305cb9f00e"
+OWNER = "cec78459472eed8b9f4625f155fd705a"
 
 # Files like this one are in users' hands. Never edit it: add the next version's beside it.
 VERSION_1 = f"""
@@ -37,13 +38,13 @@ def contents(path):
         "PRAGMA user_version",
         "SELECT sql FROM sqlite_master",
         "SELECT name, size, value FROM records",
-        "SELECT size FROM total",
+        "SELECT protected, size FROM shares ORDER BY owner",
     )
     with closing(sqlite3.connect(path)) as db:
         return [db.execute(query).fetchall() for query in queries]
 
 
-async def test_version_1_is_read_and_written(opened, path, tmp_path):
+async def test_version_1_becomes_what_a_new_file_is(opened, path, tmp_path):
     execute(path, VERSION_1)
     assert await opened(path=path).get("ann", "response", "resp_1") == b"hi"
     await opened(path=tmp_path / "new.db").put("ann", "response", "resp_1", b"hi")
@@ -53,7 +54,7 @@ async def test_version_1_is_read_and_written(opened, path, tmp_path):
 @pytest.mark.parametrize(
     ("script", "message"),
     [
-        ("PRAGMA user_version = 2", "format version 2.*upgrade the proxy"),
+        ("PRAGMA user_version = 3", "format version 3.*upgrade the proxy"),
         ("CREATE TABLE invoices (total)", "another program's database"),
     ],
 )
@@ -68,8 +69,8 @@ async def test_a_file_that_is_not_ours_is_refused_and_untouched(opened, path, sc
 async def test_a_migration_by_a_newer_proxy_is_noticed(opened, path):
     store = opened(path=path)
     await store.put("ann", "response", "a", b"x")
-    execute(path, "PRAGMA user_version = 2")
-    with pytest.raises(Unavailable, match="format version 2"):
+    execute(path, "PRAGMA user_version = 3")
+    with pytest.raises(Unavailable, match="format version 3"):
         await store.get("ann", "response", "a")
 
 
@@ -89,7 +90,7 @@ async def test_the_file_stays_near_the_bound(opened, path):
     for number in range(60):
         await store.put("ann", "response", str(number), bytes(100_000))
     await store.aclose()
-    assert path.stat().st_size < 1.1 * 2**20
+    assert path.stat().st_size < 1.15 * 2**20
 
 
 async def test_a_broken_file_fails_until_it_is_removed(opened, path):

@@ -3,10 +3,6 @@
 import time
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Literal
-
-import msgspec
-from msgspec import Meta, Struct
 
 from proxy.api.body import check, convert, invalid
 from proxy.api.openai import error_body
@@ -15,10 +11,10 @@ from proxy.api.responses.compact import TRIGGER, CompactionEncoder, inherited
 from proxy.api.responses.decoder import Decoded, ResponsesBody, decode
 from proxy.api.responses.echo import complete
 from proxy.api.responses.encoder import ResponseEncoder
-from proxy.api.responses.records import StoredResponses, listed
+from proxy.api.responses.pages import page
+from proxy.api.responses.records import Past, StoredResponses, listed
 from proxy.api.responses.summaries import without_replaced
 from proxy.app.gateway import Gateway
-from proxy.core.errors import InvalidRequest
 from proxy.core.request import Json
 
 _FIELDS = {
@@ -32,26 +28,21 @@ _FIELDS = {
 }
 
 
-class _Page(Struct):
-    after: str | None = None
-    limit: Annotated[int, Meta(ge=1, le=100)] = 20
-    order: Literal["asc", "desc"] = "desc"
-
-
 def operations(gateway: Gateway) -> list[Operation]:
     hosted, limits = gateway.settings.hosted_tools, gateway.settings.limits
     records = StoredResponses(gateway.store, limits)
 
-    async def read(incoming: Incoming) -> tuple[ResponsesBody, list[Json], Decoded]:
+    async def read(incoming: Incoming) -> tuple[ResponsesBody, Past, list[Json], Decoded]:
         body = convert(_with_model(incoming, gateway), ResponsesBody)
-        earlier, new = await records.gather(incoming.caller, body.previous_response_id, body.items)
-        return body, earlier + new, decode(body, earlier, new, incoming, hosted)
+        past = await records.past(incoming.caller, body.previous_response_id)
+        new = await records.resolve(incoming.caller, body.items, past.size, "input")
+        return body, past, new, decode(body, past.items, new, incoming, hosted)
 
     async def create(incoming: Incoming) -> Exchange:
-        body, history, decoded = await read(incoming)
+        body, past, new, decoded = await read(incoming)
         save = None
         if body.store:
-            save = partial(records.save, incoming.caller, without_replaced(history))
+            save = partial(records.save, incoming.caller, past, without_replaced(past.items + new))
         complete(decoded.echo, incoming.body, gateway.facts(body.model))
         encoder = ResponseEncoder(decoded, time.time, save)
         return Exchange(
@@ -66,12 +57,12 @@ def operations(gateway: Gateway) -> list[Operation]:
         if key := asked.previous_response_id:
             record = await records.load(incoming.caller, key, "previous_response_id")
             fields = inherited(record.response) | fields
-        _, history, decoded = await read(replace(incoming, body=fields))
-        encoder = CompactionEncoder(decoded, history, gateway.facts(asked.model))
+        _, past, new, decoded = await read(replace(incoming, body=fields))
+        encoder = CompactionEncoder(decoded, past.items + new, gateway.facts(asked.model))
         return Exchange([decoded.request], encoder, False, decoded.warnings)
 
     async def count(incoming: Incoming) -> Json:
-        request = (await read(incoming))[2].request
+        request = (await read(incoming))[-1].request
         check([request], limits)
         tokens = await gateway.count_tokens(request)
         return {"object": "response.input_tokens", "input_tokens": tokens}
@@ -86,12 +77,8 @@ def operations(gateway: Gateway) -> list[Operation]:
         return {"id": incoming.path["id"], "object": "response.deleted", "deleted": True}
 
     async def input_items(incoming: Incoming) -> Json:
-        try:
-            page = msgspec.convert(dict(incoming.query), _Page, strict=False)
-        except msgspec.ValidationError as error:
-            raise InvalidRequest(f"The query is not valid: {error}") from None
-        items = listed(await records.load(incoming.caller, incoming.path["id"]))
-        return _page(items if page.order == "asc" else items[::-1], page)
+        record = await records.load_whole(incoming.caller, incoming.path["id"])
+        return page(listed(record), incoming.query)
 
     return [
         Operation(method, f"/v1/responses{path}", handle, error_body, _FIELDS)
@@ -113,18 +100,3 @@ def _with_model(incoming: Incoming, gateway: Gateway) -> Json:
     if (name := gateway.only_model(caller)) is None:
         raise invalid("model", f"Name one of the models: {', '.join(gateway.names(caller))}.")
     return body | {"model": name}
-
-
-def _page(items: list[Json], page: _Page) -> Json:
-    ids = [item["id"] for item in items]
-    if page.after is not None and page.after not in ids:
-        raise invalid("after", "This response has no input item with that id.")
-    start = 0 if page.after is None else ids.index(page.after) + 1
-    data = items[start : start + page.limit]
-    return {
-        "object": "list",
-        "data": data,
-        "first_id": data[0]["id"] if data else "",
-        "last_id": data[-1]["id"] if data else "",
-        "has_more": start + page.limit < len(items),
-    }

@@ -1,14 +1,17 @@
 """Stored responses.
 
-A record is JSON in wire shapes: `{"version": 1, "response": {...}, "input": [...]}`. Its input is
-the whole conversation so far, so continuing takes one read, and deleting or expiring an ancestor
-breaks nothing. A record holds no MCP tool's address or credentials.
+A record is JSON in wire shapes: `{"version": 2, "response": {...}, "input": [...]}`. Its history is
+the items in its links, each a JSON list, and then `input`. A response shares the links of the one
+that it continues, so a turn stores only what it adds, and a chain stays whole without its early
+records. Version 1 had no links. Nothing stored holds an MCP tool's address or credentials.
 
 An output item's id is `<prefix>_<response's hex>_<index>`, so a reference to it names its record.
 """
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import msgspec
 from msgspec import Struct
@@ -20,8 +23,11 @@ from proxy.config.server import Limits
 from proxy.core.errors import InvalidRequest, NotFound, ProxyError, Unavailable
 from proxy.core.request import Caller, Json
 from proxy.store import Store
+from proxy.store.database import Link
 
-_VERSION = 1
+_VERSION = 2
+_INLINE = 1024
+"""Bytes of input that stay in the record, since a link would cost more than it saves."""
 _RESPONSE_ID = re.compile(r"resp_[0-9a-f]{32}")
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_\d+")
 
@@ -32,66 +38,125 @@ class Record(Struct):
     input: list[Json]
 
 
+@dataclass(frozen=True, slots=True)
+class Past:
+    """The stored items that a request goes on from."""
+
+    items: list[Json] = field(default_factory=list)
+    linked: int = 0
+    """How many of them are in the chain that ends at `tip`."""
+    tip: str | None = None
+    size: int = 0
+
+
 class StoredResponses:
     def __init__(self, store: Store, limits: Limits) -> None:
         self._store = store
-        self._max_bytes = limits.body_mb * 2**20
+        self._limits = limits
 
-    async def save(self, caller: Caller, history: list[Json], response: Json) -> None:
-        data = encode(Record(_VERSION, response, [_kept(item) for item in history]))
+    async def save(self, caller: Caller, past: Past, history: list[Json], response: Json) -> None:
+        shares = past.tip is not None and history[: past.linked] == past.items[: past.linked]
         try:
-            await self._store.put(caller.id, "response", response["id"], data)
+            # The links may have gone since they were read, or be those of a key without a name.
+            if not (shares and await self._put(caller, past.tip, history[past.linked :], response)):
+                await self._put(caller, None, history, response)
         except Unavailable as error:
             message = f"{error.message} Send store: false to do without the store."
             raise Unavailable(message, code=error.code) from None
 
+    async def _put(self, caller: Caller, base: str | None, new: list[Json], response: Json) -> bool:
+        added, links = encode([kept(item) for item in new]), []
+        if len(added) > _INLINE:
+            added, links = b"[]", [added]
+        data = encode({"version": _VERSION, "response": response, "input": msgspec.Raw(added)})
+        key = response["id"]
+        return await self._store.put_chain(caller.id, "response", key, data, links, base=base)
+
     async def load(self, caller: Caller, key: str, param: str | None = None) -> Record:
+        """The record alone, whose `input` is only the end of its history."""
         valid = _RESPONSE_ID.fullmatch(key)
         data = await self._store.get(caller.id, "response", key) if valid else None
         if data is None:
             raise _missing(key, param)
-        try:
-            record = msgspec.json.decode(data, type=Record)
-        except msgspec.DecodeError:
-            record = None
-        if record is None or record.version != _VERSION:
-            message = f"Response {key} is stored in a format that this version cannot read."
-            raise ProxyError(message, code="unreadable_record")
-        return record
+        return _decoded(key, data)
+
+    async def load_whole(self, caller: Caller, key: str) -> Record:
+        record, links = await self._load_chain(caller, key)
+        return Record(record.version, record.response, items_in(links) + record.input)
+
+    async def past(self, caller: Caller, previous: str | None) -> Past:
+        """The items that the response `previous` ended with."""
+        if previous is None:
+            return Past()
+        record, links = await self._load_chain(caller, previous, "previous_response_id")
+        rest = record.input + record.response["output"]
+        size = measure([encode(rest), *(link.value for link in links)], self._limits)
+        linked = items_in(links)
+        return Past(linked + rest, len(linked), links[-1].name if links else None, size)
+
+    async def _load_chain(
+        self, caller: Caller, key: str, param: str | None = None
+    ) -> tuple[Record, list[Link]]:
+        valid = _RESPONSE_ID.fullmatch(key)
+        found = await self._store.get_chain(caller.id, "response", key) if valid else None
+        if found is None:
+            raise _missing(key, param)
+        return _decoded(key, found[1].value), found[1].links
 
     async def delete(self, caller: Caller, key: str) -> None:
         if not (_RESPONSE_ID.fullmatch(key) and await self._store.take(caller.id, "response", key)):
             raise _missing(key)
 
-    async def gather(
-        self, caller: Caller, previous: str | None, items: list[Json]
-    ) -> tuple[list[Json], list[Json]]:
-        """The items that `previous` ended with, and `items` with their references resolved."""
-        earlier: list[Json] = []
-        size = 0
-        if previous is not None:
-            record = await self.load(caller, previous, "previous_response_id")
-            earlier = record.input + record.response["output"]
-            size = self._bounded(len(encode(earlier)))
+    async def resolve(self, caller: Caller, items: list[Json], size: int, path: str) -> list[Json]:
+        """`items` with their references resolved. They follow `size` bytes of history."""
         items = list(items)
-        for key, places in _references(items).items():
-            record = await self.load(caller, key, f"input[{places[0]}].id")
+        for key, places in _references(items, path).items():
+            record = await self.load(caller, key, f"{path}[{places[0]}].id")
             known = {item["id"]: item for item in record.response["output"]}
             for place in places:
                 if (item := known.get(items[place]["id"])) is None:
-                    raise invalid(f"input[{place}].id", f"Response {key} has no such item.")
+                    raise invalid(f"{path}[{place}].id", f"Response {key} has no such item.")
                 items[place] = item
-                size = self._bounded(size + len(encode(item)))
-        return earlier, items
-
-    def _bounded(self, size: int) -> int:
-        if size > self._max_bytes:
-            message = "The stored conversation is larger than limits.body_mb. Start a new one."
-            raise InvalidRequest(message, param="items", code="limit_exceeded")
-        return size
+                size = measure([encode(item)], self._limits, size)
+        return items
 
 
-def _references(items: list[Json]) -> dict[str, list[int]]:
+def _decoded(key: str, data: bytes) -> Record:
+    try:
+        record = msgspec.json.decode(data, type=Record)
+    except msgspec.DecodeError:
+        record = None
+    if record is None or record.version not in (1, _VERSION):
+        raise unreadable(f"Response {key}")
+    return record
+
+
+def unreadable(what: str) -> ProxyError:
+    message = f"{what} is stored in a format that this version cannot read."
+    return ProxyError(message, code="unreadable_record")
+
+
+def items_in(links: Sequence[Link]) -> list[Json]:
+    return [item for link in links for item in msgspec.json.decode(link.value)]
+
+
+def measure(parts: Sequence[bytes], limits: Limits, before: int = 0) -> int:
+    """The size of a history's JSON. It is decoded at every turn, so it has a body's limits."""
+    size = before + sum(map(len, parts))
+    if size > limits.body_mb * 2**20:
+        raise too_long("body_mb")
+    signs = (part.count(sign) for part in parts for sign in (b",", b"[", b"{"))
+    if size > limits.values and sum(signs) > limits.values:
+        raise too_long("values")
+    return size
+
+
+def too_long(key: str) -> InvalidRequest:
+    message = f"The stored conversation is larger than limits.{key}. Start a new one."
+    return InvalidRequest(message, param="items", code="limit_exceeded")
+
+
+def _references(items: list[Json], path: str) -> dict[str, list[int]]:
     """The places of the references in `items`, by the response that they point into."""
     answered = {
         str(item["approval_request_id"])
@@ -102,11 +167,11 @@ def _references(items: list[Json]) -> dict[str, list[int]]:
     for place, item in enumerate(items):
         if kind_of(item) != "item_reference":
             continue
-        target = convert(item.get("id"), str, f"input[{place}].id")
+        target = convert(item.get("id"), str, f"{path}[{place}].id")
         if match := _ITEM_ID.fullmatch(target):
             places[f"resp_{match[1]}"].append(place)
         elif target not in answered:  # The MCP loop keeps the call that an approval is for.
-            raise invalid(f"input[{place}].id", "It is not the id of a stored output item.")
+            raise invalid(f"{path}[{place}].id", "It is not the id of a stored output item.")
     return places
 
 
@@ -115,7 +180,7 @@ def kind_of(item: Json) -> object:
     return item.get("type") or ("item_reference" if item.keys() <= {"id", "type"} else "message")
 
 
-def _kept(item: Json) -> Json:
+def kept(item: Json) -> Json:
     """Without the MCP servers that an item declares, since they may hold secrets."""
     kind, tools = item.get("type"), item.get("tools")
     if kind == "tool_search_output" and item.get("execution") != "client":
@@ -142,18 +207,23 @@ def _entry(entry: Json) -> Json | None:
 
 
 def listed(record: Record) -> list[Json]:
-    """The input in the full form that listing has: typed, with a status and an id of its own."""
+    """The input in full, each item with an id of its own."""
     items: dict[str, Json] = {}
     for index, item in enumerate(record.input):
-        kind, key = kind_of(item), item.get("id")
-        if kind == "item_reference":
+        if kind_of(item) == "item_reference":
             continue
-        if not isinstance(key, str) or not key or key in items:
+        if not isinstance(key := item.get("id"), str) or not key or key in items:
             key = f"item_{record.response['id'].removeprefix('resp_')}_in{index}"
-        items[key] = item | {"id": key, "type": kind, "status": item.get("status") or "completed"}
-        if kind == "message":
-            items[key]["content"] = _full_content(item["role"], item["content"])
+        items[key] = in_full(item) | {"id": key}
     return list(items.values())
+
+
+def in_full(item: Json) -> Json:
+    """The form that listing has: typed, with a status, and with its content in parts."""
+    full = item | {"type": kind_of(item), "status": item.get("status") or "completed"}
+    if full["type"] == "message":
+        full["content"] = _full_content(item["role"], item["content"])
+    return full
 
 
 def _full_content(role: str, content: str | list[Json]) -> list[Json]:

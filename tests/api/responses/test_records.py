@@ -112,21 +112,21 @@ async def test_a_store_that_is_down_fails_only_those_who_need_it(tmp_path):
             await rig.stream("Ok.", input="Hi")
 
 
-async def test_version_1_is_read_and_written(tmp_path):
+async def test_version_1_is_read_and_version_2_written(tmp_path):
     old, newer = "resp_" + "a" * 32, "resp_" + "b" * 32
     said = {"id": "msg_1", "type": "message", "role": "assistant", "status": "completed"}
     said["content"] = [{"type": "output_text", "text": "Hello, Ann.", "annotations": []}]
     record = {"version": 1, "response": {"id": old, "output": [said]}, "input": [user("I am Ann.")]}
     store = open_store(StoreSettings(path=tmp_path / "store.db"))
     await store.put(ALICE, "response", old, json.dumps(record).encode())
-    await store.put(ALICE, "response", newer, json.dumps(record | {"version": 2}).encode())
+    await store.put(ALICE, "response", newer, json.dumps(record | {"version": 3}).encode())
     async with rigged(tmp_path, store={"path": str(tmp_path / "store.db")}) as rig:
         response = await rig.create("Ann.", input=[user("Who?")], previous_response_id=old)
         assert "I am Ann." in rig.prompt and "Hello, Ann." in rig.prompt
         with pytest.raises(openai.InternalServerError, match="cannot read"):
             await rig.openai.responses.retrieve(newer)
     assert json.loads(await store.get(ALICE, "response", response.id)) == {
-        "version": 1,
+        "version": 2,
         "response": response.to_dict(),
         "input": [user("I am Ann."), said, user("Who?")],
     }
