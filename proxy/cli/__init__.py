@@ -130,6 +130,12 @@ def _parser() -> argparse.ArgumentParser:
     apis = ["chat", "completions", "responses", "messages"]
     add("--api", choices=apis, help="the request's API (default: told from its fields)")
     _add_verify(command("verify", "measure how well a model's tool calls come through", source))
+    login = command("login", "log in to an MCP server that uses OAuth, in a browser", source)
+    login.add_argument(
+        "--no-browser", dest="browser", action="store_false", help="only print the address to open"
+    )
+    for each in login, command("logout", "delete and revoke the login at an MCP server", source):
+        each.add_argument("server", help="its label, as in [mcp.servers.LABEL]")
     add = command("formats", "list the tool-call and reasoning formats").add_argument
     add("-c", "--config", type=Path, metavar="FILE", default=argparse.SUPPRESS, help="add its own")
     add = command("demo", "run a tiny model on this CPU, with a real MCP tool").add_argument

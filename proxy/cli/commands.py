@@ -57,6 +57,10 @@ def run(options: Namespace, argv: Sequence[str]) -> int:
 
                 uvloop.run(explain(settings, options.request, options.api, options.output))
                 return 0
+            case "login" | "logout":
+                from proxy.cli import login
+
+                return uvloop.run(login.run(settings.mcp, options))
             case "verify":
                 return _verify(settings, options)
         return _serve(settings, files, partial(_settings, options), argv)

@@ -17,6 +17,7 @@ from pydantic import (
 
 from proxy.config.base import BASE_DIR, LocalPath, Table, resolve
 from proxy.config.mcp_file import read_servers
+from proxy.config.oauth import OAuth
 
 _UNSAFE = re.compile(r"[^\w.-]")
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
@@ -86,6 +87,7 @@ class McpServerSettings(Table):
     headers: dict[HeaderName, HeaderValue] = Field({}, repr=False)
     forward_headers: tuple[HeaderName, ...] = ()
     """The caller's headers that this server gets."""
+    oauth: OAuth = None
 
     legacy: bool = False
     """Go straight to the `initialize` handshake of revisions before 2026."""
@@ -114,9 +116,13 @@ class McpServerSettings(Table):
         if self.transport != "auto" and (self.transport == "stdio") != (self.url is None):
             needed = "url" if self.url is None else "command"
             raise ValueError(f"the {self.transport} transport needs a {needed}")
-        for key in ("args", "env") if self.url else ("headers", "forward_headers"):
+        for key in ("args", "env") if self.url else ("headers", "forward_headers", "oauth"):
             if getattr(self, key):
                 raise ValueError(f"{key} goes only with {'command' if self.url else 'url'}")
+        if self.oauth and "authorization" in (*self.headers, *self.forward_headers):
+            raise ValueError("oauth sets the Authorization header, so no other key may name it")
+        if self.oauth and "@" in urlsplit(self.url or "").netloc:
+            raise ValueError("with oauth, the url may hold no user or password")
         if len(set(self.aliases.values())) < len(self.aliases):
             raise ValueError("two tools have the same alias")
         return self

@@ -35,6 +35,11 @@ _EDITORS_OWN = {
     *("alwaysAllow", "autoApprove", "dev", "gallery", "icon", "name", "source"),
     *("trust", "version", "watchPaths"),
 }
+_RENAMED_IN_OAUTH = {
+    "clientId": "client_id",
+    "clientSecret": "client_secret",
+    "redirectUri": "redirect_uri",
+}
 _LONGEST_SECONDS = 3600
 
 
@@ -104,12 +109,21 @@ def _translate(entry: Any, folder: Path) -> dict[str, Any]:
         text = read_text(folder / Path(table.pop("envFile")).expanduser())
         listed = dotenv_values(stream=io.StringIO(text), interpolate=False)
         table["env"] = {name: value for name, value in listed.items() if value is not None} | env
+    if isinstance(oauth := table.get("oauth"), dict):
+        table["oauth"] = _translate_oauth(oauth)
     # Some editors count seconds, up to an hour, and others milliseconds.
     if isinstance(timeout := table.get("timeout"), int | float) and timeout > _LONGEST_SECONDS:
         table["timeout"] = timeout / 1000
     if isinstance(cwd := table.get("cwd", "."), str):
         table["cwd"] = folder / Path(cwd).expanduser()
     return table
+
+
+def _translate_oauth(entry: dict[str, Any]) -> dict[str, Any] | bool:
+    table = {_RENAMED_IN_OAUTH.get(key, key): value for key, value in entry.items()}
+    if port := table.pop("callbackPort", None):
+        table.setdefault("redirect_uri", f"http://localhost:{port}/callback")
+    return table.pop("enabled", True) is not False and table
 
 
 def _plain(folder: Path, variable: re.Match[str]) -> str:

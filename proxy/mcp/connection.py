@@ -103,7 +103,8 @@ class Connection:
                 self._settled.clear()
                 self._doubt.set()
             raise
-        if outcome.error == "protocol_error":  # Some servers answer a stale session with a 400.
+        # Some servers answer a stale session with a 400, and a login may have ended.
+        if outcome.error in ("protocol_error", "unauthorized"):
             self._doubt.set()
         return outcome
 

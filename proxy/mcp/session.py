@@ -5,7 +5,6 @@ closed by one task, as the SDK demands; any task may call through it.
 """
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from importlib.metadata import version
@@ -14,6 +13,7 @@ from typing import Any
 import anyio
 import httpx2
 import mcp_types as types
+import structlog
 from mcp import Client
 from mcp.client import MCPMessage, SendNext
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
@@ -22,20 +22,19 @@ from opentelemetry import baggage, context
 
 from proxy.core.request import Json
 from proxy.mcp import bounds, listing
-from proxy.mcp.intake import REFUSED, Intake
+from proxy.mcp.intake import REFUSED
 from proxy.mcp.results import flatten, render
-from proxy.mcp.tools import LinkFailed, Listed, Outcome, Server, SessionExpired
+from proxy.mcp.tools import CLIENT_NAME, LinkFailed, Listed, Outcome, Server, SessionExpired
 from proxy.mcp.transports import Streams, Transport
 
+log = structlog.get_logger(__name__)
+
 _MAX_PAGES = 100
+_MAX_ERROR_CHARS = 500
 _RELISTEN_SECONDS = 5
 _RETRY_SECONDS = 1
 _REQUEST_GAP_SECONDS = 0.01
-_CLIENT = types.Implementation(name="llm-edge-proxy", version=version("llm-edge-proxy"))
-
-# These log whole messages and URLs, which hold arguments and secrets. We report failures ourselves.
-for _name in ("mcp.client", "mcp.shared", "client", "httpx2", "httpcore2"):
-    logging.getLogger(_name).setLevel(logging.CRITICAL)
+_CLIENT = types.Implementation(name=CLIENT_NAME, version=version("llm-edge-proxy"))
 
 
 class Session:
@@ -91,13 +90,17 @@ class Session:
         except ConnectionClosedError:
             raise LinkFailed("the connection closed") from None
         except Exception as error:
-            why = self._transport.redact(_explain(error))
+            if why := self._transport.denial(error):  # It is advice for the operator.
+                log.warning("mcp call not authorized", server=self._transport.label, error=why)
+                return Outcome("The proxy is not authorized to use this tool.", "unauthorized")
+            why = _explain(error, self._transport)
             if isinstance(error, MCPError) and error.code == REFUSED:
                 return Outcome(f"The tool was called, but {why}.", "result_refused")
             return Outcome(f"The tool's server failed: {why}", "protocol_error")
         finally:
             context.detach(token)
-        return Outcome(render(result), "tool_error" if result.is_error else None)
+        text = self._transport.mask_tokens(render(result))
+        return Outcome(text, "tool_error" if result.is_error else None)
 
     async def listen(self, on_doubt: Callable[[], None]) -> None:
         """From 2026 on, a server announces changes only to a client that has subscribed."""
@@ -130,9 +133,10 @@ async def open_session(
     transport, session = Transport(server), None
     streams = {"stdio": transport.stdio, "http": transport.http, "sse": transport.sse}[kind]()
     try:
+        await transport.authorize()
         async with (
             Client(
-                _watched(streams, transport.intake, on_doubt),
+                _watched(streams, transport, on_doubt),
                 mode="legacy" if legacy else "auto",
                 message_handler=on_message,
                 client_info=_CLIENT,
@@ -148,7 +152,9 @@ async def open_session(
             yield session
             tasks.cancel_scope.cancel()
     except Exception as error:
-        why = transport.redact(_explain(error))
+        if denial := transport.denial(_first(error)):
+            raise LinkFailed(denial) from None
+        why = _explain(_first(error), transport)
         # Once calls have been made, a server's last words may quote their arguments.
         if transport.clue and not (session and session.used):
             why += f" ({transport.clue})"
@@ -166,7 +172,7 @@ async def _screen(message: MCPMessage[Any], call_next: SendNext) -> Json:
 
 @asynccontextmanager
 async def _watched(
-    transport: AbstractAsyncContextManager[Streams], intake: Intake, on_end: Callable[[], None]
+    streams: AbstractAsyncContextManager[Streams], transport: Transport, on_end: Callable[[], None]
 ) -> AsyncIterator[Streams]:
     """Put the held results back into the server's messages, and report the end of those, which
     the SDK keeps quiet until the next call."""
@@ -177,7 +183,9 @@ async def _watched(
             async for each in source:
                 message = getattr(each, "message", None)
                 if isinstance(message, types.JSONRPCResponse):
-                    intake.restore(message)
+                    transport.intake.restore(message)
+                elif isinstance(message, types.JSONRPCError):  # The SDK puts it in a span.
+                    message.error.message = transport.redact(message.error.message)
                 elif isinstance(message, types.JSONRPCRequest):
                     # Each gets a task, which lasts until the server has read the answer.
                     await asyncio.sleep(_REQUEST_GAP_SECONDS)
@@ -185,22 +193,24 @@ async def _watched(
         on_end()
 
     with sender, receiver:
-        async with transport as (source, sink), anyio.create_task_group() as tasks:
+        async with streams as (source, sink), anyio.create_task_group() as tasks:
             tasks.start_soon(relay, source)
             yield receiver, sink
             tasks.cancel_scope.cancel()
 
 
-def _explain(error: BaseException) -> str:
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
+def _explain(error: BaseException, transport: Transport) -> str:
     """Only some messages are safe to repeat: others quote URLs, headers or whole replies."""
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
     if isinstance(error, ConnectionClosedError):
         error = error.__cause__ or LinkFailed("the connection closed")
     if isinstance(error, httpx2.ConnectError):
-        return f"cannot connect: {error}"
+        return transport.redact(f"cannot connect: {error}")
     if isinstance(error, LinkFailed | MCPError | httpx2.DecodingError):
-        return str(error)[:500]
+        return transport.redact(str(error))[:_MAX_ERROR_CHARS]  # Half a secret would not be found.
     if isinstance(error, TimeoutError):
         return "it did not answer in time"
     return type(error).__name__

@@ -6,6 +6,8 @@ from proxy.config.mcp import McpServerSettings
 from proxy.core.request import Tool
 from proxy.mcp.allowlist import Allowlist
 
+CLIENT_NAME = "llm-edge-proxy"
+
 
 @dataclass(frozen=True, slots=True)
 class Server:

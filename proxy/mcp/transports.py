@@ -1,12 +1,15 @@
 """The three ways to reach a server. Importing this takes seconds."""
 
+import asyncio
+import importlib
+import logging
 import os
 import shutil
 import sys
 import threading
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import httpx2
 import structlog
@@ -20,12 +23,19 @@ from proxy.mcp.child import run_child
 from proxy.mcp.intake import Intake
 from proxy.mcp.tools import LinkFailed, Server
 
+if TYPE_CHECKING:
+    from proxy.mcp.oauth import Access
+
 log = structlog.get_logger(__name__)
+
+# These log whole messages and URLs, which hold arguments and secrets. We report failures ourselves.
+for _name in ("mcp.client", "mcp.shared", "client", "httpx2", "httpcore2"):
+    logging.getLogger(_name).setLevel(logging.CRITICAL)
 
 Streams: TypeAlias = tuple[Any, Any]
 
 _MAX_LINE_CHARS = 500
-_TLS = httpx2.create_ssl_context()  # Slow to build, so it is shared.
+TLS = httpx2.create_ssl_context()  # Slow to build, so it is shared.
 
 # The SDK's default has little more than HOME and PATH. Servers need these to reach the network.
 _INHERITED = {
@@ -40,9 +50,17 @@ class Transport:
     def __init__(self, server: Server) -> None:
         self._server = server
         self._settings = server.settings
+        self._access: Access | None = None
+        self.label = server.label
         self.intake = Intake()
         self.clue = ""
         """What the SDK's errors leave out: the last HTTP failure or the last line on stderr."""
+
+    async def authorize(self) -> None:
+        """Call it first. From then on, the requests to a server with OAuth carry a token."""
+        if self._settings.oauth:
+            oauth = await asyncio.to_thread(importlib.import_module, "proxy.mcp.oauth")
+            self._access = await oauth.Access.open(self._server)
 
     @asynccontextmanager
     async def stdio(self) -> AsyncIterator[Streams]:
@@ -73,9 +91,16 @@ class Transport:
             httpx_client_factory=lambda headers=None, timeout=None, auth=None: self._client(),
         )
 
+    def denial(self, error: BaseException) -> str | None:
+        """What the operator should know, if the error is one of OAuth."""
+        return self._access.denial(error) if self._access else None
+
+    def mask_tokens(self, text: str) -> str:
+        return self._access.mask(text) if self._access else text
+
     def redact(self, text: str) -> str:
         """Mask the configured values that may be secrets, in a server's own words."""
-        settings = self._settings
+        settings, text = self._settings, self.mask_tokens(text)
         values = [*settings.env.values(), *settings.headers.values()]
         values += [value for _, value in self._server.headers]
         values += [argument for argument in settings.args if not os.path.exists(argument)]
@@ -102,7 +127,7 @@ class Transport:
             while line := stderr.readline(_MAX_LINE_CHARS):
                 if line := self.redact(line.strip()):
                     self.clue = line
-                    log.debug("mcp server wrote", server=self._server.label, line=line)
+                    log.debug("mcp server wrote", server=self.label, line=line)
 
     def _client(self) -> httpx2.AsyncClient:
         return httpx2.AsyncClient(
@@ -113,7 +138,8 @@ class Transport:
             limits=httpx2.Limits(
                 max_connections=512, max_keepalive_connections=16, keepalive_expiry=2
             ),
-            verify=_TLS,
+            verify=TLS,
+            auth=self._access.auth if self._access else None,
             event_hooks={"request": [self._check], "response": [self._note]},
         )
 
@@ -123,9 +149,14 @@ class Transport:
         if allowlist and not allowlist.allows(str(request.url)):
             self.clue = LEADS_OUTSIDE
             raise httpx2.RequestError(self.clue, request=request)
+        if self._access:
+            self._access.note(request)
 
     async def _note(self, response: httpx2.Response) -> None:
         self.clue = "" if response.is_success else f"HTTP {response.status_code}"
+        challenge = response.headers.get("www-authenticate", "")
+        if "resource_metadata" in challenge and not (self._access or self._server.caller):
+            self.clue += "; it takes OAuth, so give it a token in headers, or set oauth = true"
         if response.has_redirect_location:  # The SDK itself drops those to another origin.
             await self._check(
                 httpx2.Request("GET", response.url.join(response.headers["location"]))

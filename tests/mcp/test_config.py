@@ -98,3 +98,31 @@ def test_a_fault_is_named(load, document, message):
 def test_a_missing_file_is_named(load):
     with pytest.raises(ConfigError, match=r"cannot read .*absent\.json"):
         load(config="absent.json")
+
+
+def test_oauth_as_editors_write_it(load):
+    url, client = "https://docs.example/mcp", {"clientId": "c", "callbackPort": 8123}
+    entries = {"a": client, "b": {"enabled": True, "scopes": "x y"}, "c": {"enabled": False}}
+    servers = load({"mcpServers": {k: {"url": url, "oauth": v} for k, v in entries.items()}})
+    a, b, c = (server.oauth for server in servers.values())
+    assert (a.client_id, a.redirect_uri) == ("c", "http://localhost:8123/callback")
+    assert (b.scopes, c) == (("x", "y"), None)
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"url": None, "command": "x"}, "oauth goes only with url"),
+        ({"url": "https://me:hush@docs.example"}, "no user or password"),
+        ({"headers": {"Authorization": "hush"}}, "oauth sets the Authorization header"),
+        ({"forward_headers": ["authorization"]}, "oauth sets the Authorization header"),
+        ({"oauth": {"client_id": "c", "client_secret": "hush"}}, "needs client_id, and issuer"),
+        ({"oauth": {"grant": "client_credentials"}}, "needs client_id and issuer"),
+        ({"oauth": {"redirect_uri": "https://docs.example"}}, "should be a local URL"),
+        ({"oauth": {"scope": "x"}}, "did you mean scopes"),
+    ],
+)
+def test_oauth_settings_that_cannot_work(load, keys, cause):
+    with pytest.raises(ConfigError, match=cause) as raised:
+        load(servers={"docs": {"url": "https://docs.example/mcp", "oauth": True} | keys})
+    assert "hush" not in str(raised.value)
