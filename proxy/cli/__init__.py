@@ -1,6 +1,7 @@
 """The `proxy` command. Imports are late, so that `--help` is quick."""
 
 import argparse
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -25,6 +26,8 @@ A variable such as PROXY_SERVER__PORT=9000 overrides a key of the file."""
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     options = _parser().parse_args(argv)
+    # Imports and requests leave few cycles, and each collection walks all that is under way.
+    gc.set_threshold(20_000)
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Its own lines would break a JSON log.
     if isinstance(sys.stdout, TextIOWrapper):  # A prompt may hold what the locale cannot show.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -42,6 +42,7 @@ async def serve(
     assert task
     stopped = loop.create_future()
     started = False
+    gc.freeze()
     reloader = Reloader(source)
 
     def stop() -> None:
@@ -72,8 +73,6 @@ async def serve(
                 )
             started = True
             gc.freeze()  # What start-up made lives on, so collections need not walk it.
-            # Requests leave few cycles, and each collection walks all that are under way.
-            gc.set_threshold(20_000)
             service.after_retiring = partial(_collect, count(1))
             failure, models = service.current.gateway.failure, service.current.gateway.names()
             log.info("listening", url=url(settings.server, sock), models=models)
