@@ -1,8 +1,10 @@
-"""`/v1/responses`."""
+"""`/v1/responses` and `/v1/conversations`."""
 
 import time
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from typing import TYPE_CHECKING
 
 from proxy.api.body import check, convert, invalid
 from proxy.api.openai import error_body
@@ -16,6 +18,9 @@ from proxy.api.responses.records import Past, StoredResponses, listed
 from proxy.api.responses.summaries import without_replaced
 from proxy.app.gateway import Gateway
 from proxy.core.request import Json
+
+if TYPE_CHECKING:
+    from proxy.api.responses.conversations import Conversations
 
 _FIELDS = {
     "items": "input",
@@ -32,17 +37,32 @@ def operations(gateway: Gateway) -> list[Operation]:
     hosted, limits = gateway.settings.hosted_tools, gateway.settings.limits
     records = StoredResponses(gateway.store, limits)
 
+    @cache
+    def conversations() -> "Conversations":
+        from proxy.api.responses.conversations import Conversations
+
+        return Conversations(gateway, records)
+
     async def read(incoming: Incoming) -> tuple[ResponsesBody, Past, list[Json], Decoded]:
         body = convert(_with_model(incoming, gateway), ResponsesBody)
-        past = await records.past(incoming.caller, body.previous_response_id)
+        if (key := body.conversation_id) is None:
+            past = await records.past(incoming.caller, body.previous_response_id)
+        elif body.previous_response_id is None:
+            past = await conversations().past(incoming.caller, key, body.items)
+        else:
+            raise invalid("conversation", "It cannot be combined with previous_response_id.")
         new = await records.resolve(incoming.caller, body.items, past.size, "input")
         return body, past, new, decode(body, past.items, new, incoming, hosted)
 
     async def create(incoming: Incoming) -> Exchange:
         body, past, new, decoded = await read(incoming)
-        save = None
+        save, key = None, body.conversation_id
         if body.store:
-            save = partial(records.save, incoming.caller, past, without_replaced(past.items + new))
+            # A conversation keeps what a compaction replaced, so sharing that costs nothing.
+            history = past.items + new if key else without_replaced(past.items + new)
+            save = partial(records.save, incoming.caller, past, history)
+        if key:
+            save = partial(conversations().add_turn, incoming.caller, key, new, save)
         complete(decoded.echo, incoming.body, gateway.facts(body.model))
         encoder = ResponseEncoder(decoded, time.time, save)
         return Exchange(
@@ -90,6 +110,22 @@ def operations(gateway: Gateway) -> list[Operation]:
             ("DELETE", "/{id}", delete),
             ("GET", "/{id}/input_items", input_items),
         )
+    ] + _conversation_routes(conversations)
+
+
+def _conversation_routes(api: Callable[[], "Conversations"]) -> list[Operation]:
+    def route(method: str, path: str, handle: Callable[[Incoming], Awaitable[Json]]) -> Operation:
+        return Operation(method, f"/v1/conversations{path}", handle, error_body)
+
+    return [
+        route("POST", "", lambda x: api().create(x)),
+        route("GET", "/{id}", lambda x: api().retrieve(x)),
+        route("POST", "/{id}", lambda x: api().update(x)),
+        route("DELETE", "/{id}", lambda x: api().delete(x)),
+        route("POST", "/{id}/items", lambda x: api().add_items(x)),
+        route("GET", "/{id}/items", lambda x: api().list_items(x)),
+        route("GET", "/{id}/items/{item}", lambda x: api().retrieve_item(x)),
+        route("DELETE", "/{id}/items/{item}", lambda x: api().delete_item(x)),
     ]
 
 

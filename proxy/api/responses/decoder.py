@@ -11,6 +11,7 @@ from proxy.api.history import answerable, paired
 from proxy.api.openai import HINTS, Budget, Effort, thinking
 from proxy.api.operation import Incoming
 from proxy.api.responses.items import InputReplay
+from proxy.api.responses.records import without_orphans
 from proxy.api.responses.summaries import Management, Packed, blank, read_edits
 from proxy.api.responses.tools import Tools, flattened, without_secrets
 from proxy.api.sampling import Alternatives, Count, SharedBody
@@ -21,7 +22,6 @@ from proxy.core.request import Constraint, Json, Mcp, Request
 _MCP_ITEMS = ("mcp_call", "mcp_approval_request", "mcp_approval_response")
 _REFUSED = {
     "background": "Background responses are not supported. Stream the response instead.",
-    "conversation": "Conversations are not supported. Use previous_response_id.",
     "prompt": "Stored prompts are not supported. Use instructions.",
 }
 
@@ -52,10 +52,15 @@ class _Update(Struct):
     text: _Text | None = None
 
 
+class _Conversation(Struct):
+    id: str
+
+
 class ResponsesBody(SharedBody, kw_only=True):
     input: str | list[Json] = []
     instructions: str | None = None
     previous_response_id: str | None = None
+    conversation: str | _Conversation | None = None
     store: bool = True
     tools: tuple[Json, ...] = ()
     tool_choice: Literal["none", "auto", "required"] | Json = "auto"
@@ -76,6 +81,11 @@ class ResponsesBody(SharedBody, kw_only=True):
     def __post_init__(self) -> None:
         if isinstance(self.tool_choice, dict):
             self.tool_choice = flattened(self.tool_choice)
+
+    @property
+    def conversation_id(self) -> str | None:
+        named = self.conversation
+        return (named.id if isinstance(named, _Conversation) else named) or None
 
     @property
     def items(self) -> list[Json]:
@@ -105,7 +115,8 @@ def decode(
     hosted: HostedTools,
 ) -> Decoded:
     warnings = _unhonoured(body, incoming)
-    history = [("previous_response_id", item) for item in earlier]
+    source = "conversation" if body.conversation_id else "previous_response_id"
+    history = [(source, item) for item in without_orphans(earlier, warnings)]
     history += ((f"input[{index}]", item) for index, item in enumerate(new))
     declared = [(f"tools[{index}]", tool) for index, tool in enumerate(body.tools)]
     tools = Tools(declared, hosted, warnings)
@@ -145,7 +156,7 @@ def decode(
             tuple(conversation.approvals.values()),
             body.max_tool_calls,
             visible=visible,
-            can_ask=visible or body.store,
+            can_ask=visible or body.store or bool(body.conversation_id),
             choice=served,
             search=search,
         ),
@@ -230,4 +241,4 @@ def _echo(body: ResponsesBody, tools: Tools) -> Json:
         "reasoning": {"effort": body.reasoning.effort, "summary": None},
         "truncation": body.truncation,
         "metadata": body.metadata,
-    }
+    } | ({"conversation": {"id": body.conversation_id}} if body.conversation_id else {})

@@ -10,7 +10,7 @@ An output item's id is `<prefix>_<response's hex>_<index>`, so a reference to it
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -173,6 +173,19 @@ def _references(items: list[Json], path: str) -> dict[str, list[int]]:
         elif target not in answered:  # The MCP loop keeps the call that an approval is for.
             raise invalid(f"{path}[{place}].id", "It is not the id of a stored output item.")
     return places
+
+
+def without_orphans(items: list[Json], warnings: list[str]) -> Iterator[Json]:
+    """A conversation can lose a call and keep its result, which must not end it."""
+    calls = set()
+    for item in items:
+        if isinstance(key := item.get("call_id") or item.get("id"), str):
+            if not str(item.get("type")).endswith("_call_output"):
+                calls.add(key)
+            elif key not in calls:
+                warnings.append("conversation: a result without its call was left out")
+                continue
+        yield item
 
 
 def kind_of(item: Json) -> object:

@@ -235,7 +235,7 @@ async def test_what_is_not_honoured_is_named_and_hints_pass(rig):
     ("body", "param"),
     [
         ({"background": True}, "background"),
-        ({"conversation": "conv_1"}, "conversation"),
+        ({"conversation": 1}, "conversation"),
         ({"prompt": {"id": "pmpt_1"}}, "prompt"),
         ({"n": 2}, "n"),
         ({"input": []}, "input"),
