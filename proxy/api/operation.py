@@ -6,6 +6,8 @@ from typing import Protocol
 
 import msgspec
 
+from proxy.api import body
+from proxy.config.server import Limits
 from proxy.core.errors import ProxyError
 from proxy.core.events import Event, Usage
 from proxy.core.request import Caller, Json, Request
@@ -78,6 +80,18 @@ class Operation:
     error_body: Callable[[ProxyError], Json]
     fields: Mapping[str, str] = field(default_factory=dict)
     """This API's names for the values of `ProxyError.param`, where they differ."""
+    parse: Callable[[bytes, Limits], Json] = body.parse
+
+
+def refusal(
+    method: str, path: str, error: ProxyError, error_body: Callable[[ProxyError], Json]
+) -> Operation:
+    """So a refusal is counted and traced as any other, and its request's body is bounded."""
+
+    async def refuse(_: Incoming) -> Json:
+        raise error
+
+    return Operation(method, path, refuse, error_body)
 
 
 encode = msgspec.json.Encoder().encode

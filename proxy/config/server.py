@@ -59,6 +59,7 @@ class ServerSettings(Table):
 
 class Limits(Table):
     body_mb: PositiveFloat = 32
+    in_flight_mb: PositiveFloat = 384
     nesting: int = Field(128, ge=8, le=256)
     values: PositiveInt = 1_000_000
     messages: PositiveInt = 10_000

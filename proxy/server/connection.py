@@ -14,6 +14,7 @@ from starlette.types import Receive, Send
 from proxy.config.server import Limits, ServerSettings
 from proxy.core.errors import ProxyError, Refused
 from proxy.core.pace import interval
+from proxy.server.budget import FREE_BYTES, Share
 
 T = TypeVar("T")
 HangUp: TypeAlias = Callable[[], "asyncio.Future[None]"]
@@ -21,6 +22,8 @@ HangUp: TypeAlias = Callable[[], "asyncio.Future[None]"]
 a short request's instructions."""
 HANG_UP = "proxy.hang_up"
 """The key under which a server may offer one in the scope."""
+TRANSPORT = "proxy.transport"
+"""The key under which a server gives the connection of a request that asks for a WebSocket."""
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -28,7 +31,9 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),
 ]
 _LINGER = 2
-_MAX_WARNINGS = 16
+_MAX_COMMENTS = 64
+_WARNING_BYTES = 2048
+"""For the warnings among the headers. nginx takes 4 KB of headers in all."""
 _MAX_PENDING = 64 * 1024
 
 
@@ -54,6 +59,7 @@ class ClientConnection:
         self._server = server
         self._limits = limits
         self._headers = [(b"x-request-id", request_id.encode())]
+        self._warned = 0
         self._loop = asyncio.get_running_loop()
         self._now = self._loop.time
         self._sending = False
@@ -65,6 +71,7 @@ class ClientConnection:
         self._flusher: asyncio.Task[None] | None = None
         self._unread = True
         self._read_by = self._quiet_from + limits.receive_timeout
+        self._reading: asyncio.Timeout | None = None
         self._work: asyncio.Task[Any] | None = None
         self._interruption: ProxyError | None = None
         self.streamed = False
@@ -74,22 +81,39 @@ class ClientConnection:
         self.committed = False
         """The stream's status has gone out."""
 
-    async def read(self, declared: str) -> bytes:
-        limit = int(self._limits.body_mb * 2**20)
+    async def read(self, declared: str, share: Share) -> bytes:
+        try:
+            async with asyncio.timeout_at(self._read_by) as self._reading:
+                data = await self._gather(declared, share)
+                if len(data) > FREE_BYTES and not share.complete(data):
+                    await self._await_room(share)
+                return data
+        except TimeoutError:
+            message = "The body arrived too slowly (limits.receive_timeout)."
+            raise self._interruption or Refused(408, "request_timeout", message) from None
+        finally:
+            self._reading = None
+
+    async def _gather(self, declared: str, share: Share) -> bytes:
+        limit = self._limits.body_mb * 2**20
+        expected = float(declared) if declared.isdecimal() else 0
         parts, size = [], 0
-        if not (declared.isdecimal() and float(declared) > limit):
-            try:
-                async with asyncio.timeout_at(self._read_by):
-                    while self._unread and size <= limit:
-                        parts.append(await self._next_part())
-                        size += len(parts[-1])
-            except TimeoutError:
-                message = "The body arrived too slowly (limits.receive_timeout)."
-                raise Refused(408, "request_timeout", message) from None
+        while self._unread and size <= limit and expected <= limit:
+            if size > FREE_BYTES and not share.arrived(size, int(expected)):
+                await self._await_room(share)
+            parts.append(await self._next_part())
+            size += len(parts[-1])
         if self._unread or size > limit:
             message = f"The body is over {self._limits.body_mb:g} MB (limits.body_mb)."
             raise Refused(413, "request_too_large", message)
         return b"".join(parts)
+
+    async def _await_room(self, share: Share) -> None:
+        """This time is not the client's."""
+        assert self._reading
+        self._reading.reschedule(None)
+        self._read_by += await share.wait()
+        self._reading.reschedule(self._read_by)
 
     async def _next_part(self) -> bytes:
         message = await self._receive()
@@ -128,6 +152,9 @@ class ClientConnection:
         if self._work is not None and self._interruption is None:
             self._interruption = error
             self._work.cancel()
+        elif self._reading and not self._reading.expired():
+            self._interruption = error
+            self._reading.reschedule(0)
 
     def _hung_up(self, _: object) -> None:
         self.interrupt(ClientGone("The client hung up."))
@@ -146,12 +173,19 @@ class ClientConnection:
             self._flush_later()
 
     def warn(self, warnings: Sequence[str]) -> None:
-        for warning in list(dict.fromkeys(warnings))[:_MAX_WARNINGS]:
+        untold = 0
+        for place, warning in enumerate(dict.fromkeys(warnings)):
             text = warning.encode("unicode_escape")[:400].strip()
-            if self.committed:
-                self._pending += b": x-proxy-warning: %b\n\n" % text
-            else:
+            size = len(b"x-proxy-warning: \r\n") + len(text)
+            if not self.committed and self._warned + size <= _WARNING_BYTES:
+                self._warned += size
                 self._headers.append((b"x-proxy-warning", text))
+                continue
+            untold += not self.committed
+            if self.streamed and place < _MAX_COMMENTS:
+                self._pending += b": x-proxy-warning: %b\n\n" % text
+        if untold:
+            self._headers.append((b"x-proxy-warning", b"%d more did not fit here" % untold))
 
     def add(self, data: bytes) -> None:
         """Add to the stream's next write."""

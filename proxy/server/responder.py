@@ -22,6 +22,7 @@ from proxy.core.errors import ProxyError, Unavailable
 from proxy.core.events import Choice, Event, Finish, McpCall, Started
 from proxy.core.patrol import Patrol
 from proxy.core.request import Caller
+from proxy.server.budget import Budget, Share
 from proxy.server.connection import HANG_UP, ClientConnection, ClientGone
 from proxy.server.guard import Guard
 from proxy.telemetry.visits import Visit
@@ -33,10 +34,11 @@ class Responder:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
         self._settings = settings = gateway.settings
+        self._budget = gateway.parts.keep("budget", Budget)
         self.guard = Guard(settings.server, settings.callers)
         shortest = min(settings.server.keep_alive_interval, settings.limits.send_timeout)
         self._open = Patrol[ClientConnection](shortest / 8)
-        self._closed = False
+        self.closed = False
         self.draining = False
 
     @property
@@ -51,7 +53,7 @@ class Responder:
         """Turn unready, then refuse new requests, and at the deadline end the open ones."""
         self.draining = True
         await asyncio.sleep(server.shutdown_delay)
-        self._closed = True
+        self.closed = True
         await self._idle(server.shutdown_timeout)
         for connection in self._open:
             connection.interrupt(_shutting_down())
@@ -63,6 +65,11 @@ class Responder:
                 return
             await asyncio.sleep(0.05)
 
+    def admit(self, method: str, headers: Mapping[str, str]) -> Caller:
+        if self.closed:
+            raise _shutting_down()
+        return self.guard.admit(method, headers)
+
     async def respond(
         self, operation: Operation, scope: Scope, receive: Receive, send: Send
     ) -> None:
@@ -72,11 +79,10 @@ class Responder:
         with Visit(request_id, operation.method, operation.path, headers) as visit:
             connection = ClientConnection(receive, send, visit.id, settings.server, settings.limits)
             self._open.add(connection)
-            reply = _Handling(operation, self._gateway, connection, visit)
+            share = Share(self._budget, settings.limits)
+            reply = _Handling(operation, self._gateway, connection, visit, share)
             try:
-                if self._closed:
-                    raise _shutting_down()
-                caller = self.guard.admit(operation.method, headers)
+                caller = self.admit(operation.method, headers)
                 visit.caller = caller.name
                 await reply.send(request_id, caller, scope)
             except ClientGone as error:
@@ -86,6 +92,7 @@ class Responder:
                 await reply.fail(error)
                 _untrace(error)
             finally:
+                share.release()
                 connection.close()
                 self._open.discard(connection)
 
@@ -96,14 +103,15 @@ class _Handling:
     gateway: Gateway
     connection: ClientConnection
     visit: Visit
+    share: Share
     exchange: Exchange | None = None
     held: list[Event] = field(default_factory=list)
     """The events of an unstreamed reply."""
 
     async def send(self, request_id: str, caller: Caller, scope: Scope) -> None:
         connection, limits = self.connection, self.gateway.settings.limits
-        data = await connection.read(caller.headers.get("content-length", ""))
-        parsed = body.parse(data, limits) if self.operation.method == "POST" else {}
+        data = await connection.read(caller.headers.get("content-length", ""), self.share)
+        parsed = self.operation.parse(data, limits) if self.operation.method == "POST" else {}
         query = QueryParams(scope["query_string"]) if scope["query_string"] else {}
         path, mcp = scope.get("path_params", {}), self.gateway.settings.mcp
         if mcp.servers or mcp.allowed_urls:
@@ -125,8 +133,8 @@ class _Handling:
         connection, encoder = self.connection, exchange.encoder
         body.check(exchange.requests, self.gateway.settings.limits)
         self.visit.model = exchange.requests[0].model
-        connection.warn(exchange.warnings)
         connection.streamed, connection.keep_alive = exchange.streamed, exchange.keep_alive
+        connection.warn(exchange.warnings)
         (first, *others), generate = exchange.requests, self.gateway.generate
         answer = merge(exchange.requests, generate, first.n) if others else generate(first)
         async with await answer as stream:

@@ -6,15 +6,20 @@ New requests go to the newest generation. An older one is closed when its last r
 import asyncio
 import socket
 from collections.abc import Awaitable, Callable
+from itertools import chain
 
 from starlette.types import Receive, Scope, Send
 
+from proxy.api.openai import error_body
+from proxy.api.operation import refusal
 from proxy.config.files import Versions
 from proxy.config.settings import Settings
+from proxy.core.errors import Refused
 from proxy.server.generation import Generation, generation
 from proxy.server.sockets import limit_sending
 from proxy.server.tls import replace_certificate
 
+HEADER_BYTES = 64 * 1024
 _LOOK_SECONDS = 0.1
 
 
@@ -29,6 +34,12 @@ class Service:
         self._retiring: dict[asyncio.Task[None], Generation] = {}
 
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        # The servers measure only headers that are still unfinished after a read.
+        parts = chain(*scope["headers"], (scope["raw_path"], scope["query_string"]))
+        if len(b"  ".join(parts)) > HEADER_BYTES:
+            error = Refused(431, "headers_too_large", "The headers are over 64 KB.")
+            refuse = refusal("_OTHER", "/*", error, error_body)
+            return self.current.responder.respond(refuse, scope, receive, send)
         return self.current.app(scope, receive, send)
 
     async def apply(self, settings: Settings, files: Versions) -> None:

@@ -7,19 +7,13 @@ from collections.abc import AsyncIterator, Coroutine
 from contextlib import aclosing, asynccontextmanager, nullcontext
 from typing import Any
 
-from starlette.routing import Router
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
-
 from proxy.app.gateway import Gateway
 from proxy.config.files import Versions
 from proxy.config.settings import Settings
 from proxy.core.errors import ConfigError
-from proxy.server.connection import discard
 from proxy.server.generation import generation
-from proxy.server.service import Service
-from proxy.server.sockets import BACKLOG, listen
-
-_HEADER_BYTES = 64 * 1024
+from proxy.server.service import HEADER_BYTES, Service
+from proxy.server.sockets import BACKLOG, LAST_SECONDS, listen
 
 
 @asynccontextmanager
@@ -44,53 +38,25 @@ async def running(
         finally:
             await service.drain()
             stop.set()
-            # hypercorn's own deadline does not hold on every version of Python.
-            await asyncio.wait([server], timeout=2)
+            await asyncio.wait([server], timeout=4 * LAST_SECONDS)
             server.cancel()
 
 
 def _hypercorn(
     app: Service, settings: Settings, sock: socket.socket, stop: asyncio.Event
 ) -> Coroutine[Any, Any, None]:
-    from hypercorn.asyncio import serve
     from hypercorn.config import Config
 
+    from proxy.server.hypercorn_protocol import serve
+
     config = Config()
-    config.bind = [f"fd://{sock.detach()}"]
-    config.backlog = BACKLOG
     config.keep_alive_timeout = settings.limits.idle_timeout
     config.keep_alive_max_requests = 2**31
-    config.h11_max_incomplete_size = _HEADER_BYTES
+    config.h11_max_incomplete_size = HEADER_BYTES
     config.h2_max_concurrent_streams = 512  # Its scheduler fails at 1,000, cancelled ones included.
-    config.graceful_timeout = 1
     config.include_server_header = False
     config.errorlog = logging.getLogger("hypercorn")
-    if settings.server.cert_file:
-        config.certfile = str(settings.server.cert_file)
-        config.keyfile = str(settings.server.key_file)
-        config.create_ssl_context = lambda: app.tls  # type: ignore[method-assign]
-    return serve(_discarding(app), config, shutdown_trigger=stop.wait, mode="asgi")  # type: ignore[arg-type]
-
-
-def _discarding(app: ASGIApp) -> ASGIApp:
-    """hypercorn never closes a connection whose body is left unread, as probes and preflights leave
-    it. Every POST goes to the responder, which reads it."""
-
-    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_and_discard(message: Message) -> None:
-            if message["type"] != "http.response.body" or message.get("more_body"):
-                return await send(message)
-            task = asyncio.create_task(discard(receive))
-            try:
-                await send(message)
-            finally:
-                task.cancel()
-
-        # The call for the lifespan never returns, and would keep the first generation alive.
-        target = Router() if scope["type"] == "lifespan" else app
-        await target(scope, receive, send if scope.get("method") == "POST" else send_and_discard)
-
-    return serve
+    return serve(app, config, sock, app.tls, stop)
 
 
 def _uvicorn(
@@ -107,7 +73,7 @@ def _uvicorn(
     config = uvicorn.Config(
         app,
         http=BoundedProtocol,
-        h11_max_incomplete_event_size=_HEADER_BYTES,
+        h11_max_incomplete_event_size=HEADER_BYTES,
         interface="asgi3",
         ws="none",
         lifespan="off",

@@ -9,6 +9,8 @@ from proxy.config.settings import Settings
 from proxy.core.errors import ConfigError
 
 BACKLOG = 2048
+LAST_SECONDS = 0.5
+"""What a connection has after the drain to take its last bytes, before it is cut."""
 
 
 def bind(settings: Settings, port: int | None = None, *, shared: bool = False) -> socket.socket:

@@ -1,7 +1,8 @@
 """uvicorn's HTTP protocol, mended.
 
 uvicorn times a connection only from a reply to the next byte, takes headers of any size, loses the
-body of a request that offers an upgrade, and spends a packet on a reply's headers alone.
+body of a request that offers an upgrade, spends a packet on a reply's headers alone, and stops by
+cancelling its tasks.
 """
 
 import asyncio
@@ -11,6 +12,7 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from proxy.server.connection import HANG_UP
+from proxy.server.sockets import LAST_SECONDS
 
 
 class BoundedProtocol(HttpToolsProtocol):
@@ -29,6 +31,10 @@ class BoundedProtocol(HttpToolsProtocol):
         self._stop_clock()
         self._lost.set_result(None)
         super().connection_lost(exc)
+
+    def shutdown(self) -> None:
+        super().shutdown()
+        self.loop.call_later(LAST_SECONDS, self.transport.abort)
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()

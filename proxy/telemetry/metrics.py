@@ -71,6 +71,9 @@ MCP_SERVER_UP = Gauge(
 QUEUED = Gauge(
     "proxy_queued_requests", "Requests awaiting admission", ["model"], multiprocess_mode="livesum"
 )
+BODIES_WAITING = Gauge(
+    "proxy_waiting_bodies", "Requests awaiting memory for their bodies", multiprocess_mode="livesum"
+)
 QUEUE_WAIT = Histogram(
     "proxy_queue_wait_seconds", "Waits of the rounds that queued", ["model"], buckets=_SECONDS[1:]
 )
