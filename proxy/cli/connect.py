@@ -123,6 +123,8 @@ def _codex(offer: _Offer) -> str:
         model_catalog_url=f"{offer.url}/v1/models",
         env_key=offer.keyed and _KEY,
     )
+    # The proxy's summary extends the cached prompt, and covers even a history that is too long.
+    provider.append('capabilities = { remote_compaction = "v2" }')
     return "\n".join([*top, "", "[model_providers.proxy]", *provider])
 
 
