@@ -197,6 +197,14 @@ class Caller:
     body: bytes = field(default=b"", repr=False, compare=False)
     """The HTTP body, or a long one's digest, by which a retry is known. Only with MCP servers."""
 
+    @property
+    def is_codex(self) -> bool:
+        """By its headers. Any client may claim it, so it grants nothing."""
+        names = self.headers.get("originator", ""), self.headers.get("user-agent", "")
+        return any(name.lower().startswith("codex") for name in names) or any(
+            key.startswith("x-codex-") for key in self.headers
+        )
+
 
 @dataclass(frozen=True, slots=True)
 class Serving:

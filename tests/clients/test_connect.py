@@ -10,6 +10,7 @@ from tests.clients.connected import codex as codex
 from tests.clients.connected import opencode as opencode
 from tests.clients.node import needs_node
 from tests.clients.test_agents import ADD, PATCH, assert_remembered
+from tests.edits.rig import QUESTION
 from tests.harness import call
 
 CONTEXT = 150_000
@@ -81,7 +82,7 @@ async def test_codex_compacts_in_time(rig, codex, project, capsys):
     def read(page):
         return call("exec_command", cmd=f"cat {page}")
 
-    read_a_long_book(rig, project, read, lambda text: "summary" in text[-1000:])
+    read_a_long_book(rig, project, read, lambda text: QUESTION in text)
     assert await codex("Read the book.") == "Finished."
     assert_compacted_in_time(rig, capsys)
 

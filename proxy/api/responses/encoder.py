@@ -118,6 +118,10 @@ class ResponseEncoder:
             self._emit("in_progress", {"response": self._response})
         return self._drain()
 
+    def leave_turn_open(self) -> None:
+        """Codex then asks again, although the response has no call."""
+        self._response["end_turn"] = False
+
     async def end(self) -> bytes:
         await self._store()
         self._emit(self._response["status"], {"response": self._response})

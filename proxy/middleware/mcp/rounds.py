@@ -3,7 +3,6 @@
 Each round extends the tokens of the one before, unless a result that they hold had to be cut.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from proxy import (
@@ -67,7 +66,8 @@ class Rounds:
         if len(self._usages) < 2:
             return Finish(reason, self.usage, stop)
         mode = self.settings.usage
-        last = mode == "last" or (mode == "auto" and _is_codex(self.request.caller.headers))
+        # Codex takes a reply's usage for the size of its context, and would compact for nothing.
+        last = mode == "last" or (mode == "auto" and self.request.caller.is_codex)
         return Finish(reason, self.usage, stop, rounds=tuple(self._usages), last_input=last)
 
     def tokens_left(self) -> int | None:
@@ -122,11 +122,3 @@ class Rounds:
             prefill=request.prefill and not self.resumed,
             round=round,
         )
-
-
-def _is_codex(headers: Mapping[str, str]) -> bool:
-    """Codex takes a reply's usage for the size of its context, and would compact for nothing."""
-    names = headers.get("originator", ""), headers.get("user-agent", "")
-    return any(name.lower().startswith("codex") for name in names) or any(
-        key.startswith("x-codex-") for key in headers
-    )
