@@ -18,15 +18,36 @@ def weather(city: str) -> str:
     return {"Tromso": "sleet"}[city]
 
 
-async def openai_agents(deferred=False, **chaining):
+async def openai_agents(deferred=False, task=TASK, **chaining):
     from agents import Agent, Runner, ToolSearchTool, function_tool
 
     tools = [function_tool(each, defer_loading=deferred) for each in (home, weather)]
     agent = Agent("helper", model="m", tools=[*tools, ToolSearchTool()] if deferred else tools)
-    run = Runner.run_streamed(agent, TASK, **chaining)
+    run = Runner.run_streamed(agent, task, **chaining)
     async for _ in run.stream_events():
         pass
     return run.final_output
+
+
+async def in_a_conversation():
+    from openai import AsyncOpenAI
+
+    conversation = await AsyncOpenAI().conversations.create()
+    await openai_agents(conversation_id=conversation.id)
+    return await openai_agents(task="And tomorrow?", conversation_id=conversation.id)
+
+
+async def in_a_session():
+    from agents import OpenAIConversationsSession
+
+    session = OpenAIConversationsSession()
+    await openai_agents(session=session)
+    await session.add_items([{"role": "user", "content": f"Note {n}."} for n in range(25)])
+    assert (await session.pop_item())["content"][0]["text"] == "Note 24."
+    resumed = OpenAIConversationsSession(conversation_id=session.session_id)
+    answer = await openai_agents(task="And tomorrow?", session=resumed)
+    await resumed.clear_session()
+    return answer
 
 
 async def pydantic_ai(model):
@@ -39,6 +60,8 @@ async def pydantic_ai(model):
 AGENTS = {
     "agents": openai_agents,
     "agents-stored": lambda: openai_agents(auto_previous_response_id=True),
+    "agents-conversation": in_a_conversation,
+    "agents-session": in_a_session,
     "agents-searching": lambda: openai_agents(deferred=True),
     "pydantic-chat": lambda: pydantic_ai("openai-chat:m"),
     "pydantic-responses": lambda: pydantic_ai("openai-responses:m"),

@@ -33,6 +33,17 @@ async def test_python_agents(rig, python_agent, agent):
     assert_remembered(rig, "sum=42", "First her city.", "\nTromso\n", "\nsleet\n")
 
 
+@pytest.mark.parametrize("agent", ["agents-conversation", "agents-session"])
+async def test_a_second_run_goes_on_from_a_conversation(rig, python_agent, agent):
+    first = ADD, call("home", person="Ann"), call("weather", city="Tromso"), "Ann has sleet."
+    rig.worker.queue(*first, "Snow.")
+    assert await python_agent(agent) == "Snow."
+    said = "Ann lives?", "sum=42", "\nTromso\n", "\nsleet\n", "Ann has sleet."
+    notes = [f"Note {n}." for n in range(24) if agent == "agents-session"]
+    assert_remembered(rig, *said, *notes, "And tomorrow?")
+    assert "Note 24." not in rig.prompt
+
+
 CODEX = """
 model = "{model}"
 model_provider = "proxy"
