@@ -4,7 +4,8 @@ import asyncio
 import gc
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import TypeVar
 
 import msgspec
@@ -14,6 +15,9 @@ from proxy.core.errors import InvalidRequest
 from proxy.core.request import Json, Request
 
 T = TypeVar("T")
+
+HOLD = ContextVar[Callable[[bytes], None]]("hold")
+"""Counts JSON as a part of the current request's body, in the budget for memory."""
 
 _FAULT = re.compile(r"(.*?)(?: - at (?:`key` in )?`\$(.*)`)?", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(.*)`")
@@ -41,6 +45,12 @@ def parse(data: bytes, limits: Limits) -> Json:
     if _deeper_than(body, limits.nesting):
         raise _over("levels of nesting", "nesting", limits.nesting)
     return {key: value for key, value in body.items() if value is not None}
+
+
+def parse_stored(items: bytes) -> list[Json]:
+    """Items that a body names in place of sending them. Raises `Overloaded`."""
+    HOLD.get(lambda _: None)(items)
+    return msgspec.json.decode(items, type=list[Json])
 
 
 def _deeper_than(body: Json, limit: int) -> bool:

@@ -24,6 +24,8 @@ class Incoming:
     """Without its null fields. Empty unless the method is POST."""
     path: Mapping[str, str]
     query: Mapping[str, str]
+    warm_up: bool = False
+    """It is checked and remembered, but no model answers it."""
 
 
 class Encoder(Protocol):

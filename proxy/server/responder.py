@@ -125,7 +125,9 @@ class _Handling:
 
     async def _handle(self, incoming: Incoming) -> bytes:
         """Generate and write the reply, but for its last bytes, which are returned."""
+        holding = body.HOLD.set(self.share.hold)
         exchange = await self.operation.handle(incoming)
+        body.HOLD.reset(holding)  # A finished reply must not fail for want of room.
         del incoming
         if not isinstance(exchange, Exchange):
             return await self._run(exchange) if isinstance(exchange, Errand) else encode(exchange)

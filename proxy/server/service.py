@@ -15,6 +15,7 @@ from proxy.api.operation import refusal
 from proxy.config.files import Versions
 from proxy.config.settings import Settings
 from proxy.core.errors import Refused
+from proxy.server.connection import TRANSPORT
 from proxy.server.generation import Generation, generation
 from proxy.server.sockets import limit_sending
 from proxy.server.tls import replace_certificate
@@ -31,6 +32,7 @@ class Service:
         """The context that the server listens with."""
         self.after_retiring: Callable[[bool], None] = lambda _: None
         """Told when a generation has been closed, and whether a model or a plugin went with it."""
+        self.after_draining: set[Callable[[], None]] = set()
         self._retiring: dict[asyncio.Task[None], Generation] = {}
 
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
@@ -40,6 +42,10 @@ class Service:
             error = Refused(431, "headers_too_large", "The headers are over 64 KB.")
             refuse = refusal("_OTHER", "/*", error, error_body)
             return self.current.responder.respond(refuse, scope, receive, send)
+        if TRANSPORT in scope and scope["path"] == "/v1/responses":
+            from proxy.server import websocket
+
+            return websocket.serve(self, scope, receive, send)
         return self.current.app(scope, receive, send)
 
     async def apply(self, settings: Settings, files: Versions) -> None:
@@ -65,6 +71,8 @@ class Service:
         server = self.current.gateway.settings.server
         everyone = self.current, *self._retiring.values()
         await asyncio.gather(*(each.responder.drain(server) for each in everyone))
+        for tell in self.after_draining:
+            tell()
 
     async def aclose(self) -> None:
         """Close every generation, the oldest first."""

@@ -11,7 +11,7 @@ from typing import cast
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-from proxy.server.connection import HANG_UP
+from proxy.server.connection import HANG_UP, TRANSPORT
 from proxy.server.sockets import LAST_SECONDS
 
 
@@ -21,6 +21,8 @@ class BoundedProtocol(HttpToolsProtocol):
     """The bytes read while the current request's headers were unfinished."""
     _offer = False
     """The request offers an upgrade, and will be read again without."""
+    _websocket = False
+    """The offer was of a WebSocket, so the application may take the connection over."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -60,6 +62,8 @@ class BoundedProtocol(HttpToolsProtocol):
                 method, version = self.parser.get_method(), self.parser.get_http_version()
                 if method == b"CONNECT":
                     raise httptools.HttpParserError from None
+                offer = dict(self.headers).get(b"upgrade", b"").lower()
+                self._websocket = (method, version, offer) == (b"GET", "1.1", b"websocket")
                 lines = [b"%b %b HTTP/%b" % (method, self.url, version.encode())]
                 lines += [b"%b: %b" % pair for pair in self.headers if pair[0] != b"upgrade"]
                 data = b"\r\n".join([*lines, b"", data[stop.args[0] :]])
@@ -76,7 +80,10 @@ class BoundedProtocol(HttpToolsProtocol):
             return
         self._head = None
         self._stop_clock()
-        cast("dict[str, object]", self.scope)[HANG_UP] = self._hang_up
+        scope = cast("dict[str, object]", self.scope)
+        scope[HANG_UP] = self._hang_up
+        if self._websocket:
+            scope[TRANSPORT], self._websocket = self.transport, False
         super().on_headers_complete()
         if self.scope["method"] == "POST":
             self.cycle.transport = cast(asyncio.Transport, _Corked(self.cycle))

@@ -38,6 +38,10 @@ class Cache(Generic[V]):
         (self._misses if value is None else self._hits).inc()
         return value
 
+    def drop(self, key: Hashable) -> None:
+        with self._lock:
+            self._bytes -= self._entries.pop(key, (None, 0))[1]
+
     def put(self, key: Hashable, value: V, value_bytes: int) -> None:
         size = sys.getsizeof(key) + value_bytes + _ENTRY_BYTES
         with self._lock:

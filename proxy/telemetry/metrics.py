@@ -74,6 +74,7 @@ QUEUED = Gauge(
 BODIES_WAITING = Gauge(
     "proxy_waiting_bodies", "Requests awaiting memory for their bodies", multiprocess_mode="livesum"
 )
+WEBSOCKETS = Gauge("proxy_open_websockets", "Open WebSockets", multiprocess_mode="livesum")
 QUEUE_WAIT = Histogram(
     "proxy_queue_wait_seconds", "Waits of the rounds that queued", ["model"], buckets=_SECONDS[1:]
 )

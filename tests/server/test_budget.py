@@ -5,6 +5,7 @@ import json
 from contextlib import AsyncExitStack, asynccontextmanager
 from urllib.parse import urlsplit
 
+import openai
 import pytest
 from prometheus_client import REGISTRY
 
@@ -105,3 +106,19 @@ async def test_a_body_counts_as_what_it_takes_when_parsed(model, data, path, fit
         assert fits or "limits.in_flight_mb" in text
         held.release()
         assert (await larger_than_the_budget)[0] == 200
+
+
+async def test_a_stored_history_counts_as_a_body(model):
+    held = Reply("Noon.", hold_at=1)
+    limits = {"in_flight_mb": 1}
+    async with stack(model, "One.", held, "Two.", limits=limits) as proxy:
+        said = [{"role": "user", "content": "Hi", "padding": [{}] * 6000}]
+        first = await proxy.client.responses.create(model="m", input=said)
+        larger_than_the_budget = asyncio.create_task(post(proxy, chat(400 * KB)))
+        await held.held.wait()
+        again = {"model": "m", "input": "More", "previous_response_id": first.id}
+        with pytest.raises(openai.RateLimitError, match="in_flight_mb"):
+            await proxy.client.responses.create(**again)
+        held.release()
+        await larger_than_the_budget
+        assert (await proxy.client.responses.create(**again)).output_text == "Two."

@@ -33,9 +33,9 @@ _FIELDS = {
 }
 
 
-def operations(gateway: Gateway) -> list[Operation]:
+def operations(gateway: Gateway, kept: StoredResponses | None = None) -> list[Operation]:
     hosted, limits = gateway.settings.hosted_tools, gateway.settings.limits
-    records = StoredResponses(gateway.store, limits)
+    records = kept or StoredResponses(gateway.store, limits)
 
     @cache
     def conversations() -> "Conversations":
@@ -57,7 +57,7 @@ def operations(gateway: Gateway) -> list[Operation]:
     async def create(incoming: Incoming) -> Exchange:
         body, past, new, decoded = await read(incoming)
         save, key = None, body.conversation_id
-        if body.store:
+        if body.store or records.takes_unstored:
             # A conversation keeps what a compaction replaced, so sharing that costs nothing.
             history = past.items + new if key else without_replaced(past.items + new)
             save = partial(records.save, incoming.caller, past, history)

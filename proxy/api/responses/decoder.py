@@ -125,7 +125,7 @@ def decode(
     items = (*system, *paired(conversation.items, "input"))
     if not conversation.approvals:  # Otherwise the answered calls follow the thought.
         items = answerable(items, "input", warnings)
-    if not items:
+    if not (items or incoming.warm_up):
         raise invalid("input", "There is nothing to answer.")
     choice, served = tools.choice(body.tool_choice, body.parallel_tool_calls)
     offered, choice, search = tools.own.settle(choice)

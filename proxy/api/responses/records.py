@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 import msgspec
 from msgspec import Struct
 
-from proxy.api.body import convert, invalid
+from proxy.api.body import convert, invalid, parse_stored
 from proxy.api.operation import encode
 from proxy.api.responses.tools import without_secrets
 from proxy.config.server import Limits
@@ -50,6 +50,9 @@ class Past:
 
 
 class StoredResponses:
+    takes_unstored = False
+    """Whether `save` is also for a response that must not reach the store."""
+
     def __init__(self, store: Store, limits: Limits) -> None:
         self._store = store
         self._limits = limits
@@ -137,7 +140,7 @@ def unreadable(what: str) -> ProxyError:
 
 
 def items_in(links: Sequence[Link]) -> list[Json]:
-    return [item for link in links for item in msgspec.json.decode(link.value)]
+    return [item for link in links for item in parse_stored(link.value)]
 
 
 def measure(parts: Sequence[bytes], limits: Limits, before: int = 0) -> int:
