@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from proxy.core.edits import summarized
 from proxy.core.events import Finish, Usage
 from proxy.core.items import Call, Thought, Turn
 from proxy.core.request import Generation, Request, Round, Sampling, Thinking, Tool, ToolChoice
@@ -251,3 +252,23 @@ async def test_a_call_that_stayed_text_keeps_its_last_token(public):
     generation = await finish(served, FIRST, text, assistant(text))
     prompt = await served.stage.render(following(generation, assistant(text), user()))
     assert prompt.text.startswith(generation.request.prompt.text + text + "<|im_end|>")
+
+
+@needs_public
+@pytest.mark.parametrize("name", PUBLIC)
+async def test_the_question_for_a_summary_extends_the_prompt(public, name):
+    served = public(name)
+    stop = STOPS.get(name, served.model.template.eos)
+    output = served.model.formats.tool.write([call(1)]).removesuffix(stop) + stop
+    reply = Thought("Qthought"), call(1)
+    done = await finish(served, FIRST, output, *reply)
+    turn = following(done, *reply, result(1))
+    asked = replace(turn, items=(*turn.items, user("Qsum")), round=Round(aside=True))
+    seen, prompt = [*done.request.prompt.ids, *done.ids], await served.stage.render(asked)
+    assert prompt.text.count("Qsum") == 1
+    assert (prompt.ids[: len(seen)] == seen) == (name not in MOVES_THE_HEAD)
+    before, after = await afresh(served, turn), await afresh(served, asked)
+    assert ("Qthought" in before.text) == ("Qthought" in after.text)
+    items = (*summarized(turn.items, "Qnotes"), user("Qnext"))
+    text = (await served.stage.render(replace(FIRST, items=items))).text
+    assert all(word in text for word in ("Qgrow", "Qnotes", "Qnext"))
