@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 
 import uvloop
 
-from benchmarks.overhead import measures, work
+from benchmarks.overhead import ceiling, measures, work
 from benchmarks.overhead.servers import BASELINE, Bench, Server
 
 Measure = Callable[[Server], Awaitable[float]]
@@ -134,13 +134,15 @@ async def run(bench: Bench, options: argparse.Namespace) -> None:
             async with bench.running(label) as server:
                 after = ", ".join(f"{size:.1f}" for size in await measures.soak(server))
                 print(f"\n{label}, MiB after each 10,000 requests: {after}", flush=True)
+    if wanted("ceiling"):
+        await ceiling.show(bench, [*labels(names)])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", type=Path, default=Path(".venv-bench/bin"), help="their folder")
     parser.add_argument("--servers", nargs="+", choices=SERVERS, default=SERVERS)
-    parser.add_argument("--only", nargs="+", help="the rows whose titles start so, or soak")
+    parser.add_argument("--only", nargs="+", help="the rows whose titles start so, soak or ceiling")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--baseline", type=Path, help="another checkout, to run beside this one")
     options = parser.parse_args()

@@ -16,19 +16,26 @@ AGENT = 110_000
 """Characters of history that make 29,000 tokens, with 20 tools."""
 
 
-async def cpu_each(server: Server, script: work.Script, bodies: list[bytes], at_once: int) -> float:
-    """CPU seconds for each request."""
+async def timed(
+    server: Server, script: work.Script, bodies: list[bytes], at_once: int
+) -> tuple[float, float]:
+    """The server's CPU seconds, and the seconds that passed."""
     waiting, replies = iter(bodies), []
 
     async def client() -> None:
         replies.extend([await server.ask(body) for body in waiting])
 
-    before = server.cpu()
+    before, began = server.cpu(), time.perf_counter()
     await asyncio.gather(*(client() for _ in range(at_once)))
-    used = server.cpu() - before
+    used, passed = server.cpu() - before, time.perf_counter() - began
     for reply in replies:
         server.verify(script, reply)
-    return used / len(bodies)
+    return used, passed
+
+
+async def cpu_each(server: Server, script: work.Script, bodies: list[bytes], at_once: int) -> float:
+    """CPU seconds for each request."""
+    return (await timed(server, script, bodies, at_once))[0] / len(bodies)
 
 
 async def short(server: Server, count: int = 1280, stream: bool = True) -> float:

@@ -113,10 +113,12 @@ class Bench:
             await process.wait()
 
     @asynccontextmanager
-    async def running_worker(self) -> AsyncIterator[None]:
+    async def running_worker(self, stepped: bool = False) -> AsyncIterator[None]:
         command = [sys.executable, "-m", "benchmarks.overhead.worker", self.model]
+        command += [self.grpc_port, self.http_port, *["stepped"] * stepped]
+        self.lengths = {}
         async with (
-            self._process("worker", [*command, self.grpc_port, self.http_port]),
+            self._process("worker", [*command]),
             aiohttp.ClientSession(self.upstream) as http,
         ):
             async with asyncio.timeout(120):

@@ -15,6 +15,7 @@ import uvloop
 from aiohttp import web
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
+from benchmarks.overhead.stepper import Stepper, framed, generation
 from benchmarks.overhead.work import CLOCK, SCRIPTS, SHORT, Json, Script
 from proxy.testing import ScriptedWorker
 
@@ -53,6 +54,16 @@ class Worker(ScriptedWorker):
         counts = {"prompt_tokens": len(prompt), "completion_tokens": len(ids)}
         end = {"output_ids": ids, "finish_reason": "stop", **counts}
         await context.write(pb.GenerateResponse(complete=end))
+
+    async def start_stepped(self) -> None:
+        answers = {
+            "HealthCheck": framed(await self._health()),
+            "GetModelInfo": framed(await self._model_info()),
+            "GetServerInfo": framed(await self._server_info()),
+        }
+        scripts = {seed: generation(ids) for seed, ids in self.ids.items()}
+        loop = asyncio.get_running_loop()
+        await loop.create_server(lambda: Stepper(answers, scripts), "127.0.0.1", self.port)
 
     def _deltas(self, script: Script) -> list[Json]:
         def tokens(text: str) -> list[str]:
@@ -100,11 +111,11 @@ async def sink(http: web.Request) -> web.Response:
     return web.Response()
 
 
-async def main(model: str, grpc_port: str, http_port: str) -> None:
+async def main(model: str, grpc_port: str, http_port: str, stepped: str = "") -> None:
     worker = Worker(Path(model))
     worker.port = int(grpc_port)
     worker.prepare()
-    await worker.start()
+    await (worker.start_stepped() if stepped else worker.start())
     app = web.Application(client_max_size=2**26)
     app.router.add_post("/v1/chat/completions", worker.chat)
     app.router.add_post("/v1/{signal:traces|metrics}", sink)
