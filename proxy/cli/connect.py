@@ -23,8 +23,9 @@ from proxy.core.request import Json
 
 _KEY = "PROXY_KEY"
 _LONGEST_REPLY = 32_000
-_LEAST_FOR_CLAUDE = 65_536
-"""Claude Code keeps a reserve below its window. In a smaller one it would compact without end."""
+_CLAUDES_MARGIN, _ROOMY = 13_000, 100_000
+"""Claude Code compacts this far short of its window, less the longest reply. In a context that is
+not roomy it would do so without end, so there the margin is added to the window."""
 
 
 class _Model(Struct):
@@ -134,18 +135,13 @@ def _claude(offer: _Offer) -> str:
     for family in "FABLE", "OPUS", "SONNET", "HAIKU":  # Sub-agents and small chores ask for these.
         values[f"ANTHROPIC_DEFAULT_{family}_MODEL"] = model.slug
     values["CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC"] = 1
-    unset = ["ANTHROPIC_API_KEY"]  # A key for Anthropic would be sent to the proxy.
-    window = {
-        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": model.context_window,
-        "CLAUDE_CODE_MAX_OUTPUT_TOKENS": model.reply,
-    }
-    if (model.context_window or 0) >= _LEAST_FOR_CLAUDE:
-        values |= window
-    else:  # It compacts when the proxy says that the prompt is too long.
-        unset += window
+    if context := model.context_window:
+        values["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] = context + _CLAUDES_MARGIN * (context < _ROOMY)
+        values["CLAUDE_CODE_MAX_OUTPUT_TOKENS"] = model.reply
     lines = [f"export {key}={shlex.quote(str(value))}" for key, value in values.items()]
-    token = f'"${_KEY}"' if offer.keyed else "none"
-    return "\n".join([f"unset {' '.join(unset)}", f"export ANTHROPIC_AUTH_TOKEN={token}", *lines])
+    # Without a token of its own, Claude Code would send the proxy the user's key for Anthropic.
+    token = f'"${{{_KEY}:-none}}"' if offer.keyed else "none"
+    return "\n".join(["unset ANTHROPIC_API_KEY", f"export ANTHROPIC_AUTH_TOKEN={token}", *lines])
 
 
 def _opencode(offer: _Offer) -> str:

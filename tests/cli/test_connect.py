@@ -50,7 +50,7 @@ def printed(url, capsys):
 
 def evaluated(script):
     """The variables of a shell that was set up for something else before."""
-    before = {"PROXY_KEY": KEY, "ANTHROPIC_API_KEY": "sk", "CLAUDE_CODE_MAX_CONTEXT_TOKENS": "9"}
+    before = {"PROXY_KEY": KEY, "ANTHROPIC_API_KEY": "sk"}
     lines = subprocess.check_output(["/bin/sh", "-c", f"{script}env"], env=before, text=True)
     return dict(line.split("=", 1) for line in lines.splitlines())
 
@@ -70,13 +70,13 @@ async def test_codex_from_the_configuration(url, tmp_path, capsys):
 
 
 @shared_loop
-async def test_claude_code_is_told_only_of_a_window_that_it_can_work_in(url, printed):
+async def test_claude_code_is_told_a_window_that_it_can_work_in(url, printed):
     large = evaluated(await printed("claude"))
     assert (large["ANTHROPIC_BASE_URL"], large["ANTHROPIC_AUTH_TOKEN"]) == (url, KEY)
     assert large["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] == "131072" and "ANTHROPIC_API_KEY" not in large
     small = evaluated(await printed("claude", "--model", "small"))
     assert small["ANTHROPIC_DEFAULT_SONNET_MODEL"] == "small"
-    assert "CLAUDE_CODE_MAX_CONTEXT_TOKENS" not in small
+    assert [small[f"CLAUDE_CODE_MAX_{x}_TOKENS"] for x in ("CONTEXT", "OUTPUT")] == ["45768", "8192"]
 
 
 @shared_loop
