@@ -37,8 +37,9 @@ async def converse(model, store, way, turns, redis):
         size = int(redis.client.hget("llm-edge-proxy:meta", "size"))
         return f"Redis counts {size / 1e6:.2f} MB; {last} and {trips() - before} round trips"
     with closing(sqlite3.connect(store["path"])) as db:
-        db.execute("PRAGMA wal_checkpoint")
-    return f"SQLite's file has {Path(store['path']).stat().st_size / 1e6:.2f} MB; {last}"
+        query = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+        [(size,)] = db.execute(query)
+    return f"SQLite's file has {size / 1e6:.2f} MB; {last}"
 
 
 async def run(turns, folder):

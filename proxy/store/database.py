@@ -10,7 +10,6 @@ crowd out everything else.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 VERSION = 2
@@ -60,8 +59,7 @@ class Chain(NamedTuple):
         return self.links[-1].name if self.links else None
 
 
-@dataclass(frozen=True, slots=True)
-class Write:
+class Write(NamedTuple):
     name: str
     owner: str
     value: bytes
@@ -76,7 +74,7 @@ class Write:
 
     @property
     def size(self) -> int:
-        return sum(map(size_of, [self.value, *(link.value for link in self.links)]))
+        return size_of(self.value) + sum([size_of(link.value) for link in self.links])
 
 
 def size_of(value: bytes) -> int:

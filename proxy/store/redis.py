@@ -71,14 +71,16 @@ class RedisDatabase:
         self._is_older = self._server.register_script(redis_scripts.IS_OLDER)
 
     async def write(self, write: Write, capacity: int) -> int | None:
-        evicted: int | None = await self._script(
-            self._write,
-            [write.name, *(link.name for link in write.links)],
-            *(write.value, write.owner, write.base or ""),
-            b"" if write.expected is None else b"=" + write.expected,
-            *(int(write.protected), math.ceil(write.ttl * 1e3), capacity, write.size),
-            *(link.value for link in write.links),
-        )
+        # In one argument, since each costs the client more than the server's work on it.
+        terms = f"{write.owner} {write.protected:d} {math.ceil(write.ttl * 1e3)} {capacity}"
+        names = [write.name]
+        args: list[bytes | str] = [f"{terms} {write.size} {write.base or ''}", write.value]
+        for link in write.links:
+            names.append(link.name)
+            args.append(link.value)
+        if write.expected is not None:
+            args.append(write.expected)
+        evicted: int | None = await self._script(self._write, names, *args)
         if evicted is not None:
             if evicted < 0:
                 raise too_large(-evicted)

@@ -109,12 +109,13 @@ local function refusal(missing)
 end
 """
 
+# The arguments are the terms, a value for the record and for each link, and any expected value.
 # The result is the number of records evicted, nil for a conflict, or minus a size that cannot fit.
 _WRITE = """
-local value, owner, base, expected = ARGV[1], ARGV[2], ARGV[3], ARGV[4]
-local class, ttl = tonumber(ARGV[5]), tonumber(ARGV[6])
-local capacity, needed = tonumber(ARGV[7]), tonumber(ARGV[8])
-if expected ~= '' and expected ~= '=' .. (redis.call('GET', record) or '') then
+local owner, class, ttl, capacity, needed, base = ARGV[1]:match('(%x+) (%d) (%d+) (%d+) (%d+) (.*)')
+local value, expected = ARGV[2], ARGV[#KEYS - 1]
+class, capacity = tonumber(class), tonumber(capacity)
+if expected and expected ~= (redis.call('GET', record) or '') then
     return {version, false}
 end
 local tip, reach = nil, 0
@@ -151,7 +152,7 @@ while name do
     name = renewed and entry.link
 end
 for at = 5, #KEYS do
-    local name, link = KEYS[at], ARGV[at + 4]
+    local name, link = KEYS[at], ARGV[at - 2]
     reach = reach + #link + OVERHEAD
     redis.call('SET', name, link)
     redis.call('PEXPIREAT', name, ends)
@@ -192,8 +193,9 @@ while total > capacity do
     evicted = evicted + redis.call('DEL', name)
     forget(name)
 end
-redis.call('ZADD', expiries, now + ttl, record)
-redis.call('ZADD', queue(class, owner), now + ttl, record)
+local expiry = string.format('%.3f', now + ttl)
+redis.call('ZADD', expiries, expiry, record)
+redis.call('ZADD', queue(class, owner), expiry, record)
 return {version, evicted}
 """
 
