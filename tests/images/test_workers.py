@@ -155,7 +155,7 @@ async def test_only_the_image_that_a_worker_cannot_read_is_lost(url, worker):
         ("file:///a.png", "not a data: URI"),
         ("/a.png", "not a data: URI"),
         (uri(b"<svg>" * 9), "not a PNG"),
-        ("data:image/png;base64,é", "not a PNG"),
+        ("data:image/png;base64,é", "not in base64"),
         (uri(png(RED, 4) + bytes(11_000)), "larger than 0.01 MB"),
         (None, "no URL"),
     ],

@@ -10,6 +10,9 @@ from proxy.core.errors import InvalidRequest
 from proxy.core.items import Item, Media, Result, Text, is_assistants
 from proxy.core.request import Request
 
+_MOST = 10_000
+"""Each costs the event loop some microseconds, even if only a note stands for it."""
+
 
 @dataclass(slots=True, eq=False)
 class Attachment:
@@ -39,6 +42,8 @@ class Attachment:
 class Attached:
     def __init__(self, request: Request) -> None:
         self._request, items = request, request.items
+        if sum(len(getattr(item, "media", ())) for item in items) > _MOST:
+            raise InvalidRequest(f"A request may have {_MOST:,} attachments.", param="items")
         latest = _latest(items)
         asking = [at for at in latest if _role(items[at]) == "user"][-1:]
         # Where a tool's result can hold no image, clients send that in a message after it.

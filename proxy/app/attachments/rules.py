@@ -9,8 +9,10 @@ from proxy.config.images import ImageSettings
 from proxy.core.items import Media
 
 _DEFAULT_COUNT, _DEFAULT_MB = 32, 20
+_DISABLED = "this model is served without images"
 _KINDS = {"image_url": "image", "input_audio": "audio clip", "audio_url": "audio clip"}
 _KINDS |= {"file": "file", "video_url": "video"}
+_SPACES = "\n\r\t "
 _DATA = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 # With no user's name and no backslash, every parser finds the same host.
 _LINK = re.compile(r"(https?://[\w.:\[\]-]+)/[!-\[\]-~]{0,8000}", re.IGNORECASE | re.ASCII)
@@ -33,7 +35,7 @@ def kind_of(media: Media) -> str:
 class Rules:
     def __init__(self, sight: Sight, settings: ImageSettings) -> None:
         self._strict = strict = sight.only_images
-        self._blind = sight.blind if settings.enabled else "this model is served without images"
+        self._blind = _DISABLED if settings.enabled is False else sight.blind
         self._mb = settings.max_mb or (_DEFAULT_MB if strict else None)
         self._origins = settings.origins or () if strict else settings.origins
         count = settings.max_count or (_DEFAULT_COUNT if strict else None)
@@ -75,8 +77,10 @@ class Rules:
 
 def _plain(url: str, start: int) -> str:
     """On one line and under its true type, as every engine takes it."""
-    if any(space in url for space in "\n\r "):
-        url, start = "".join(url[start:].split()), 0
+    if not url.isascii():
+        raise Unfit("it is not in base64")
+    if any(space in url for space in _SPACES):
+        url, start = url[start:].translate(dict.fromkeys(map(ord, _SPACES))), 0
     try:
         found = _FORMATS.match(base64.b64decode(url[start : start + 16], validate=True))
     except ValueError:

@@ -36,6 +36,7 @@ _UNSEEN = re.compile(
     "(image|audio) input is not supported|failed to load (image|media)"  # llama.cpp
     "|required for image input|image: unknown format|failed to process inputs"  # Ollama
     "|error while loading (image )?data|while loading multimodal data"  # SGLang
+    "|multimodal preprocessing error"  # vLLM's Rust frontend
     "|cannot identify image|image file is truncated|broken data stream"  # Pillow
     "|no endpoints found that support (image|input audio)",  # OpenRouter
     re.IGNORECASE,
