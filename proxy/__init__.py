@@ -31,7 +31,7 @@ from proxy.core.events import (
     ThoughtDelta,
     Usage,
 )
-from proxy.core.items import Call, Item, Result, Text, Thought
+from proxy.core.items import Call, Item, Media, Result, Text, Thought
 from proxy.core.request import Approval, Grammar, Request, Round, Sampling, Tool, ToolChoice
 from proxy.core.steering import Steering
 from proxy.core.stream import Middleware, Next, NextTool, Stream, ToolResult, ToolRun, Transform
@@ -57,6 +57,7 @@ __all__ = [
     "Item",
     "McpCall",
     "McpResult",
+    "Media",
     "Middleware",
     "ModelFacts",
     "Next",

@@ -37,6 +37,8 @@ class ModelFacts:
     """The structural tags that their engine is known to compile."""
     sampling: Mapping[str, object] = field(default_factory=dict, hash=False)
     """The values that a request gets for the sampling parameters that it leaves out."""
+    sees: bool = False
+    """It is known to take images."""
 
 
 @dataclass(slots=True)

@@ -23,7 +23,7 @@ def operations(gateway: Gateway) -> list[Operation]:
         thinks = sees = True  # Unless it is known not to. A chat upstream does not say.
         if (model := gateway.peek(name)) and (backend := model.backend):
             thinks = backend.facts.chat or backend.facts.formats.reasoning is not None
-            sees = model.settings.images.enabled and backend.sight().blind is None
+            sees = model.settings.images.enabled is not False and not backend.sight().blind
         return codex.entry(name, rank, context(name), thinks, sees)
 
     def card(name: str) -> Json:

@@ -12,7 +12,8 @@ _ORIGIN = re.compile(r"\*|https?://([a-z0-9._-]+|\[[0-9a-f:]+\])(:\d+)?")
 class ImageSettings(Table):
     """A bound that is left out has a default on token-level workers, and none on an upstream."""
 
-    enabled: bool = True
+    enabled: bool | None = None
+    """True says that a chat upstream sees, which the proxy cannot find out."""
     max_count: PositiveInt | None = None
     """In one prompt. Older images give way to newer ones."""
     max_mb: PositiveFloat | None = None

@@ -8,9 +8,11 @@ import mcp_types as types
 import msgspec
 
 from proxy.core.request import Json
+from proxy.mcp.tools import Outcome, Picture
 
 _BRACKETED = re.compile(r"[^{]*+(\{.*\})", re.DOTALL), re.compile(r"[^[]*+(\[.*\])", re.DOTALL)
 _MAX_PARSED_CHARS = 2**19
+_IMAGE = re.compile(r"image/[a-z0-9.+-]{1,40}")
 
 
 def flatten(result: Json) -> Json:
@@ -29,8 +31,11 @@ def flatten(result: Json) -> Json:
     return rest | {"content": [*blocks, added]}
 
 
-def render(result: types.CallToolResult) -> str:
-    return "\n".join(filter(None, map(_describe, result.content)))
+def render(result: types.CallToolResult) -> Outcome:
+    blocks = [*map(_describe, result.content)]
+    text = "\n".join(filter(None, (x if isinstance(x, str) else x.label for x in blocks)))
+    pictures = tuple(block for block in blocks if isinstance(block, Picture))
+    return Outcome(text, "tool_error" if result.is_error else None, pictures)
 
 
 def _text(block: object) -> object:
@@ -63,7 +68,7 @@ def _spells(text: str, value: Any) -> bool:
     return False
 
 
-def _describe(block: types.ContentBlock) -> str:
+def _describe(block: types.ContentBlock) -> str | Picture:
     if isinstance(block, types.TextContent):
         return block.text
     if isinstance(block, types.ResourceLink):
@@ -76,6 +81,8 @@ def _describe(block: types.ContentBlock) -> str:
     return _binary(f"resource {resource.uri}", resource.mime_type, resource.blob)
 
 
-def _binary(what: str, media_type: str | None, base64: str) -> str:
+def _binary(what: str, media_type: str | None, base64: str) -> str | Picture:
     size = len(base64) * 3 // 4 - base64[-2:].count("=")
-    return f"[{what}: {media_type or 'binary data'}, {size} bytes, not shown]"
+    label = f"[{what}: {media_type or 'binary data'}, {size} bytes, not shown]"
+    image = _IMAGE.match((media_type or "").lower())
+    return Picture(label, image[0], size, base64) if image and base64.isascii() else label

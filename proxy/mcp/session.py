@@ -7,6 +7,7 @@ closed by one task, as the SDK demands; any task may call through it.
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
@@ -99,8 +100,8 @@ class Session:
             return Outcome(f"The tool's server failed: {why}", "protocol_error")
         finally:
             context.detach(token)
-        text = self._transport.mask_tokens(render(result))
-        return Outcome(text, "tool_error" if result.is_error else None)
+        outcome = render(result)
+        return replace(outcome, text=self._transport.mask_tokens(outcome.text))
 
     async def listen(self, on_doubt: Callable[[], None]) -> None:
         """From 2026 on, a server announces changes only to a client that has subscribed."""

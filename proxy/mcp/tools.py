@@ -34,10 +34,20 @@ class Listed:
 
 
 @dataclass(frozen=True, slots=True)
+class Picture:
+    label: str
+    """What stands for it in a result's text."""
+    media_type: str
+    size: int
+    base64: str = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
 class Outcome:
     text: str
     error: str | None = None
     """A short, stable word such as `timeout`, for logs and metrics."""
+    pictures: tuple[Picture, ...] = ()
 
 
 class LinkFailed(Exception):

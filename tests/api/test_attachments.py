@@ -57,12 +57,15 @@ def looked(api, content, id="c1"):
     return [{"role": "assistant", "tool_calls": [call]}, result]
 
 
-async def post(url, api, history, **fields):
+async def post(url, api, history, headers=None, **fields):
     """The status, the warnings and the body."""
     body = {"model": "m", "input" if api == "responses" else "messages": history}
     body |= ({"max_tokens": 4000} if api == "messages" else {}) | fields
     address = f"{str(url).rstrip('/').removesuffix('/v1')}/v1/{api}"
-    async with aiohttp.ClientSession() as http, http.post(address, json=body) as reply:
+    async with (
+        aiohttp.ClientSession(headers=headers) as http,
+        http.post(address, json=body) as reply,
+    ):
         return reply.status, reply.headers.get("x-proxy-warning", ""), await reply.json()
 
 

@@ -37,9 +37,11 @@ def write(source, folder):
         "bos_token_id": tokenizer.bos_token_id,
         "eos_token_id": tokenizer.eos_token_id,
     }
+    # SGLang reads `in_chans`, as the published checkpoints spell it.
+    vision = {"depth": 1, "embed_dim": 128, "num_heads": 2, "hidden_size": 128, "in_chans": 3}
     config = transformers.Qwen2VLConfig(
         text_config=text,
-        vision_config={"depth": 1, "embed_dim": 128, "num_heads": 2, "hidden_size": 128},
+        vision_config=vision,
         vision_start_token_id=start,
         vision_end_token_id=end,
         image_token_id=image,

@@ -1,10 +1,12 @@
-"""Stands in for the GPU libraries that SGLang imports and, for a text model on a CPU, never calls.
+"""Stands in for the GPU libraries that SGLang imports and, for our models on a CPU, never calls.
 
 `run` copies it into SGLang's environment, where it is imported at each start of Python.
 """
 
+import re
 import sys
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 
 
@@ -32,4 +34,15 @@ class Finder:
         pass
 
 
+class Kernels:
+    """Every Qwen's image processor imports this module, which looks up kernels as it loads."""
+
+    def find_spec(self, name, folders, *_):
+        if name == "sglang.srt.models.qwen3_5":
+            source = Path(next(iter(folders)), "qwen3_5.py").read_text()
+            for kernel in re.findall(r"torch\.ops\.sgl_kernel\.(\w+)", source):
+                setattr(sys.modules["torch"].ops.sgl_kernel, kernel, None)
+
+
+sys.meta_path.insert(0, Kernels())
 sys.meta_path.append(Finder())

@@ -82,7 +82,7 @@ def llamacpp():
     command = [
         *(DIR / "llama/bin/llama-server", "--model", DIR / f"{SMOL.name}.gguf"),
         *("--mmproj", DIR / "mmproj.gguf", "--no-warmup", "--host", "127.0.0.1", "--port", PORT),
-        *("--ctx-size", CONTEXT, "--parallel", 1),
+        *("--ctx-size", CONTEXT, "--parallel", 1, "--threads", 1),
     ]
     with started("llamacpp-images", command, partial(fetch, PORT, "/health")):
         yield SMOL, HTTP, None  # Its chat route spaces a message in its own way.
@@ -106,9 +106,12 @@ def served(request):
 
 
 @pytest.fixture
-def engine(served):
+def engine(served, request):
     model, worker, _ = served
-    return Engine({"workers": [worker], "tokenizer": str(model)}, lambda: 0)
+    settings = {"workers": [worker], "tokenizer": str(model)}
+    if request.node.callspec.params["served"] == "vllm-native":
+        settings["grammar_backend"] = "guidance"  # Whatever its engine is set to.
+    return Engine(settings, lambda: 0)
 
 
 def ask(client, *messages, **options):

@@ -44,8 +44,15 @@ class ChatBackend:
         self._defaults = defaults(settings, info.sampling)
         context = settings.context_length or info.context_length
         grammars = frozenset() if DIALECTS[info.dialect].forces_calls else _FOR_CALLS
+        sees = bool(settings.images.enabled) and not info.blind
         self.facts = ModelFacts(
-            settings, formats or Formats(), True, context, grammars, sampling=self._defaults
+            settings,
+            formats or Formats(),
+            True,
+            context,
+            grammars,
+            sampling=self._defaults,
+            sees=sees,
         )
         self.protocol, self._blind = info.protocol, info.blind
         self._model = info.model or settings.name

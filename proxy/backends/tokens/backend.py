@@ -29,11 +29,14 @@ class TokenBackend:
         context = self._context(info)
         grammars = info.grammars, info.grammar_start, info.grammar_dialect
         self._defaults = defaults(settings, model.sampling, info.sampling)
-        self.facts = ModelFacts(settings, model.formats, False, context, *grammars, self._defaults)
         self.protocol = info.protocol
         self.stage = stage = PromptStage(model, settings, context)
         self.prompt: Middleware | None = stage
         self._site = Site(pool, model, stage.encode_rest, self._context, settings.pool.resumes > 0)
+        sees = settings.images.enabled is not False and not self.sight().blind
+        self.facts = ModelFacts(
+            settings, model.formats, False, context, *grammars, self._defaults, sees
+        )
         self._vocabulary = info.vocab_size or model.tokenizer.vocab_size
         self._eos = frozenset((*model.eos_ids, *info.eos_ids))
         special = model.tokenizer.special_ids
@@ -45,11 +48,11 @@ class TokenBackend:
 
     def sight(self) -> Sight:
         """A round with images goes to a worker that sees, so one of those is enough."""
-        if not self._model.template.plain.placeholder():
-            return Sight(NO_PLACE, True)
         infos = [self._info, *(x.info for x in self._site.pool.workers if not x.error)]
         if not (seeing := [info for info in infos if not info.blind]):
             return Sight(self._info.blind, True)
+        if not self._model.template.plain.placeholder():
+            return Sight(NO_PLACE, True)
         return Sight(None, True, min(filter(None, (x.max_images for x in seeing)), default=None))
 
     async def __call__(self, request: Request) -> Stream:

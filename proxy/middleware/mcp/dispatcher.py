@@ -16,6 +16,7 @@ import structlog
 from proxy import Call, Context, Request, ToolRun
 from proxy.mcp import Hub, Offered, Outcome, Toolset
 from proxy.middleware.mcp.nulls import without_nulls
+from proxy.middleware.mcp.pictures import Pictures
 from proxy.middleware.mcp.runner import fault, run_call
 from proxy.middleware.mcp.search import SERVER, Searcher
 from proxy.middleware.mcp.transcript import Clipped
@@ -66,11 +67,13 @@ class Dispatcher:
         toolset: Toolset,
         request: Request,
         searcher: Searcher | None,
+        pictures: Pictures | None,
     ) -> None:
         settings = context.config.middleware.mcp
         self._run_call = partial(run_call, hub, context)
         self._toolset = toolset
         self._searcher = searcher
+        self._pictures = pictures
         self._request = request
         self._max_chars = settings.max_result_chars
         self._clients = {tool.name for tool in request.tools}
@@ -157,6 +160,8 @@ class Dispatcher:
                     outcome = await self._searcher.run(offer.name, arguments)
                 else:
                     outcome = await self._run_call(offer, run, approved, self._deadline)
+                if self._pictures and outcome.pictures:
+                    outcome = await self._pictures.keep(outcome)
             finally:
                 seconds = time.monotonic() - started
                 MCP_TOOL_DURATION.labels(_labels(offer)[0]).observe(seconds)

@@ -23,6 +23,7 @@ from proxy.middleware.mcp.dispatcher import Dispatcher
 from proxy.middleware.mcp.execution import Execution
 from proxy.middleware.mcp.journal import Journal
 from proxy.middleware.mcp.outcomes import Outcomes
+from proxy.middleware.mcp.pictures import Pictures
 from proxy.middleware.mcp.recorder import Recorder
 from proxy.middleware.mcp.resends import Attempt
 from proxy.middleware.mcp.rounds import Rounds
@@ -87,9 +88,13 @@ class McpLoop:
                 raise  # Unaware of what it has done, the model could repeat a side effect.
             warnings.append("any earlier MCP calls are left out: the store is unavailable")
             transcript = Transcript(request.items)
+        pictures, facts = None, self._context.models.get(request.model)
+        if facts and facts.sees:
+            pictures = Pictures(self._context, request)
+            call_next = pictures.before(call_next)
         rounds = Rounds(request, toolset, transcript, self._settings, call_next)
         if request.purpose == "generate":
-            dispatcher = Dispatcher(self._hub, self._context, toolset, request, searcher)
+            dispatcher = Dispatcher(self._hub, self._context, toolset, request, searcher, pictures)
             recorder = self._recorder(request, dispatcher)
             stream = await Execution(
                 bare, toolset, dispatcher, rounds, self._store, recorder

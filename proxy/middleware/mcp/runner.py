@@ -52,7 +52,7 @@ async def run_call(
         why, word = "A plugin of the proxy failed", "plugin_failed"
     else:
         word = (ran and ran.error) or "tool_error"
-        return Outcome(result.text, word if result.is_error else None)
+        return Outcome(result.text, word if result.is_error else None, ran.pictures if ran else ())
     fate = "was made, but its result is withheld" if ran else "was not run"
     return Outcome(f"{why.rstrip('.')}. The call {fate}.", word)
 
