@@ -1,7 +1,10 @@
 """What the chain measures: each stage, each run, and each round of a run."""
 
 from collections.abc import Awaitable
+from functools import partial
 from time import perf_counter
+
+from opentelemetry.trace import Tracer
 
 from proxy.core.events import Usage
 from proxy.core.request import Request
@@ -12,34 +15,48 @@ from proxy.telemetry import metrics, tracing
 def timed(name: str, stage: Middleware, call_next: Next) -> Next:
     """Time `stage` from its start until it first passes the request on, or ends without."""
     observe = metrics.STAGE_DURATION.labels(name).observe
-    tracer = tracing.tracer
+    if tracing.tracer:
+        stage = partial(_traced, tracing.tracer, name, stage)
 
     async def call(request: Request) -> Stream:
-        began: float | None = perf_counter()
-        span = tracer.start_span(f"stage {name}") if tracer else None
-
-        def end() -> None:
-            nonlocal began
-            if began is not None:
-                observe(perf_counter() - began)
-                began = None
-                if span:
-                    span.end()
+        began = perf_counter()
 
         def onward(request: Request) -> Awaitable[Stream]:
-            end()
+            nonlocal began
+            if began:
+                observe(perf_counter() - began)
+                began = 0
             return call_next(request)
 
         try:
             return await stage(request, onward)
-        except BaseException as error:
-            if span and span.is_recording():
-                tracing.mark_failed(span, tracing.error_type(error))
-            raise
         finally:
-            end()
+            if began:
+                observe(perf_counter() - began)
+                began = 0
 
     return call
+
+
+async def _traced(
+    tracer: Tracer, name: str, stage: Middleware, request: Request, call_next: Next
+) -> Stream:
+    span = tracer.start_span(f"stage {name}")
+
+    def onward(request: Request) -> Awaitable[Stream]:
+        if span.is_recording():
+            span.end()
+        return call_next(request)
+
+    try:
+        return await stage(request, onward)
+    except BaseException as error:
+        if span.is_recording():
+            tracing.mark_failed(span, tracing.error_type(error))
+        raise
+    finally:
+        if span.is_recording():
+            span.end()
 
 
 class Meter:

@@ -69,12 +69,15 @@ async def test_tools_on_an_open_address_need_keys(model):
     assert gateway(api_keys=["key"]).names() == gateway(allow_unauthenticated=True).names() == ["m"]
 
 
-@pytest.mark.parametrize("http", ["hypercorn", "uvicorn"])
-async def test_sigterm_lets_streams_finish_until_the_deadline(model, tmp_path, http):
+@pytest.mark.parametrize("flags", [(), ("--fast",)])
+async def test_sigterm_lets_streams_finish_until_the_deadline(model, tmp_path, flags):
     quick, stuck = Reply("High water", hold_at=4), Reply("High water", hold_at=4)
     async with ScriptedWorker(model, quick, stuck) as worker:
-        config = f'[server]\nshutdown_timeout = 4\nhttp = "{http}"\n' + model_table(worker, model)
-        async with server(tmp_path, config=config) as served, clients(served.url, worker) as proxy:
+        config = "[server]\nshutdown_timeout = 4\n" + model_table(worker, model)
+        async with (
+            server(tmp_path, *flags, config=config) as served,
+            clients(served.url, worker) as proxy,
+        ):
             finishing, cut = await proxy.chat(stream=True), await proxy.chat(stream=True)
             served.process.terminate()
             await answers(proxy, "/ready", 503)
@@ -85,6 +88,7 @@ async def test_sigterm_lets_streams_finish_until_the_deadline(model, tmp_path, h
             with pytest.raises(openai.APIError, match="shutting down"):
                 await text_of(cut)
             assert await served.process.wait() == 0
+            assert ('"level":"info"' in served.log.read_text()) == (not flags)
 
 
 async def test_replicas_on_one_redis_continue_each_other(model, redis_server):  # noqa: F811

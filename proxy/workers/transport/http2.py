@@ -68,9 +68,9 @@ class Channel:
                 "te": "trailers",
             }
             block = self._blocks[method] = NO_TABLE + literals(common | self.endpoint.headers)
-        call = LeanStream(
-            block + literals(headers), _PREFIX.pack(0, len(request)) + request, joinable
-        )
+        if headers:
+            block += literals(headers)
+        call = LeanStream(block, _PREFIX.pack(0, len(request)) + request, joinable)
         self.send(call)
         return call
 
