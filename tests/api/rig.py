@@ -18,6 +18,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from proxy.testing import ScriptedWorker, running_proxy, write_model
+from tests.images.seeing import SeeingWorker, vision_model
 from tests.open_responses import checking_client
 
 shared_loop = pytest.mark.asyncio(loop_scope="module")
@@ -39,10 +40,11 @@ def think(thought):
 
 
 @asynccontextmanager
-async def rigged(folder, *, model=None, **settings):
+async def rigged(folder, *, model=None, sees=False, **settings):
     model = model or {}
-    tokenizer = write_model(folder / "model", context_length=model.get("context_length", 8192))
-    async with ScriptedWorker(tokenizer) as worker:
+    write, engine = (vision_model, SeeingWorker) if sees else (write_model, ScriptedWorker)
+    tokenizer = write(folder / "model", context_length=model.get("context_length", 8192))
+    async with engine(tokenizer) as worker:
         model = {"name": "m", "workers": [worker.url], "tokenizer": str(tokenizer)} | model
         async with running_proxy({"models": [model]} | settings) as url:
             rig = Rig(worker, url)

@@ -17,7 +17,7 @@ RUNNER = Path(os.environ.get("OPEN_RESPONSES_RUNNER") or FOLDER / "runner.mjs").
 @pytest.fixture
 async def rig(tmp_path):
     """It has no MCP server, since the specification has none of OpenAI's MCP items."""
-    async with rigged(tmp_path, server={"api_keys": ["alice"]}) as rig:
+    async with rigged(tmp_path, sees=True, server={"api_keys": ["alice"]}) as rig:
         yield rig
 
 
@@ -30,5 +30,7 @@ async def test_the_runner_passes(rig, run):
         call("get_weather", location="San Francisco, CA") if "get_weather" in request.text else "OK"
     )
     options = "-u", f"{rig.url}/v1", "-k", "alice", "-m", "m", "--json"
-    report = json.loads(await run(NODE, "--experimental-websocket", RUNNER, *options))
+    start = "sh", "-c", '"$@" || true', "sh", NODE, "--experimental-websocket"
+    report = json.loads(await run(*start, RUNNER, *options))
+    assert {x["id"]: x["errors"] for x in report["results"] if x["status"] == "failed"} == {}
     assert report["summary"] == {"passed": 17, "failed": 0, "skipped": 0, "total": 17}
