@@ -76,7 +76,10 @@ async def test_claude_code_is_told_a_window_that_it_can_work_in(url, printed):
     assert large["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] == "131072" and "ANTHROPIC_API_KEY" not in large
     small = evaluated(await printed("claude", "--model", "small"))
     assert small["ANTHROPIC_DEFAULT_SONNET_MODEL"] == "small"
-    assert [small[f"CLAUDE_CODE_MAX_{x}_TOKENS"] for x in ("CONTEXT", "OUTPUT")] == ["45768", "8192"]
+    assert [small[f"CLAUDE_CODE_MAX_{x}_TOKENS"] for x in ("CONTEXT", "OUTPUT")] == [
+        "45768",
+        "8192",
+    ]
 
 
 @shared_loop
