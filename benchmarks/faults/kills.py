@@ -1,31 +1,19 @@
-"""Kill and restart one of two workers under load, and check that no stream breaks.
-
-    python benchmarks/faults.py [--streams 500] [--cycles 3] [--constrained] [--worker MODULE:CLASS]
-
-The proxy and both workers are real processes on loopback. Linux only, since it reads /proc. Exits
-with 1 after a hang, a leak, a wrong answer, or a broken stream.
-"""
+"""Kill and restart one of two workers under load, and check that no stream breaks."""
 
 import argparse
 import asyncio
 import itertools
 import json
-import os
 import pkgutil
-import re
-import resource
-import socket
 import sys
-import time
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import asynccontextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import aiohttp
 
+from benchmarks.faults.processes import GROWTH, HANG, Child, free_ports, gauge, running, wait_for
 from proxy import testing
 
 TEXT = "abcdefghij"
@@ -33,33 +21,6 @@ TEXT = "abcdefghij"
 SCHEMA = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"]}
 SECONDS = 10
 """For a reply. Slow, or a busy machine lets workers finish into buffers before the kill."""
-HANG = 120
-"""Seconds after which a stream, or any wait, counts as hung."""
-GROWTH = 1.1
-"""The most that memory may grow after the first cycle."""
-
-
-@dataclass
-class Child:
-    command: list[str]
-    log: Path
-
-    async def start(self) -> None:
-        with self.log.open("ab") as log:
-            self.process = await asyncio.create_subprocess_exec(
-                sys.executable, *self.command, stdout=log, stderr=log
-            )
-
-    async def kill(self) -> None:
-        with suppress(ProcessLookupError):
-            self.process.kill()
-        await self.process.wait()
-
-    def usage(self) -> tuple[float, int]:
-        """Resident MiB and open descriptors."""
-        folder = Path(f"/proc/{self.process.pid}")
-        pages = int((folder / "statm").read_text().split()[1])
-        return pages * resource.getpagesize() / 2**20, len(os.listdir(folder / "fd"))
 
 
 class Load:
@@ -107,26 +68,6 @@ class Load:
         if finish != "stop" or letters.lower() != TEXT * (1 + self._constrained):
             return "FAULT wrong answer"
         return "returned" if late and letters.islower() else "completed"
-
-
-async def gauge(session: aiohttp.ClientSession, name: str) -> float:
-    """The sum over a metric's labels, or -1 while the proxy is not listening."""
-    try:
-        async with session.get("/metrics") as response:
-            return sum(
-                map(float, re.findall(rf"^{name}{{.*}} (\S+)$", await response.text(), re.M))
-            )
-    except aiohttp.ClientConnectionError:
-        return -1
-
-
-async def wait_for(read: Callable[[], Awaitable[float]], value: float) -> float:
-    """The seconds until `read` gives `value`."""
-    began = time.monotonic()
-    async with asyncio.timeout(HANG):
-        while await read() != value:  # noqa: ASYNC110
-            await asyncio.sleep(0.05)
-    return time.monotonic() - began
 
 
 async def cycle(
@@ -177,27 +118,11 @@ async def deployment(folder: Path, kind: str) -> AsyncIterator[tuple[str, Child,
         f'[[models]]\nname = "m"\ntokenizer = "model"\nworkers = {json.dumps(workers)}\n'
         "reply_cache_mb = 1\n"  # So that it is full after the first cycle, and is no leak.
     )
-    commands = [["-c", "from proxy.cli import main; main()", "--config", f"{folder}/proxy.toml"]]
-    for letter, each in zip("ab", ports, strict=True):
-        commands.append([__file__, "--worker", kind, "--serve", str(model), letter, str(each)])
-    children = [Child(command, folder / "log") for command in commands]
-    async with AsyncExitStack() as stack:
-        for child in children:
-            await child.start()
-            stack.push_async_callback(child.kill)
-        try:
-            yield f"http://127.0.0.1:{port}", children[0], children[1]
-        except Exception:
-            print(children[0].log.read_text()[-4000:], file=sys.stderr)
-            raise
-
-
-def free_ports(count: int) -> list[int]:
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [each.getsockname()[1] for each in sockets]
-    for each in sockets:
-        each.close()
-    return ports
+    commands = [
+        ["-m", __name__, kind, str(model), x, str(at)] for x, at in zip("ab", ports, strict=True)
+    ]
+    async with running(folder, commands) as (proxy, victim, _):
+        yield f"http://127.0.0.1:{port}", proxy, victim
 
 
 async def measure(folder: Path, options: argparse.Namespace) -> bool:
@@ -243,23 +168,5 @@ async def serve(kind: str, model: str, letter: str, port: str) -> None:
         await asyncio.Event().wait()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description="Kill and restart a worker under load.")
-    parser.add_argument("--streams", type=int, default=500)
-    parser.add_argument("--cycles", type=int, default=3)
-    parser.add_argument("--constrained", action="store_true")
-    parser.add_argument("--worker", default="proxy.testing:ScriptedWorker")
-    parser.add_argument("--serve", nargs=3, help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    if options.serve:
-        return asyncio.run(serve(options.worker, *options.serve))
-    with TemporaryDirectory() as folder:
-        passed = asyncio.run(measure(Path(folder), options))
-    print("passed" if passed else "FAILED")
-    sys.exit(not passed)
-
-
 if __name__ == "__main__":
-    main()
+    asyncio.run(serve(*sys.argv[1:]))

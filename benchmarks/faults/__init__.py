@@ -1,0 +1,1 @@
+"""The fault benchmark. All its servers are real processes on loopback. Linux only."""
