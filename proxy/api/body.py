@@ -10,7 +10,9 @@ from typing import TypeVar
 
 import msgspec
 
+from proxy.api.piecewise import PIECE, Piecewise
 from proxy.config.server import Limits
+from proxy.core.aside import HEAVY, aside
 from proxy.core.errors import InvalidRequest
 from proxy.core.request import Json, Request
 
@@ -23,15 +25,37 @@ _FAULT = re.compile(r"(.*?)(?: - at (?:`key` in )?`\$(.*)`)?", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(.*)`")
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,256}")
 _KEPT_BYTES = 2**19
+_HEAVY_BYTES, _HEAVY_VALUES = 2**22, 50_000
+
+
+def values_in(data: bytes) -> int:
+    return sum(map(data.count, (b",", b"[", b"{")))
+
+
+def note_weight(*parts: bytes) -> None:
+    """The request is heavy if the JSON that it brings, or names, is."""
+    if (size := sum(map(len, parts))) > PIECE and (
+        size > _HEAVY_BYTES or sum(map(values_in, parts)) > _HEAVY_VALUES
+    ):
+        HEAVY.set(True)
 
 
 def parse(data: bytes, limits: Limits) -> Json:
     """The fields that are set. Clients send null for the others."""
     # Decoded, a small value takes some twenty times its bytes, so they are counted first.
-    if len(data) > limits.values and sum(map(data.count, (b",", b"[", b"{"))) > limits.values:
+    values = values_in(data) if len(data) > limits.values or HEAVY.get() else 0
+    if values > limits.values:
         raise _over("JSON values in the body", "values", limits.values)
     try:
-        body = msgspec.json.decode(data)
+        if values <= _HEAVY_VALUES:
+            body = msgspec.json.decode(data)
+        else:
+            body = (reader := Piecewise()).decode(data, limits.nesting)
+            # Each copy of a huge object is one long step, and the inner ones are copied most.
+            outer = len(body) if isinstance(body, dict) else 0
+            if values + 3 * reader.wide - 2 * outer > limits.values:
+                what = "JSON values, since those of an object over 256 KB count several times"
+                raise _over(what, "values", limits.values)
     except RecursionError:
         raise _over("levels of nesting", "nesting", limits.nesting) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -47,10 +71,12 @@ def parse(data: bytes, limits: Limits) -> Json:
     return {key: value for key, value in body.items() if value is not None}
 
 
-def parse_stored(items: bytes) -> list[Json]:
+async def parse_stored(*lists: bytes) -> list[Json]:
     """Items that a body names in place of sending them. Raises `Overloaded`."""
-    HOLD.get(lambda _: None)(items)
-    return msgspec.json.decode(items, type=list[Json])
+    for items in lists:
+        HOLD.get(lambda _: None)(items)
+    note_weight(*lists)
+    return await aside(lambda: [item for items in lists for item in Piecewise().decode(items)])
 
 
 def _deeper_than(body: Json, limit: int) -> bool:

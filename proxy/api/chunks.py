@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from proxy.api.openai import error_body
 from proxy.api.operation import encode, sse
 from proxy.api.sampling import usage_body
+from proxy.core.aside import aside
 from proxy.core.errors import ProxyError
 from proxy.core.events import Choice, Event, Finish, Tally, Usage
 from proxy.core.request import Json, Request
@@ -19,6 +20,7 @@ PROMPT_IDS = "prompt_token_ids"
 EVENT = "event"
 """A piece's notice for a chat UI. Like a chat's prompt ids, it stands beside the choices."""
 _DONE = b"data: [DONE]\n\n"
+_RUN = 256
 _INDEXED = ("tool_calls", "mcp_calls")
 # The prefix of the id, and the `object` of an unstreamed body and of a chunk.
 _CHAT = "chatcmpl", "chat.completion", "chat.completion.chunk"
@@ -57,6 +59,8 @@ class ChunkEncoder:
         self._opened = 0
         self._usages: dict[int, Usage] = {}
         """Each choice's, so far."""
+        self._held: dict[int, tuple[list[Json], list[Json]]] = {}
+        """For each choice, the sums of runs of its pieces, and the pieces since."""
 
     def _pieces(self, events: list[Event]) -> list[Json]:
         out, index = [], 0
@@ -119,11 +123,21 @@ class ChunkEncoder:
     async def fail(self, error: ProxyError) -> bytes:
         return sse(error_body(error))
 
-    async def fold(self, events: list[Event]) -> Json:
-        pieces: dict[int, list[Json]] = {}
+    def hold(self, events: list[Event]) -> None:
         for piece in self._pieces(events):
-            pieces.setdefault(piece["index"], []).append(piece)
-        choices = [self._writers[index].whole(_add(pieces[index])) for index in sorted(pieces)]
+            sums, run = self._held.setdefault(piece["index"], ([], []))
+            run.append(piece)
+            if len(run) == _RUN:
+                sums.append(_add(run))
+                run.clear()
+
+    async def fold(self, events: list[Event]) -> Json:
+        self.hold(events)
+        return await aside(self._sum)
+
+    def _sum(self) -> Json:
+        held = sorted(self._held.items())
+        choices = [self._writers[index].whole(_add(sums + run)) for index, (sums, run) in held]
         usage = usage_body(self._usages, self._n)
         return self._body(choices) | {"object": self._whole, "usage": usage}
 

@@ -3,10 +3,12 @@
 from proxy.api.body import convert, invalid, unused
 from proxy.api.chunks import ChunkEncoder
 from proxy.api.ids import with_ids
-from proxy.api.openai import error_body, harmless, scored
+from proxy.api.logprobs import members, scored
+from proxy.api.openai import error_body, harmless
 from proxy.api.operation import Exchange, Incoming, Operation
 from proxy.api.sampling import Alternatives, Length, SharedBody, TokenId
 from proxy.app.gateway import Gateway
+from proxy.core.aside import aside
 from proxy.core.events import Event, Finish, Logprob, Logprobs, TextDelta
 from proxy.core.request import Json, Request
 
@@ -25,10 +27,10 @@ class _Body(SharedBody, kw_only=True):
 
 def operations(_: Gateway) -> list[Operation]:
     fields = {"raw": "prompt", "items": "prompt", "constraint": "structured_outputs"}
-    return [Operation("POST", "/v1/completions", _create, error_body, fields)]
+    return [Operation("POST", "/v1/completions", lambda x: aside(_create, x), error_body, fields)]
 
 
-async def _create(incoming: Incoming) -> Exchange:
+def _create(incoming: Incoming) -> Exchange:
     body = convert(incoming.body, _Body)
     prompts = _prompts(body)
     if body.suffix:
@@ -62,7 +64,7 @@ async def _create(incoming: Incoming) -> Exchange:
     encoder = ChunkEncoder(
         first, lambda i: with_ids(first, _Writer(echoes[i // body.n])), body.include_usage
     )
-    return Exchange(requests, encoder, body.stream)
+    return Exchange(requests, encoder, body.stream, copies=int(not body.stream))
 
 
 def _prompts(body: _Body) -> list[_Prompt]:
@@ -106,7 +108,7 @@ class _Writer:
         return {
             "tokens": [text for text, _ in chosen],
             "token_logprobs": [logprob for _, logprob in chosen],
-            "top_logprobs": [dict(map(scored, (*token.top, token))) for token in tokens],
+            "top_logprobs": members([dict(map(scored, (*x.top, x))) for x in tokens]),
             "text_offset": offsets,
         }
 

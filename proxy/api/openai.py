@@ -6,7 +6,6 @@ from msgspec import Meta, Struct
 
 from proxy.api.body import convert
 from proxy.core.errors import ProxyError
-from proxy.core.events import Logprob
 from proxy.core.request import Json, McpSource, Thinking
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -50,20 +49,6 @@ def thinking(effort: Effort | None, budget: int | None, separate: bool = True) -
     if effort == "none":
         return Thinking(False, None, separate)
     return Thinking(True if effort else None, effort, separate, None if budget == -1 else budget)
-
-
-def logprob_body(token: Logprob) -> Json:
-    return _logprob(token) | {"top_logprobs": [_logprob(other) for other in token.top]}
-
-
-def scored(token: Logprob) -> tuple[str, float]:
-    """A token's text and logprob. JSON has no infinity, so OpenAI has a stand-in for it."""
-    return token.token.decode(errors="replace"), max(token.logprob, -9999.0)
-
-
-def _logprob(token: Logprob) -> Json:
-    text, logprob = scored(token)
-    return {"token": text, "logprob": logprob, "bytes": list(token.token)}
 
 
 class _ToolFilter(Struct, forbid_unknown_fields=True):

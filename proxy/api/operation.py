@@ -29,7 +29,8 @@ class Incoming:
 
 
 class Encoder(Protocol):
-    """Writes one reply. A streamed one calls `feed` and then `end` or `fail`; any other, `fold`."""
+    """Writes one reply. A streamed one calls `feed` and then `end` or `fail`; any other calls
+    `hold` and then `fold`."""
 
     def feed(self, events: list[Event]) -> bytes:
         """The server-sent events for one batch."""
@@ -39,8 +40,11 @@ class Encoder(Protocol):
     async def fail(self, error: ProxyError) -> bytes:
         """End a stream whose status has gone out, perhaps before any `feed`."""
 
+    def hold(self, events: list[Event]) -> None:
+        """Take in a part of a long reply, so that its end is little work."""
+
     async def fold(self, events: list[Event]) -> Json:
-        """The whole body, from all the events of the same stream."""
+        """The whole body, from the rest of the events."""
 
 
 @dataclass(slots=True)
@@ -56,6 +60,8 @@ class Exchange:
     """Adds to `Operation.fields`, where this request chose between two names."""
     keep_alive: Callable[[], bytes] | None = None
     """Gives the event that breaks a long silence. Without one, a comment does."""
+    copies: int = 0
+    """How often the reply's end holds each logprob."""
 
 
 @dataclass(slots=True)

@@ -15,6 +15,7 @@ from proxy.api.operation import Answer, Errand, Incoming, Operation
 from proxy.api.serving import ServingBody
 from proxy.app.gateway import Gateway
 from proxy.config.routes import ENGINE_METRICS
+from proxy.core.aside import aside
 from proxy.core.errors import WorkerFailed
 from proxy.core.events import Usage
 from proxy.workers.relay import relay
@@ -40,7 +41,7 @@ def operations(gateway: Gateway) -> list[Operation]:
         if path in tokenize.ROUTES and served.model:
             return await tokenize.ROUTES[path](served, incoming, gateway.settings.limits)
         serving = served.serving(name, convert(incoming.body, ServingBody).serving(incoming))
-        body = unused(incoming.body, ServingBody)
+        body = await aside(unused, incoming.body, ServingBody)
         body["model"] = served.settings.served_name or served.settings.name
         data, warnings = await relay(served.pool, path, body, incoming.caller, serving)
         answer = _answer(data, name)

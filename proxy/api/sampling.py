@@ -19,6 +19,7 @@ _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Stop = Annotated[str, Meta(max_length=1024)]
 Stops = Annotated[list[_Stop], Meta(max_length=32)]
 _Filled = Annotated[str, Meta(min_length=1)]
+_MOST_SCHEMA_CHARS = 2**22
 
 
 class _StreamOptions(Struct):
@@ -135,6 +136,8 @@ def _structured(wire: _StructuredOutputs) -> list[Constraint]:
             continue
         param = f"structured_outputs.{name}"
         if name in ("json", "structural_tag") and isinstance(value, str):
+            if len(value) > _MOST_SCHEMA_CHARS:
+                raise invalid(param, f"The string is over {_MOST_SCHEMA_CHARS} characters.")
             try:
                 value = msgspec.json.decode(value, type=Json)
             except (msgspec.DecodeError, RecursionError):

@@ -18,6 +18,7 @@ from proxy.app.served import ServedModel
 from proxy.backends.tokens.backend import TokenBackend
 from proxy.config.routes import DETOKENIZE, TOKENIZE
 from proxy.config.server import Limits
+from proxy.core.aside import aside
 from proxy.core.request import Caller, Json, Request
 from proxy.model.tokenizer import Tokenizer
 
@@ -44,7 +45,7 @@ class _Ids(Struct):
 async def _tokenize(served: ServedModel, incoming: Incoming, limits: Limits) -> Answer:
     backend = served.backend
     assert served.model and isinstance(backend, TokenBackend)
-    body, extra = convert(incoming.body, _Text), unused(incoming.body, _Text)
+    body, extra = convert(incoming.body, _Text), await aside(unused, incoming.body, _Text)
     if sum(field in incoming.body for field in ("prompt", "content", "messages")) != 1:
         raise invalid("prompt", "Give one of prompt, content and messages.")
     warnings: list[str] = []
@@ -55,9 +56,11 @@ async def _tokenize(served: ServedModel, incoming: Incoming, limits: Limits) -> 
     else:
         if body.add_special_tokens:
             raise invalid("add_special_tokens", "With messages, the chat template decides that.")
-        request = _chat(replace(incoming, body=extra | {"model": body.model}), warnings)
+        request = await aside(
+            _chat, replace(incoming, body=extra | {"model": body.model}), warnings
+        )
         check([request], limits)
-        attached = Attachments(backend).fitted(request)
+        attached = await aside(Attachments(backend).fitted, request)
         request, warnings = attached.request(), warnings + attached.warnings()
         ids, extra = list((await backend.stage.render(request)).ids), request.extra
     answer: Json = {"count": len(ids), "max_model_len": backend.facts.context_length, "tokens": ids}
@@ -96,7 +99,7 @@ async def _detokenize(served: ServedModel, incoming: Incoming, _: Limits) -> Ans
     hidden = tokenizer.special_ids if body.skip_special_tokens else {}
     text = await asyncio.to_thread(tokenizer.decode, (id for id in ids if id not in hidden))
     answer = dict.fromkeys(("prompt", "text", "content"), text)
-    return Answer(answer, warnings=_ignored(unused(incoming.body, _Ids)))
+    return Answer(answer, warnings=_ignored(await aside(unused, incoming.body, _Ids)))
 
 
 def _ignored(extra: Json) -> list[str]:

@@ -65,6 +65,7 @@ class Limits(Table):
     messages: PositiveInt = 10_000
     tools: PositiveInt = 1024
     n: PositiveInt = 32
+    logprobs: PositiveInt = 2_000_000
     receive_timeout: PositiveFloat = 60
     send_timeout: PositiveFloat = 60
     idle_timeout: PositiveInt = 75

@@ -14,10 +14,12 @@ from starlette.datastructures import QueryParams
 from starlette.types import Receive, Scope, Send
 
 from proxy.api import body
+from proxy.api.logprobs import Bound
 from proxy.api.operation import Errand, Exchange, Incoming, Operation, encode
 from proxy.app.fan_out import merge
 from proxy.app.gateway import Gateway
 from proxy.config.server import ServerSettings
+from proxy.core.aside import HEAVY, aside
 from proxy.core.errors import ProxyError, Unavailable
 from proxy.core.events import Choice, Event, Finish, McpCall, Started
 from proxy.core.patrol import Patrol
@@ -28,6 +30,8 @@ from proxy.server.guard import Guard
 from proxy.telemetry.visits import Visit
 
 log = structlog.get_logger("proxy.api")
+
+_HELD = 256
 
 
 class Responder:
@@ -106,18 +110,23 @@ class _Handling:
     share: Share
     exchange: Exchange | None = None
     held: list[Event] = field(default_factory=list)
-    """The events of an unstreamed reply."""
+    """The events of an unstreamed reply that its encoder has not had."""
+    called: bool = False
+    """An MCP call was among those that it has had."""
 
     async def send(self, request_id: str, caller: Caller, scope: Scope) -> None:
         connection, limits = self.connection, self.gateway.settings.limits
         data = await connection.read(caller.headers.get("content-length", ""), self.share)
-        parsed = self.operation.parse(data, limits) if self.operation.method == "POST" else {}
+        HEAVY.set(False)  # A WebSocket's requests share a context.
+        body.note_weight(data)
+        posted = self.operation.method == "POST"
+        parsed = await aside(self.operation.parse, data, limits) if posted else {}
         query = QueryParams(scope["query_string"]) if scope["query_string"] else {}
         path, mcp = scope.get("path_params", {}), self.gateway.settings.mcp
         if mcp.servers or mcp.allowed_urls:
             caller = replace(caller, body=await body.likeness(data))
         work = self._handle(Incoming(request_id, caller, parsed, path, query))
-        if caller.name and (callers := self.gateway.callers) and self.operation.method == "POST":
+        if caller.name and (callers := self.gateway.callers) and posted:
             work = callers.limit(caller.name, request_id, work)
         del data, parsed  # A long stream need not keep its body.
         last = await connection.watch(work, scope.get(HANG_UP))
@@ -130,7 +139,9 @@ class _Handling:
         body.HOLD.reset(holding)  # A finished reply must not fail for want of room.
         del incoming
         if not isinstance(exchange, Exchange):
-            return await self._run(exchange) if isinstance(exchange, Errand) else encode(exchange)
+            return await (
+                self._run(exchange) if isinstance(exchange, Errand) else aside(encode, exchange)
+            )
         self.exchange = exchange
         connection, encoder = self.connection, exchange.encoder
         body.check(exchange.requests, self.gateway.settings.limits)
@@ -141,7 +152,10 @@ class _Handling:
         answer = merge(exchange.requests, generate, first.n) if others else generate(first)
         async with await answer as stream:
             connection.warn(told := stream.warnings.copy())
-            interval = connection.interval
+            interval, most = connection.interval, _HELD
+            if first.sampling.logprobs is not None and exchange.copies:
+                stream.pipe(Bound(self.gateway.settings.limits.logprobs, exchange.copies))
+                most = 0
             unseen = exchange.streamed  # No token has gone out yet, and the first never waits.
             async for events in stream:
                 last = events[-1]
@@ -149,6 +163,9 @@ class _Handling:
                     self.visit.usages.append(last.usage)
                 if not exchange.streamed:
                     self.held += events
+                    if len(self.held) > most:
+                        encoder.hold(self.held)
+                        self.called, self.held = self._has_called(), []
                 else:
                     connection.add(data := encoder.feed(events))
                     if type(last) is Finish and type(events[0]) is not Choice:
@@ -158,7 +175,12 @@ class _Handling:
                         unseen = unseen and (not data or type(last) is Started)
         if stream.warnings != told:  # A later round's.
             connection.warn([text for text in stream.warnings if text not in told])
-        return await encoder.end() if exchange.streamed else encode(await encoder.fold(self.held))
+        if exchange.streamed:
+            return await encoder.end()
+        return await aside(encode, await encoder.fold(self.held))
+
+    def _has_called(self) -> bool:
+        return self.called or any(type(event) is McpCall for event in self.held)
 
     async def _run(self, errand: Errand) -> bytes:
         self.visit.model = errand.model
@@ -175,7 +197,7 @@ class _Handling:
             await self.connection.end(await exchange.encoder.fail(error))
         else:
             # The official SDKs resend a request that failed, which would run tools again.
-            retry = not any(type(event) is McpCall for event in self.held)
+            retry = not self._has_called()
             data = encode(operation.error_body(error))
             await self.connection.reply(error.status, data, retry=retry, after=error.retry_after)
 

@@ -28,7 +28,7 @@ FORMERLY: ContextVar[tuple[str, str] | None] = ContextVar("formerly", default=No
 What is not found under the first is looked for under the second, in the same round trip."""
 _PROTECTED = frozenset({"approval", "answer", "attempt", "outcome"})
 """The kinds whose loss would lose or repeat a tool call. They are evicted last."""
-_LIVES = {"attempt": 86_400, "outcome": 86_400}
+_LIVES = dict.fromkeys(("answer", "attempt", "outcome"), 86_400)
 """Seconds, for the kinds that only a retry reads. They would otherwise crowd out the rest."""
 
 

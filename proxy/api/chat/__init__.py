@@ -10,10 +10,11 @@ from proxy.api.ids import with_ids
 from proxy.api.openai import error_body
 from proxy.api.operation import Exchange, Incoming, Operation
 from proxy.app.gateway import Gateway
+from proxy.core.aside import aside
 
 
 def operations(gateway: Gateway) -> list[Operation]:
-    async def create(incoming: Incoming) -> Exchange:
+    def create(incoming: Incoming) -> Exchange:
         body = convert(incoming.body, ChatBody)
         warnings: list[str] = []
         tools = Tools(body.tools, warnings)
@@ -30,7 +31,9 @@ def operations(gateway: Gateway) -> list[Operation]:
 
         encoder = ChunkEncoder(request, writer, body.include_usage, notices=form != "none")
         fields = {"max_tokens": "max_completion_tokens"} if body.max_completion_tokens else {}
-        return Exchange([request], encoder, body.stream, warnings, fields)
+        return Exchange(
+            [request], encoder, body.stream, warnings, fields, copies=int(not body.stream)
+        )
 
     names = {
         "items": "messages",
@@ -40,4 +43,6 @@ def operations(gateway: Gateway) -> list[Operation]:
         "prefill": "continue_final_message",
         "mcp": "tools",
     }
-    return [Operation("POST", "/v1/chat/completions", create, error_body, names)]
+    return [
+        Operation("POST", "/v1/chat/completions", lambda x: aside(create, x), error_body, names)
+    ]

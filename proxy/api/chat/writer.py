@@ -7,7 +7,7 @@ Calls that the proxy ran itself go in `mcp_calls`, never in `tool_calls`. Its me
 from collections.abc import Set
 
 from proxy.api.custom import InputReader
-from proxy.api.openai import logprob_body
+from proxy.api.logprobs import written
 from proxy.core.events import (
     CallDelta,
     CallEnd,
@@ -65,8 +65,7 @@ class ChatWriter:
             result = {"output": event.text, "is_error": event.is_error}
             delta["mcp_calls"] = [{"index": self._mcp_indexes.pop(event.call_id), **result}]
         elif type(event) is Logprobs:
-            tokens = [logprob_body(token) for token in event.tokens]
-            piece["logprobs"] = {"content": tokens, "refusal": None}
+            piece["logprobs"] = {"content": written(event.tokens), "refusal": None}
         elif type(event) is Finish:
             piece["finish_reason"] = event.reason
         elif type(event) is not Choice:

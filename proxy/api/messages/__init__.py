@@ -7,13 +7,14 @@ from proxy.api.messages.decoder import MessagesBody, decode
 from proxy.api.messages.encoder import MessageEncoder, error_body
 from proxy.api.operation import Exchange, Incoming, Operation
 from proxy.app.gateway import Gateway
+from proxy.core.aside import aside
 from proxy.core.request import Json
 
 
 def operations(gateway: Gateway) -> list[Operation]:
     hosted = gateway.settings.hosted_tools
 
-    async def create(incoming: Incoming) -> Exchange:
+    def create(incoming: Incoming) -> Exchange:
         body = convert(incoming.body, MessagesBody)
         if body.max_tokens is None:
             raise invalid("max_tokens", "This field is required.")
@@ -22,8 +23,8 @@ def operations(gateway: Gateway) -> list[Operation]:
         return Exchange([request], MessageEncoder(request, hide_thoughts), body.stream, warnings)
 
     async def count(incoming: Incoming) -> Json:
-        body = convert(incoming.body, MessagesBody)
-        request, _ = decode(body, incoming, hosted)
+        body = await aside(convert, incoming.body, MessagesBody)
+        request, _ = await aside(decode, body, incoming, hosted)
         check([request], gateway.settings.limits)
         counts: Json = {"input_tokens": await gateway.count_tokens(request)}
         if request.edits and body.context_management.edits:
@@ -32,6 +33,6 @@ def operations(gateway: Gateway) -> list[Operation]:
         return counts
 
     return [
-        Operation("POST", "/v1/messages", create, error_body),
+        Operation("POST", "/v1/messages", lambda x: aside(create, x), error_body),
         Operation("POST", "/v1/messages/count_tokens", count, error_body),
     ]

@@ -162,6 +162,9 @@ class MessageEncoder:
     async def fail(self, error: ProxyError) -> bytes:
         return sse(error_body(error), "error")
 
+    def hold(self, events: list[Event]) -> None:
+        self.feed(events)
+
     async def fold(self, events: list[Event]) -> Json:
         self.feed(events)
         return self._message

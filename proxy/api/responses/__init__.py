@@ -17,6 +17,7 @@ from proxy.api.responses.pages import page
 from proxy.api.responses.records import Past, StoredResponses, listed
 from proxy.api.responses.summaries import without_replaced
 from proxy.app.gateway import Gateway
+from proxy.core.aside import aside
 from proxy.core.request import Json
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ def operations(gateway: Gateway, kept: StoredResponses | None = None) -> list[Op
         return Conversations(gateway, records)
 
     async def read(incoming: Incoming) -> tuple[ResponsesBody, Past, list[Json], Decoded]:
-        body = convert(_with_model(incoming, gateway), ResponsesBody)
+        body = await aside(convert, _with_model(incoming, gateway), ResponsesBody)
         if (key := body.conversation_id) is None:
             past = await records.past(incoming.caller, body.previous_response_id)
         elif body.previous_response_id is None:
@@ -52,7 +53,7 @@ def operations(gateway: Gateway, kept: StoredResponses | None = None) -> list[Op
         else:
             raise invalid("conversation", "It cannot be combined with previous_response_id.")
         new = await records.resolve(incoming.caller, body.items, past.size, "input")
-        return body, past, new, decode(body, past.items, new, incoming, hosted)
+        return body, past, new, await aside(decode, body, past.items, new, incoming, hosted)
 
     async def create(incoming: Incoming) -> Exchange:
         body, past, new, decoded = await read(incoming)
@@ -64,15 +65,16 @@ def operations(gateway: Gateway, kept: StoredResponses | None = None) -> list[Op
         if key:
             save = partial(conversations().add_turn, incoming.caller, key, new, save)
         complete(decoded.echo, incoming.body, gateway.facts(body.model))
-        encoder = ResponseEncoder(decoded, time.time, save)
-        return Exchange(
-            [decoded.request], encoder, body.stream, decoded.warnings, keep_alive=encoder.keep_alive
-        )
+        encoder = await aside(ResponseEncoder, decoded, time.time, save)
+        exchange = Exchange([decoded.request], encoder, body.stream, decoded.warnings)
+        # Three events close a text before the last, which stands for the stored response too.
+        exchange.keep_alive, exchange.copies = encoder.keep_alive, 4 if body.stream else 2
+        return exchange
 
     async def compact(incoming: Incoming) -> Exchange:
         if "model" not in incoming.body:
             raise invalid("model", "This field is required.")
-        asked = convert(incoming.body, ResponsesBody)
+        asked = await aside(convert, incoming.body, ResponsesBody)
         fields = incoming.body | {"input": [*asked.items, TRIGGER]}
         if key := asked.previous_response_id:
             record = await records.load(incoming.caller, key, "previous_response_id")
@@ -98,7 +100,7 @@ def operations(gateway: Gateway, kept: StoredResponses | None = None) -> list[Op
 
     async def input_items(incoming: Incoming) -> Json:
         record = await records.load_whole(incoming.caller, incoming.path["id"])
-        return page(listed(record), incoming.query)
+        return await aside(lambda: page(listed(record), incoming.query))
 
     return [
         Operation(method, f"/v1/responses{path}", handle, error_body, _FIELDS)

@@ -31,11 +31,13 @@ from proxy.api.responses.records import (
     kept,
     kind_of,
     measure,
+    output_of,
     too_long,
     unreadable,
 )
 from proxy.api.responses.tools import Tools
 from proxy.app.gateway import Gateway
+from proxy.core.aside import aside
 from proxy.core.errors import NotFound, Refused
 from proxy.core.request import Caller, Json
 from proxy.store.database import Chain
@@ -108,7 +110,7 @@ class Conversations:
         self._locks = WeakValueDictionary[tuple[str, str], asyncio.Lock]()
 
     async def create(self, incoming: Incoming) -> Json:
-        body = convert(incoming.body, _Creation)
+        body = await aside(convert, incoming.body, _Creation)
         record = _Record(_VERSION, f"conv_{incoming.id}", int(time.time()), body.metadata)
         state = _State(incoming.caller.id, record, Chain(b"", []), [])
         items = await self._checked(incoming.caller, body.items)
@@ -136,15 +138,17 @@ class Conversations:
 
     async def add_items(self, incoming: Incoming) -> Json:
         caller, key = incoming.caller, incoming.path["id"]
-        items = await self._checked(caller, convert(incoming.body, _Addition).items)
-        return listing((await self._change(caller, key, lambda x: self._adding(x, items))).items)
+        items = await self._checked(caller, (await aside(convert, incoming.body, _Addition)).items)
+        change = await self._change(caller, key, lambda x: self._adding(x, items))
+        return await aside(listing, change.items)
 
     async def list_items(self, incoming: Incoming) -> Json:
-        return page((await self._read(incoming.caller, incoming.path["id"])).items, incoming.query)
+        items = (await self._read(incoming.caller, incoming.path["id"])).items
+        return await aside(page, items, incoming.query)
 
     async def retrieve_item(self, incoming: Incoming) -> Json:
         items = (await self._read(incoming.caller, incoming.path["id"])).items
-        return in_full(items[_place(items, incoming.path["item"])])
+        return await aside(in_full, items[_place(items, incoming.path["item"])])
 
     async def delete_item(self, incoming: Incoming) -> Json:
         def change(state: _State) -> _Change:
@@ -152,7 +156,7 @@ class Conversations:
             keep, start = len(links), len(state.items)
             while start > place:
                 keep -= 1
-                start -= len(items_in([links[keep]]))
+                start -= len(msgspec.json.decode(links[keep].value, type=list[msgspec.Raw]))
             return _Change(state.record, keep, state.items[start:place] + state.items[place + 1 :])
 
         return (await self._change(incoming.caller, incoming.path["id"], change)).record.body()
@@ -160,7 +164,9 @@ class Conversations:
     async def past(self, caller: Caller, key: str, new: list[Json]) -> Past:
         """The items that `new` goes on from, if there is room for it."""
         state = await self._read(caller, key, "conversation")
-        return Past(state.items, len(state.items), state.chain.tip, self._measure(state, new))
+        return Past(
+            state.items, len(state.items), state.chain.tip, await aside(self._measure, state, new)
+        )
 
     async def add_turn(
         self,
@@ -175,13 +181,13 @@ class Conversations:
             await save(response)
         if response["status"] != "failed":
             with suppress(NotFound):  # As if it had been deleted just after the turn.
-                await self._change(caller, key, lambda x: self._adding(x, new, response["output"]))
+                await self._change(caller, key, lambda x: self._adding(x, new, output_of(response)))
 
     async def _checked(self, caller: Caller, items: list[Json]) -> list[Json]:
         """An item that cannot be read would fail every later turn, so it is refused now."""
         items = await self._responses.resolve(caller, items, 0, "items")
         placed = [(f"items[{index}]", item) for index, item in enumerate(items)]
-        InputReplay(placed, Tools((), self._hosted, []), [])
+        await aside(InputReplay, placed, Tools((), self._hosted, []), [])
         return items
 
     def _adding(self, state: _State, new: list[Json], output: list[Json] | None = None) -> _Change:
@@ -208,13 +214,13 @@ class Conversations:
         if (found := await get() or await get()) is None:
             raise _missing(key, param)
         owner, chain = found
-        return _State(owner, _decoded(key, chain.value), chain, items_in(chain.links))
+        return _State(owner, _decoded(key, chain.value), chain, await items_in(chain.links))
 
     async def _change(self, caller: Caller, key: str, make: Callable[[_State], _Change]) -> _Change:
         async with self._locks.setdefault((caller.id, key), asyncio.Lock()):
             for attempt in range(_TRIES):
                 state = await self._read(caller, key)
-                if await self._write(caller, state, change := make(state)):
+                if await self._write(caller, state, change := await aside(make, state)):
                     return change
                 await asyncio.sleep(secrets.randbelow(5 * attempt + 1) / 1000)
         message = "Too many requests are changing this conversation at once. Try again."
@@ -223,7 +229,7 @@ class Conversations:
     async def _write(self, caller: Caller, state: _State, change: _Change) -> bool:
         stays, expected, items = state.chain.links[: change.keep], state.chain.value, change.items
         if moves := state.owner != caller.id:  # From a key to the name that it has been given.
-            stays, expected, items = [], b"", items_in(stays) + items
+            stays, expected, items = [], b"", await items_in(stays) + items
         record, step = change.record, _ITEMS_IN_A_LINK
         written = await self._store.put_chain(
             caller.id,

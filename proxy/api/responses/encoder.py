@@ -8,9 +8,12 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from msgspec import Raw
+
 from proxy.api.custom import InputReader
 from proxy.api.history import pack
-from proxy.api.openai import error_body, logprob_body
+from proxy.api.logprobs import written
+from proxy.api.openai import error_body
 from proxy.api.operation import encode, sse
 from proxy.api.responses.decoder import Decoded
 from proxy.api.responses.searches import search_call, search_output
@@ -58,7 +61,7 @@ class _Open:
     envelope: bytes
     """Its delta event, as a format that takes the text and the sequence number."""
     pieces: list[str] = field(default_factory=list)
-    logprobs: list[Json] = field(default_factory=list)
+    logprobs: list[Raw] = field(default_factory=list)
     reader: InputReader | None = None
 
 
@@ -91,6 +94,7 @@ class ResponseEncoder:
         } | decoded.echo
         self._out: list[bytes] = []
         self._sequence = 0
+        self._streamed = True
         self._open: _Open | None = None
         self._running: dict[str, Json] = {}
         self._unplaced: list[Logprob] = []
@@ -141,8 +145,12 @@ class ResponseEncoder:
         self._emit("failed", {"response": self._response})
         return self._drain() + _DONE
 
-    async def fold(self, events: list[Event]) -> Json:
+    def hold(self, events: list[Event]) -> None:
+        self._streamed = False
         self.feed(events)
+
+    async def fold(self, events: list[Event]) -> Json:
+        self.hold(events)
         await self._store()
         return self._response
 
@@ -236,7 +244,7 @@ class ResponseEncoder:
             early = (
                 self._unplaced if current.place["output_index"] == 0 and not self._thought else []
             )
-            logprobs = [logprob_body(token) for token in early + tokens]
+            logprobs = written(early + tokens)
             current.logprobs += logprobs
             self._unplaced.clear()
             self._emit("output_text.delta", current.place | {"delta": "", "logprobs": logprobs})
@@ -355,7 +363,8 @@ class ResponseEncoder:
     def _send(self, event: Json) -> None:
         event["sequence_number"] = self._sequence
         self._sequence += 1
-        self._out.append(sse(event, event["type"]))
+        if self._streamed:
+            self._out.append(sse(event, event["type"]))
 
     def _drain(self) -> bytes:
         data = b"".join(self._out)

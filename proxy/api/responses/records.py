@@ -16,10 +16,12 @@ from dataclasses import dataclass, field
 import msgspec
 from msgspec import Struct
 
-from proxy.api.body import convert, invalid, parse_stored
+from proxy.api.body import convert, invalid, note_weight, parse_stored, values_in
 from proxy.api.operation import encode
+from proxy.api.piecewise import Piecewise
 from proxy.api.responses.tools import without_secrets
 from proxy.config.server import Limits
+from proxy.core.aside import aside
 from proxy.core.errors import InvalidRequest, NotFound, ProxyError, Unavailable
 from proxy.core.request import Caller, Json
 from proxy.store import Store
@@ -68,11 +70,11 @@ class StoredResponses:
             raise Unavailable(message, code=error.code) from None
 
     async def _put(self, caller: Caller, base: str | None, new: list[Json], response: Json) -> bool:
-        added, links = encode([kept(item) for item in new]), []
+        added, links = await aside(encode, [kept(item) for item in new]), []
         if len(added) > _INLINE:
             added, links = b"[]", [added]
-        data = encode({"version": _VERSION, "response": response, "input": msgspec.Raw(added)})
-        key = response["id"]
+        record = {"version": _VERSION, "response": response, "input": msgspec.Raw(added)}
+        key, data = response["id"], await aside(encode, record)
         return await self._store.put_chain(caller.id, "response", key, data, links, base=base)
 
     async def load(self, caller: Caller, key: str, param: str | None = None) -> Record:
@@ -81,20 +83,20 @@ class StoredResponses:
         data = await self._store.get(caller.id, "response", key) if valid else None
         if data is None:
             raise _missing(key, param)
-        return _decoded(key, data)
+        return await _decoded(key, data)
 
     async def load_whole(self, caller: Caller, key: str) -> Record:
         record, links = await self._load_chain(caller, key)
-        return Record(record.version, record.response, items_in(links) + record.input)
+        return Record(record.version, record.response, await items_in(links) + record.input)
 
     async def past(self, caller: Caller, previous: str | None) -> Past:
         """The items that the response `previous` ended with."""
         if previous is None:
             return Past()
         record, links = await self._load_chain(caller, previous, "previous_response_id")
-        rest = record.input + record.response["output"]
+        rest = record.input + output_of(record.response)
         size = measure([encode(rest), *(link.value for link in links)], self._limits)
-        linked = items_in(links)
+        linked = await items_in(links)
         return Past(linked + rest, len(linked), links[-1].name if links else None, size)
 
     async def _load_chain(
@@ -104,7 +106,7 @@ class StoredResponses:
         found = await self._store.get_chain(caller.id, "response", key) if valid else None
         if found is None:
             raise _missing(key, param)
-        return _decoded(key, found[1].value), found[1].links
+        return await _decoded(key, found[1].value), found[1].links
 
     async def delete(self, caller: Caller, key: str) -> None:
         if not (_RESPONSE_ID.fullmatch(key) and await self._store.take(caller.id, "response", key)):
@@ -115,7 +117,7 @@ class StoredResponses:
         items = list(items)
         for key, places in _references(items, path).items():
             record = await self.load(caller, key, f"{path}[{places[0]}].id")
-            known = {item["id"]: item for item in record.response["output"]}
+            known = {item["id"]: item for item in output_of(record.response)}
             for place in places:
                 if (item := known.get(items[place]["id"])) is None:
                     raise invalid(f"{path}[{place}].id", f"Response {key} has no such item.")
@@ -124,9 +126,10 @@ class StoredResponses:
         return items
 
 
-def _decoded(key: str, data: bytes) -> Record:
+async def _decoded(key: str, data: bytes) -> Record:
+    note_weight(data)
     try:
-        record = msgspec.json.decode(data, type=Record)
+        record = msgspec.convert(await aside(Piecewise("logprobs").decode, data), Record)
     except msgspec.DecodeError:
         record = None
     if record is None or record.version not in (1, _VERSION):
@@ -139,8 +142,20 @@ def unreadable(what: str) -> ProxyError:
     return ProxyError(message, code="unreadable_record")
 
 
-def items_in(links: Sequence[Link]) -> list[Json]:
-    return [item for link in links for item in parse_stored(link.value)]
+async def items_in(links: Sequence[Link]) -> list[Json]:
+    return await parse_stored(*(link.value for link in links))
+
+
+def output_of(response: Json) -> list[Json]:
+    """As a history has it. Logprobs would soon take that beyond its limits."""
+
+    def unscored(part: Json) -> Json:
+        return part | {"logprobs": []} if part.get("logprobs") else part
+
+    return [
+        item | {"content": [*map(unscored, item["content"])]} if item["type"] == "message" else item
+        for item in response["output"]
+    ]
 
 
 def measure(parts: Sequence[bytes], limits: Limits, before: int = 0) -> int:
@@ -148,8 +163,7 @@ def measure(parts: Sequence[bytes], limits: Limits, before: int = 0) -> int:
     size = before + sum(map(len, parts))
     if size > limits.body_mb * 2**20:
         raise too_long("body_mb")
-    signs = (part.count(sign) for part in parts for sign in (b",", b"[", b"{"))
-    if size > limits.values and sum(signs) > limits.values:
+    if size > limits.values and sum(map(values_in, parts)) > limits.values:
         raise too_long("values")
     return size
 

@@ -17,7 +17,7 @@ from proxy.api import body
 from proxy.api.openai import error_body
 from proxy.api.operation import Answer, Errand, Exchange, Incoming, Operation, encode
 from proxy.api.responses import operations
-from proxy.api.responses.records import Past, StoredResponses, measure
+from proxy.api.responses.records import Past, StoredResponses, measure, output_of
 from proxy.app.gateway import Gateway
 from proxy.config.server import Limits
 from proxy.core.errors import InvalidRequest
@@ -88,13 +88,13 @@ class _Records(StoredResponses):
         if (items := self._lanes.recall(previous)) is None:
             return await super().past(caller, previous)
         size = measure([items], self._limits)
-        return Past(body.parse_stored(items), size=size)
+        return Past(await body.parse_stored(items), size=size)
 
     async def save(self, caller: Caller, past: Past, history: list[Json], response: Json) -> None:
         if response["store"]:
             await super().save(caller, past, history, response)
         elif response["status"] != "failed":
-            self._lanes.remember(self.lane, response["id"], encode(history + response["output"]))
+            self._lanes.remember(self.lane, response["id"], encode(history + output_of(response)))
 
 
 class Turn:
