@@ -30,6 +30,7 @@ LEDGER = {
     "required": True,
 }
 
+_WRITTEN_IN_DELTAS = "message", "reasoning", "function_call", "custom_tool_call", "mcp_call"
 _RESPONSE_EVENT = TypeAdapter(ResponseStreamEvent)
 _MESSAGE_EVENT = TypeAdapter(RawMessageStreamEvent)
 _BETA_EVENT = TypeAdapter(BetaRawMessageStreamEvent)
@@ -134,13 +135,13 @@ def check_response_events(events):
             written[index] = {"id": event["item"]["id"], "text": ""}
         elif kind == "response.output_item.done":
             done[index] = event["item"]
-        elif index is not None:
+        elif index is not None and "command_index" not in event:
             assert event["item_id"] == written[index]["id"]
             written[index]["text"] += event.get("delta", "")
     output = _bare(events[-1]["response"]["output"])
     assert _bare([done[index] for index in written]) == output
     for index, item in enumerate(output):
-        if not item["type"].startswith(("mcp_list", "mcp_approval", "tool_search", "compaction")):
+        if item["type"] in _WRITTEN_IN_DELTAS:
             text = item["content"][0]["text"] if "content" in item else item.get("input")
             assert written[index] == {"id": item["id"], "text": item.get("arguments", text)}
 

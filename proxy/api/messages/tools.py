@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from proxy.api import client_tools
 from proxy.api.body import convert, invalid
 from proxy.api.toolbox import Toolbox, family
 from proxy.config.mcp import HostedTools
@@ -129,6 +130,9 @@ class Tools(Toolbox):
                 return convert(tool, _Toolset, path)
             case _ if search := _SEARCHES.get(family(kind)):
                 self.own.search(family(kind), search)
+            case _ if family(kind) not in self.hosted and (own := _client_tool(kind)):
+                known = {"description": own.description, "input_schema": own.parameters}
+                return convert({"name": own.name} | tool | known, _Tool, path)
             case _:
                 self._kinds[str(tool.get("name"))] = kind
                 self.host(kind)
@@ -143,6 +147,12 @@ class Tools(Toolbox):
             case _Toolset(mcp_server_name=name):
                 self.attach(_source(self._servers.get(name) or Server(name), wire))
         return ""
+
+
+def _client_tool(kind: str) -> Tool | None:
+    if family(kind) == "text_editor":
+        return client_tools.text_editor(kind.rpartition("_")[2])
+    return {"bash": client_tools.BASH, "memory": client_tools.MEMORY}.get(family(kind))
 
 
 def _tool(wire: _Tool, deferred: bool) -> Tool:

@@ -15,6 +15,7 @@ from proxy.api.history import pack
 from proxy.api.logprobs import written
 from proxy.api.openai import error_body
 from proxy.api.operation import encode, sse
+from proxy.api.responses import actions
 from proxy.api.responses.decoder import Decoded
 from proxy.api.responses.searches import search_call, search_output
 from proxy.core.errors import ProxyError
@@ -168,6 +169,8 @@ class ResponseEncoder:
             case CallEnd(call=call) if self._tools.target(call.name).kind == "tool_search":
                 item = search_call(call, "client", event.complete)
                 self._done(self._add("tool_search_call", "tsc", item))
+            case CallEnd(call=call) if self._tools.target(call.name).kind in actions.KINDS:
+                self._act(call, event.complete)
             case CallEnd(complete=complete):
                 if self._open and self._open.reader:
                     self._delta(self._open, self._open.reader.finish(complete))
@@ -214,12 +217,27 @@ class ResponseEncoder:
         fields = {"call_id": event.id, "name": target.name}
         if target.namespace:
             fields["namespace"] = target.namespace
-        if target.kind == "tool_search":
-            self._close("completed")
+        if target.kind == "tool_search" or target.kind in actions.KINDS:
+            self._close("completed")  # Their items begin once the whole call is known.
         elif target.kind == "custom":
             self._start("custom_tool_call", fields | {"input": ""}, {}).reader = InputReader()
         else:
             self._start("function_call", fields | {"arguments": ""}, {})
+
+    def _act(self, call: Call, complete: bool) -> None:
+        """What makes no whole action goes out as a function's call, which no client runs."""
+        kind = self._tools.target(call.name).kind
+        if not complete or (fields := actions.item_of(kind, call)) is None:
+            fields = {"call_id": call.id, "name": call.name, "arguments": ""}
+            self._delta(self._start("function_call", fields, {}), call.arguments)
+            self._close("completed" if complete else "incomplete")
+            return
+        prefix = actions.KINDS[kind].prefix
+        place = self._add(f"{kind}_call", prefix, fields | {"status": "in_progress"})
+        for name, own in actions.events_of(fields):
+            self._emit(name, place | own)
+        self._output[-1]["status"] = "completed"
+        self._done(place)
 
     def _start(self, kind: str, fields: Json, inner: Json) -> _Open:
         prefix, stem = _KINDS[kind]

@@ -9,6 +9,7 @@ from proxy.api import custom
 from proxy.api.body import convert, invalid
 from proxy.api.history import NOT_FETCHED, joined, unknown, unpack
 from proxy.api.operation import encode
+from proxy.api.responses import actions
 from proxy.api.responses.records import kind_of
 from proxy.api.responses.summaries import read_summary
 from proxy.api.responses.tools import Tools
@@ -98,6 +99,8 @@ class InputReplay:
         self._asked: set[str] = set()
         self._searches: list[str] = []
         """The ids of the searches that have no output yet."""
+        self._call_ids: dict[str, str] = {}
+        """Those of the actions, by their items' ids."""
         self.items: list[Item] = []
         self.approvals: dict[str, Approval] = {}
         """The answers given since the assistant last wrote."""
@@ -138,6 +141,10 @@ class InputReplay:
                 output = convert(item, _Output, path)
                 text, media = _content(output.output, f"{path}.output")
                 self.items.append(Result(output.call_id, text, media=media))
+            case str() if kind in actions.CALLS:
+                self._action(actions.CALLS[kind], item, path)
+            case str() if kind in actions.OUTPUTS:
+                self.items.append(actions.result_of(item, path, self._call_ids))
             case "mcp_call":
                 served = convert(item, _McpCall, path)
                 self._wrote(Call(served.id, served.name, served.arguments))
@@ -174,11 +181,17 @@ class InputReplay:
         if summary:
             self._wrote(summary)
 
+    def _action(self, kind: str, item: Json, path: str) -> None:
+        call = actions.call_of(kind, item, self._tools.typed(kind), path)
+        if isinstance(key := item.get("id"), str):
+            self._call_ids[key] = call.id
+        self._wrote(call)
+
     def _search(self, wire: _SearchItem) -> None:
         arguments = {} if wire.arguments is None else wire.arguments
         written = arguments if isinstance(arguments, str) else encode(arguments).decode()
         self._searches.append(wire.call_id or f"search_{len(self.items)}")
-        self._wrote(Call(self._searches[-1], self._tools.search_name, written))
+        self._wrote(Call(self._searches[-1], self._tools.typed("tool_search"), written))
 
     def _found(self, wire: _SearchItem, item: Json, path: str) -> None:
         lines = [*self._tools.found(placed(item, path), by_us=wire.execution != "client")]

@@ -19,6 +19,7 @@ from msgspec import Struct
 from proxy.api.body import convert, invalid, note_weight, parse_stored, values_in
 from proxy.api.operation import encode
 from proxy.api.piecewise import Piecewise
+from proxy.api.responses import actions
 from proxy.api.responses.tools import without_secrets
 from proxy.config.server import Limits
 from proxy.core.aside import aside
@@ -194,11 +195,11 @@ def _references(items: list[Json], path: str) -> dict[str, list[int]]:
 
 def without_orphans(items: list[Json], warnings: list[str]) -> Iterator[Json]:
     """A conversation can lose a call and keep its result, which must not end it."""
-    calls = set()
+    calls: set[str] = set()
     for item in items:
         if isinstance(key := item.get("call_id") or item.get("id"), str):
             if not str(item.get("type")).endswith("_call_output"):
-                calls.add(key)
+                calls.update((key, str(item.get("id"))))  # `local_shell` may answer by either.
             elif key not in calls:
                 warnings.append("conversation: a result without its call was left out")
                 continue
@@ -227,7 +228,7 @@ def kept(item: Json) -> Json:
 
 def _is_own(tool: object) -> bool:
     own = ("function", "custom", "namespace", "tool_search")
-    return isinstance(tool, dict) and tool.get("type") in own
+    return isinstance(tool, dict) and (tool.get("type") in own or actions.is_local(tool))
 
 
 def _entry(entry: Json) -> Json | None:

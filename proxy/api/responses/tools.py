@@ -15,6 +15,7 @@ from msgspec import Meta, Struct
 from proxy.api import custom
 from proxy.api.body import convert, invalid
 from proxy.api.openai import mcp_source
+from proxy.api.responses import actions
 from proxy.api.toolbox import Toolbox
 from proxy.config.mcp import HostedTools
 from proxy.core.request import Json, Tool, ToolChoice
@@ -25,8 +26,9 @@ Placed: TypeAlias = tuple[str, Json]
 _Key: TypeAlias = tuple[str | None, str]
 
 _MCP_SECRETS = ("authorization", "headers", "server_url")
-_SEARCH = "", "tool_search"
-"""Its key. No function has it, since one without a namespace has None."""
+_TYPED = ""
+"""In the key of a tool that is known by its type. A function without a namespace has None."""
+_SEARCH = _TYPED, "tool_search"
 
 
 class _Format(custom.Grammar, kw_only=True):
@@ -73,7 +75,8 @@ class Target:
 
     name: str
     namespace: str | None = None
-    kind: Literal["function", "custom", "tool_search"] = "function"
+    kind: str = "function"
+    """Its `type`."""
 
 
 @dataclass(slots=True)
@@ -85,6 +88,8 @@ class _Entry:
 
     @property
     def qualified(self) -> str:
+        if self.key[0] == _TYPED and self.key != _SEARCH:
+            return f"builtin_{self.wire.name}"
         return f"{self.space.name.rstrip('_')}__{self.wire.name}" if self.space else self.wire.name
 
 
@@ -112,17 +117,17 @@ class Tools(Toolbox):
         if (entry := self._entries.get(name) or self._qualified.get(name)) is None:
             return Target(name)
         wire, namespace = entry.wire, entry.key[0]
-        if entry.key == _SEARCH:
-            return Target(wire.name, None, "tool_search")
+        if namespace == _TYPED:
+            return Target(name, None, entry.key[1])
         # OpenAI gives a function that its search loaded a namespace of that function's name, and
         # the Agents SDK knows it by no other.
         if self.own.searches and wire.defer_loading and wire.type == "function":
             namespace = namespace or wire.name
         return Target(wire.name, namespace, wire.type)
 
-    @property
-    def search_name(self) -> str:
-        return self._names.get(_SEARCH, _SEARCH[1])
+    def typed(self, kind: str) -> str:
+        """What the model calls a tool that the client knows by its type."""
+        return self._names.get((_TYPED, kind), kind)
 
     def add(self, declared: Iterable[Placed]) -> list[str]:
         """Offer more tools, and give the lines that announce them. The first go in the head."""
@@ -215,8 +220,8 @@ class Tools(Toolbox):
 
     def _selected(self, wire: Reference, path: str) -> list[str] | None:
         """None for a hosted or an MCP tool."""
-        if wire.type == "tool_search":
-            return [self.search_name]
+        if wire.type == "tool_search" or (_TYPED, wire.type) in self._names:
+            return [self.typed(wire.type)]
         if wire.type not in ("function", "custom", "namespace"):
             return None
         name = convert(wire.name, str, f"{path}.name")
@@ -239,6 +244,9 @@ class Tools(Toolbox):
                 self.named.append(mcp_source(tool, path))
             case "mcp":
                 self.attach(mcp_source(tool, path))
+            case _ if own := actions.definition(kind, tool, path, kind in self.hosted):
+                wire = _Function("function", own.name, own.description, own.parameters)
+                yield _Entry(path, (_TYPED, kind), wire)
             case _:
                 if (stand_in := self.host(kind)) is None:
                     return
