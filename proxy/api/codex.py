@@ -62,8 +62,8 @@ def entry(name: str, rank: int, context: int | None, thinks: bool, sees: bool) -
         "supported_in_api": True,
         "context_window": context,
         "max_context_window": context,
-        # Codex cannot recover from a full context, and its own margin is a tenth. This one has to
-        # hold a reply, its tools' results and then the summary.
+        # Codex's own margin is a tenth. This one has to hold a reply, its tools' results and then
+        # the summary.
         "auto_compact_token_limit": context and context - min(context // 4, _MOST_RESERVED),
         "truncation_policy": {"mode": "tokens", "limit": result},
         "input_modalities": ["text", "image"] if sees else ["text"],

@@ -11,6 +11,7 @@ from proxy.config.server import Limits
 from proxy.core.errors import ProxyError
 from proxy.core.events import Event, Usage
 from proxy.core.request import Caller, Json, Request
+from proxy.core.stream import Next
 
 
 @dataclass(slots=True)
@@ -62,6 +63,8 @@ class Exchange:
     """Gives the event that breaks a long silence. Without one, a comment does."""
     copies: int = 0
     """How often the reply's end holds each logprob."""
+    generate: Next | None = None
+    """Runs a request in place of the gateway, where the API has a step of its own around it."""
 
 
 @dataclass(slots=True)

@@ -148,7 +148,8 @@ class _Handling:
         self.visit.model = exchange.requests[0].model
         connection.streamed, connection.keep_alive = exchange.streamed, exchange.keep_alive
         connection.warn(exchange.warnings)
-        (first, *others), generate = exchange.requests, self.gateway.generate
+        first, *others = exchange.requests
+        generate = exchange.generate or self.gateway.generate
         answer = merge(exchange.requests, generate, first.n) if others else generate(first)
         async with await answer as stream:
             connection.warn(told := stream.warnings.copy())

@@ -13,6 +13,7 @@ from proxy.api.responses.compact import TRIGGER, CompactionEncoder, inherited
 from proxy.api.responses.decoder import Decoded, ResponsesBody, decode
 from proxy.api.responses.echo import complete
 from proxy.api.responses.encoder import ResponseEncoder
+from proxy.api.responses.full import in_mid_task, urge_compaction
 from proxy.api.responses.pages import page
 from proxy.api.responses.records import Past, StoredResponses, listed
 from proxy.api.responses.summaries import without_replaced
@@ -69,6 +70,8 @@ def operations(gateway: Gateway, kept: StoredResponses | None = None) -> list[Op
         exchange = Exchange([decoded.request], encoder, body.stream, decoded.warnings)
         # Three events close a text before the last, which stands for the stored response too.
         exchange.keep_alive, exchange.copies = encoder.keep_alive, 4 if body.stream else 2
+        if in_mid_task(decoded.request):
+            exchange.generate = partial(urge_compaction, gateway, encoder)
         return exchange
 
     async def compact(incoming: Incoming) -> Exchange:
