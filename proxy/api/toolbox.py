@@ -5,8 +5,10 @@ from dataclasses import dataclass, field, replace
 
 from proxy.api.body import invalid
 from proxy.api.inventory import Inventory
+from proxy.api.web import FETCH, SEARCH, Web
 from proxy.config.mcp import HostedTool, HostedTools
-from proxy.core.request import McpSource
+from proxy.core.errors import InvalidRequest
+from proxy.core.request import Json, McpSource, ToolChoice
 
 _VERSION = re.compile(r"(_preview)?(_\d{8}|_\d{4}_\d\d_\d\d)?$")
 _STEP = 4
@@ -24,12 +26,20 @@ class Toolbox:
     _stand_ins: dict[str, HostedTool] = field(default_factory=dict)
     _declared: dict[str, McpSource] = field(default_factory=dict)
     """The named servers as they were before any switch."""
+    _missing: str | None = None
+    """A hosted tool of the request's own list that has no stand-in."""
 
-    def host(self, kind: str) -> HostedTool | None:
+    def __post_init__(self) -> None:
+        self.web = Web(self.warnings)
+
+    def host(self, kind: str, wire: Json | None = None, path: str = "") -> HostedTool | None:
         """Offer the stand-in for a hosted tool, or warn that it is left out."""
-        if stand_in := self.hosted.get(family(kind)):
-            self._stand_ins[family(kind)] = stand_in
+        if stand_in := self.hosted.get(name := family(kind)):
+            self._stand_ins[name] = stand_in
+            if name in (SEARCH, FETCH):
+                self.web.offer(name, stand_in, wire or {}, path)
         else:
+            self._missing = kind if path.startswith("tools") else self._missing
             self.warnings.append(f"tools: {kind[:80]} is not available and was left out")
         return stand_in
 
@@ -38,9 +48,14 @@ class Toolbox:
         if stand_in := self.hosted.get(family(kind)):
             return [(stand_in.server, name) for name in stand_in.tools or [None]]
         if forced:
-            advice = "Map it to an MCP server under [hosted_tools]."
-            raise invalid("tool_choice", f"{kind[:80]} is not available. {advice}")
+            raise _unmapped("tool_choice", kind)
         return []
+
+    def require_some(self, choice: ToolChoice) -> None:
+        """Left with none of its tools, a model would invent what they would have found."""
+        left = self.own.tools or self.own.searches or self.named or self._stand_ins
+        if self._missing and not left and choice.mode != "none":
+            raise _unmapped("tools" if choice.mode == "auto" else "tool_choice", self._missing)
 
     def unhost(self, kind: str) -> None:
         self._stand_ins.pop(family(kind), None)
@@ -90,6 +105,11 @@ class Toolbox:
             allowed.pop(source.label, None)
         hosts = (McpSource(label, allowed=names, defer=False) for label, names in allowed.items())
         return (*self.named, *hosts)
+
+
+def _unmapped(param: str, kind: str) -> InvalidRequest:
+    advice = f"The operator can map it to an MCP server, under [hosted_tools.{family(kind)}]."
+    return invalid(param, f"{kind[:80]} is not available on this server. {advice}")
 
 
 def family(kind: str) -> str:

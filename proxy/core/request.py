@@ -14,6 +14,7 @@ from proxy.core.items import Item, Turn
 
 if TYPE_CHECKING:
     from proxy.core.edits import Edits
+    from proxy.core.stream import NextTool, ToolResult, ToolRun
 
 Json: TypeAlias = dict[str, Any]
 Purpose: TypeAlias = Literal["generate", "count", "explain"]
@@ -180,6 +181,13 @@ class Mcp:
     choice: tuple[tuple[str, str | None], ...] = ()
     """MCP tools to add to `ToolChoice.names`: a server's label, and one tool or None for all."""
     search: Search | None = None
+    copies: frozenset[str] = frozenset()
+    """The ids of the history's calls that the proxy made, and showed as a hosted tool's."""
+    guard: Callable[[ToolRun, NextTool], Awaitable[ToolResult]] | None = field(
+        default=None, repr=False, compare=False
+    )
+    """Holds each call to the request's own rules. It stands outside the `tool` plugins, so one that
+    caches results gets round none of them."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,13 +18,14 @@ def operations(gateway: Gateway) -> list[Operation]:
         body = convert(incoming.body, MessagesBody)
         if body.max_tokens is None:
             raise invalid("max_tokens", "This field is required.")
-        request, warnings = decode(body, incoming, hosted)
+        request, warnings, web = decode(body, incoming, hosted)
         hide_thoughts = body.thinking is not None and body.thinking.display == "omitted"
-        return Exchange([request], MessageEncoder(request, hide_thoughts), body.stream, warnings)
+        encoder = MessageEncoder(request, hide_thoughts, web)
+        return Exchange([request], encoder, body.stream, warnings)
 
     async def count(incoming: Incoming) -> Json:
         body = await aside(convert, incoming.body, MessagesBody)
-        request, _ = await aside(decode, body, incoming, hosted)
+        request, _, _ = await aside(decode, body, incoming, hosted)
         check([request], gateway.settings.limits)
         counts: Json = {"input_tokens": await gateway.count_tokens(request)}
         if request.edits and body.context_management.edits:

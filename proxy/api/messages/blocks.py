@@ -10,7 +10,9 @@ from proxy.api.body import convert
 from proxy.api.history import NOT_FETCHED, joined, unknown, unpack
 from proxy.api.messages.edits import read_summary
 from proxy.api.messages.tools import Tools
+from proxy.api.messages.web import read_result
 from proxy.api.operation import encode
+from proxy.api.web import FETCH, SEARCH
 from proxy.core.items import Call, Item, Media, Result, Role, Text, Thought
 from proxy.core.request import Json
 from proxy.search.text import found
@@ -115,6 +117,14 @@ def _block(role: Role, block: Json, path: str, tools: Tools) -> Iterator[Item | 
             yield _call(convert(block, _ToolUse, path), tools)
         case "assistant", "server_tool_use" if str(block.get("name")).startswith("tool_search_"):
             yield _call(convert(block, _ToolUse, path), tools)
+        case "assistant", "server_tool_use" if block.get("name") in (SEARCH, FETCH):
+            call = _call(convert(block, _ToolUse, path), tools)
+            tools.web.copies.add(call.id)
+            yield call
+        case "assistant", "web_search_tool_result" | "web_fetch_tool_result":
+            outcome = read_result(block, path, tools.written)
+            tools.web.copies.add(outcome.call_id)
+            yield outcome
         case _, "compaction":
             yield from read_summary(block, path, tools)
         case _, "tool_search_tool_result":

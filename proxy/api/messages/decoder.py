@@ -10,9 +10,11 @@ from proxy.api.history import answerable, paired
 from proxy.api.messages.blocks import message_items, system_items
 from proxy.api.messages.edits import ContextManagement, Summarize, read_edits
 from proxy.api.messages.tools import Server, ToolRule, Tools
+from proxy.api.messages.web import settled
 from proxy.api.operation import Incoming
 from proxy.api.sampling import Length, SharedBody, Stops
 from proxy.api.summaries import resumed
+from proxy.api.web import SEARCH, Web
 from proxy.config.mcp import HostedTools
 from proxy.core.items import Text
 from proxy.core.request import Constraint, Json, Mcp, Request, Thinking
@@ -61,19 +63,22 @@ class MessagesBody(SharedBody, kw_only=True):
 
 def decode(
     body: MessagesBody, incoming: Incoming, hosted: HostedTools
-) -> tuple[Request, list[str]]:
+) -> tuple[Request, list[str], Web]:
     warnings = _unhonoured(body, incoming)
     toolbox = Tools(body.tools, body.mcp_servers, hosted, warnings)
     items = system_items(body.system, "system", toolbox)
     for index, message in enumerate(body.messages):
         path = f"messages[{index}].content"
         items += message_items(message.role, message.content, path, toolbox)
+    if (web := toolbox.web).copies:
+        items = settled(items, web.copies, toolbox.written, warnings)
     if items and items[-1] == Text("assistant", ""):
         items.pop()
     history = answerable(tuple(paired(resumed(items), "messages")), "messages", warnings)
     if not history:
         raise invalid("messages", "There is nothing to answer.")
-    choice, served = toolbox.choice(body.tool_choice)
+    choice, served = toolbox.choice(_rule(body, incoming, web))
+    toolbox.require_some(choice)
     tools, choice, search = toolbox.own.settle(choice)
     sampling = body.sampling(body.max_tokens, None)
     stop = (*sampling.stop, *filter(None, body.stop_sequences))
@@ -90,7 +95,7 @@ def decode(
         # The field is required, so clients send their vendor's maximum and mean "no limit".
         sampling=replace(sampling, stop=stop, clamp=True),
         thinking=Thinking(
-            None if body.thinking is None else body.thinking.type != "disabled",
+            _thinks(body, incoming),
             body.output_config.effort,
             budget=body.thinking.budget_tokens if body.thinking else None,
             keep=keep,
@@ -98,12 +103,38 @@ def decode(
         prefill=type(history[-1]) is Text and history[-1].role == "assistant",
         template_args=body.chat_template_kwargs,
         # Only a client that asks for MCP can be expected to know its blocks.
-        mcp=Mcp(toolbox.sources(), visible=bool(toolbox.named), choice=served, search=search),
+        mcp=Mcp(
+            toolbox.sources(),
+            visible=bool(toolbox.named),
+            choice=served,
+            search=search,
+            copies=frozenset(web.copies),
+            guard=web.guard if web.tools else None,
+        ),
         caller=incoming.caller,
         serving=body.serving(incoming),
         edits=edits,
     )
-    return request, warnings
+    return request, warnings, web
+
+
+def _is_claude_code(incoming: Incoming) -> bool:
+    return incoming.caller.headers.get("user-agent", "").startswith("claude-cli/")
+
+
+def _thinks(body: MessagesBody, incoming: Incoming) -> bool | None:
+    """Claude Code turns thinking off by leaving the field out. Others leave it to the model."""
+    if body.thinking is None:
+        return False if _is_claude_code(incoming) else None
+    return body.thinking.type != "disabled"
+
+
+def _rule(body: MessagesBody, incoming: Incoming, web: Web) -> ToolRule:
+    """Claude Code's `WebSearch` is a request with no other tool. It takes any reply for results."""
+    only_search = len(body.tools) == 1 and SEARCH in web.tools and not web.copies
+    if only_search and body.tool_choice.type == "auto" and _is_claude_code(incoming):
+        return ToolRule("tool", str(body.tools[0].get("name")))
+    return body.tool_choice
 
 
 def _unhonoured(body: MessagesBody, incoming: Incoming) -> list[str]:

@@ -12,7 +12,9 @@ import pydantic_core
 
 from proxy.api.history import pack
 from proxy.api.messages.edits import applied, summary_block
+from proxy.api.messages.web import Blocks
 from proxy.api.operation import encode, sse
+from proxy.api.web import Web
 from proxy.core.errors import ContextOverflow, ProxyError
 from proxy.core.events import (
     CallDelta,
@@ -101,7 +103,8 @@ class _Arguments:
 
 
 class MessageEncoder:
-    def __init__(self, request: Request, hide_thoughts: bool) -> None:
+    def __init__(self, request: Request, hide_thoughts: bool, web: Web) -> None:
+        self._web = Blocks(web) if web.tools else None
         self._hide_thoughts = hide_thoughts
         self._show_mcp = request.mcp.visible
         self._search_tools = request.mcp.search.kinds if request.mcp.search else {}
@@ -181,12 +184,17 @@ class MessageEncoder:
             case McpCall(call=call) if call.name in self._search_tools:
                 self._searches.add(call.id)
                 self._served({"type": "server_tool_use"}, call)
+            case McpCall() if self._web and (shown := self._web.use(event)):
+                self._served({"type": "server_tool_use"}, shown)
             case McpCall(call=call) if self._show_mcp:
                 self._served({"type": "mcp_tool_use", "server_name": event.server}, call)
             case McpResult(call_id=call_id) if call_id in self._searches:
                 self._searches.remove(call_id)
                 found = {"tool_use_id": call_id, "content": _found(event)}
                 self._start({"type": "tool_search_tool_result"} | found)
+                self._stop()
+            case McpResult() if self._web and (block := self._web.result(event)):
+                self._start(block)
                 self._stop()
             case McpResult() if self._show_mcp:
                 result = {"tool_use_id": event.call_id, "is_error": event.is_error}
@@ -278,6 +286,8 @@ class MessageEncoder:
         stop = event.stop if reason == "stop_sequence" else None
         delta = {"stop_reason": reason, "stop_sequence": stop}
         totals = {"usage": _totals(event, self._summaries)} | self._applied
+        if self._web:
+            totals["usage"]["server_tool_use"] = self._web.usage
         self._message |= delta | totals
         self._emit("message_delta", {"delta": delta} | totals)
 

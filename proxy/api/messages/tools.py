@@ -8,6 +8,7 @@ from proxy.api import client_tools
 from proxy.api.body import convert, invalid
 from proxy.api.toolbox import Toolbox, family
 from proxy.config.mcp import HostedTools
+from proxy.core.items import Call
 from proxy.core.request import Json, McpSource, SearchKind, Tool, ToolChoice
 from proxy.search import text
 
@@ -72,6 +73,8 @@ class Tools(Toolbox):
         self._servers = {server.name: server for server in servers}
         self._kinds: dict[str, str] = {}
         """The types of the hosted tools, by name."""
+        self.written: dict[str, Call] = {}
+        """By id, the calls that the model wrote where the history shows a web tool's."""
         own: dict[str, _Tool] = {}
         toolsets: dict[str, _Toolset] = {}
         for index, tool in enumerate(declared):
@@ -135,7 +138,7 @@ class Tools(Toolbox):
                 return convert({"name": own.name} | tool | known, _Tool, path)
             case _:
                 self._kinds[str(tool.get("name"))] = kind
-                self.host(kind)
+                self.host(kind, tool, path)
         return None
 
     def _define(self, definition: Json, path: str) -> str:

@@ -128,6 +128,7 @@ def decode(
     if not (items or incoming.warm_up):
         raise invalid("input", "There is nothing to answer.")
     choice, served = tools.choice(body.tool_choice, body.parallel_tool_calls)
+    tools.require_some(choice)
     offered, choice, search = tools.own.settle(choice)
     body = _updated(body, history, warnings)
     # Codex and pydantic-ai drop MCP items that they did not ask for. They are still shown them,
@@ -159,6 +160,8 @@ def decode(
             can_ask=visible or body.store or bool(body.conversation_id),
             choice=served,
             search=search,
+            copies=frozenset(tools.web.copies),
+            guard=tools.web.guard if tools.web.tools else None,
         ),
         caller=incoming.caller,
         serving=body.serving(incoming),

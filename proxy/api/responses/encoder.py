@@ -1,7 +1,8 @@
 """Events as a response's output items, and as the stream that builds them.
 
 Every item that is added is also done, whatever ends the stream. One item at a time takes deltas; an
-`mcp_call` stays open beside it until its result. The response is stored before its last event.
+`mcp_call` or a `web_search_call` stays open beside it until its result. The response is stored
+before its last event.
 """
 
 from collections.abc import Awaitable, Callable
@@ -15,7 +16,7 @@ from proxy.api.history import pack
 from proxy.api.logprobs import written
 from proxy.api.openai import error_body
 from proxy.api.operation import encode, sse
-from proxy.api.responses import actions
+from proxy.api.responses import actions, web
 from proxy.api.responses.decoder import Decoded
 from proxy.api.responses.searches import search_call, search_output
 from proxy.core.errors import ProxyError
@@ -98,6 +99,7 @@ class ResponseEncoder:
         self._streamed = True
         self._open: _Open | None = None
         self._running: dict[str, Json] = {}
+        self._visits: dict[str, Call] = {}
         self._unplaced: list[Logprob] = []
         self._thought = False
         self._emit("created", {"response": self._response})
@@ -181,6 +183,11 @@ class ResponseEncoder:
                 self._list_tools(event)
             case McpCall(call=call) if call.name in self._tools.own.searches:
                 self._done(self._add("tool_search_call", "tsc", search_call(call, "server")))
+            case McpCall(call=call) if visit := self._tools.web.visit(event):
+                place = self._add("web_search_call", "ws", web.begun(call, visit))
+                self._running[call.id], self._visits[call.id] = place, call
+                self._emit("web_search_call.in_progress", place)
+                self._emit("web_search_call.searching", place)
             case McpCall():
                 self._start_mcp_call(event)
             case McpResult(call_id=call_id) if call_id in self._running:
@@ -293,7 +300,8 @@ class ResponseEncoder:
     def _list_tools(self, event: McpListed) -> None:
         self._listings.append(event)
         listed = [tool for tool in event.tools if not tool.deferred]
-        if event.tools and not listed:
+        named = any(source.label == event.server for source in self._tools.named)
+        if (event.tools and not listed) or (self._tools.web.hides(event.server) and not named):
             return
         place = self._add("mcp_list_tools", "mcpl", {"server_label": event.server, "tools": []})
         self._emit("mcp_list_tools.in_progress", place)
@@ -329,12 +337,15 @@ class ResponseEncoder:
             self._close("completed")
         place = self._running.pop(event.call_id)
         item = self._output[place["output_index"]]
-        if event.is_error:
+        item["status"] = "failed" if event.is_error else "completed"
+        if call := self._visits.pop(event.call_id, None):
+            web.end(item, call, event)
+        elif event.is_error:
             item["error"] = {"type": "mcp_tool_execution_error", "content": event.text}
         else:
             item["output"] = event.text
-        item["status"] = "failed" if event.is_error else "completed"
-        self._emit(f"mcp_call.{item['status']}", place)
+        if not (call and event.is_error):  # A failed search has no event of its own.
+            self._emit(f"{item['type']}.{item['status']}", place)
         self._done(place)
 
     def _finish(self, event: Finish) -> None:

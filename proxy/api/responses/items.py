@@ -9,12 +9,13 @@ from proxy.api import custom
 from proxy.api.body import convert, invalid
 from proxy.api.history import NOT_FETCHED, joined, unknown, unpack
 from proxy.api.operation import encode
-from proxy.api.responses import actions
+from proxy.api.responses import actions, web
 from proxy.api.responses.records import kind_of
 from proxy.api.responses.summaries import read_summary
 from proxy.api.responses.tools import Tools
 from proxy.api.responses.updates import placed, update_tools
 from proxy.api.summaries import resumed
+from proxy.api.web import SEARCH
 from proxy.core.items import Call, Item, Media, Result, Text, Thought
 from proxy.core.request import Approval, Json
 from proxy.search.text import found
@@ -145,6 +146,12 @@ class InputReplay:
                 self._action(actions.CALLS[kind], item, path)
             case str() if kind in actions.OUTPUTS:
                 self.items.append(actions.result_of(item, path, self._call_ids))
+            case "web_search_call" if search := web.read(item):
+                self._tools.web.copies.add(search[0].id)
+                self._wrote(search[0])
+                self.items.append(search[1])
+            case "web_search_call" if SEARCH in self._tools.web.tools:
+                pass  # The client has kept too little of it, so the MCP loop restores it.
             case "mcp_call":
                 served = convert(item, _McpCall, path)
                 self._wrote(Call(served.id, served.name, served.arguments))

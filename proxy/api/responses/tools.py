@@ -16,7 +16,8 @@ from proxy.api import custom
 from proxy.api.body import convert, invalid
 from proxy.api.openai import mcp_source
 from proxy.api.responses import actions
-from proxy.api.toolbox import Toolbox
+from proxy.api.toolbox import Toolbox, family
+from proxy.api.web import SEARCH
 from proxy.config.mcp import HostedTools
 from proxy.core.request import Json, Tool, ToolChoice
 from proxy.search import text
@@ -248,9 +249,10 @@ class Tools(Toolbox):
                 wire = _Function("function", own.name, own.description, own.parameters)
                 yield _Entry(path, (_TYPED, kind), wire)
             case _:
-                if (stand_in := self.host(kind)) is None:
+                if (stand_in := self.host(kind, tool, path)) is None:
                     return
-                tool = {"type": "mcp", "server_label": stand_in.server}
+                if family(kind) != SEARCH or stand_in.report == "mcp":
+                    tool = {"type": "mcp", "server_label": stand_in.server}
         self.echo.append(without_secrets(tool))
 
     def _search(self, path: str, wire: _Search) -> Iterator[_Entry]:

@@ -70,7 +70,7 @@ class Dispatcher:
         pictures: Pictures | None,
     ) -> None:
         settings = context.config.middleware.mcp
-        self._run_call = partial(run_call, hub, context)
+        self._run_call = partial(run_call, hub, context, request)
         self._toolset = toolset
         self._searcher = searcher
         self._pictures = pictures

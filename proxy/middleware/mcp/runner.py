@@ -6,10 +6,11 @@ through: neither the call, nor a result that it should have edited.
 
 import asyncio
 import time
+from collections.abc import Awaitable
 
 import msgspec
 
-from proxy import Context, Forbidden, ProxyError, ToolResult, ToolRun
+from proxy import Context, Forbidden, ProxyError, Request, ToolResult, ToolRun
 from proxy.mcp import Hub, Offered, Outcome
 from proxy.schema.validation import violation
 
@@ -18,7 +19,13 @@ _GRACE_SECONDS = 5
 
 
 async def run_call(
-    hub: Hub, context: Context, offer: Offered, asked: ToolRun, approved: bool, deadline: float
+    hub: Hub,
+    context: Context,
+    request: Request,
+    offer: Offered,
+    asked: ToolRun,
+    approved: bool,
+    deadline: float,
 ) -> Outcome:
     """The arguments fit the tool's schema. Every failure is an outcome."""
     checked = _canonical(asked)
@@ -40,9 +47,13 @@ async def run_call(
         ran = await hub.call(offer, run.arguments, deadline - time.monotonic())
         return ToolResult(ran.text, ran.error is not None)
 
+    def plugins(run: ToolRun) -> Awaitable[ToolResult]:
+        return context.run_tool(run, execute)
+
+    guard = request.mcp.guard
     try:
         async with asyncio.timeout(deadline - time.monotonic() + _GRACE_SECONDS):
-            result = await context.run_tool(asked, execute)
+            result = await (guard(asked, plugins) if guard else plugins(asked))
         if not isinstance(result.text, str):
             raise TypeError("the text of a ToolResult must be a string")
     except ProxyError as error:

@@ -1,5 +1,6 @@
-"""A client that asks for tool search is shown the searches, and perhaps not the MCP calls around
-them. Its copy of such a reply is recognised without the searches, which the stored one has too.
+"""A client that asks for tool search or web search is shown the searches, and perhaps not the MCP
+calls around them. Its copy of such a reply is recognised without the searches, which the stored one
+has too.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,14 +11,14 @@ from proxy.middleware.mcp.transcript import Entry
 
 
 def without_searches(request: Request) -> Request:
-    if request.mcp.search is None:
+    if not (request.mcp.search or request.mcp.copies):
         return request
     return replace(request, items=tuple(item for item, search in _sorted(request) if not search))
 
 
 def with_searches(restored: Sequence[Entry], request: Request) -> Sequence[Entry]:
     """Put back the searches that no stored reply has brought, each before the item it preceded."""
-    if request.mcp.search is None:
+    if not (request.mcp.search or request.mcp.copies):
         return restored
     stored = {each.id for each in restored if isinstance(each, Call)}
     before: dict[int, list[Item]] = {}
@@ -39,10 +40,10 @@ def is_all_shown(reply: Sequence[Entry], calls: Sequence[Call], request: Request
 
 def _sorted(request: Request) -> Iterator[tuple[Item, str | None]]:
     """Each item, and the id of the search that it is the call or the result of."""
-    assert request.mcp.search is not None
+    kinds = request.mcp.search.kinds if request.mcp.search else {}
     searches = set()
     for item in request.items:
-        if isinstance(item, Call) and item.name in request.mcp.search.kinds:
+        if isinstance(item, Call) and (item.name in kinds or item.id in request.mcp.copies):
             searches.add(item.id)
             yield item, item.id
         elif isinstance(item, Result) and item.call_id in searches:
