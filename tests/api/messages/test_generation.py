@@ -197,7 +197,7 @@ async def test_an_overlong_prompt_is_worded_for_compaction(rig):
         ({"messages": [user([{"type": "tool_result", "tool_use_id": "t1"}])]}, "'t1'"),
         (
             {"messages": [user([{"type": "image", "source": {"type": "base64", "data": "AA=="}}])]},
-            "chat",
+            "text only",
         ),
         ({"tools": [{"name": "x"}]}, "tools[0].input_schema"),
         ({"tool_choice": {"type": "tool"}}, "tool_choice.name"),
