@@ -68,6 +68,7 @@ class OAuthSettings(Table):
     scopes: Annotated[tuple[str, ...], BeforeValidator(_split)] | None = None
     resource: Text | None = None
     allow_insecure_http: bool = False
+    allow_issuer_mismatch: bool = False
 
     redirect_uri: Annotated[Text, AfterValidator(_loopback)] | None = None
     client_metadata_url: Address | None = None

@@ -21,7 +21,7 @@ TOOLS = ("read", "write", "quote", "complain")
 
 class Authority:
     def __init__(self):
-        self.issuer = self.url = self.public_key = None
+        self.issuer = self.url = self.public_key = self.alias = None
         self.access, self.refresh = {}, {}
         """The valid tokens, each with its scopes."""
         self.grants, self.asked, self.calls = [], [], []
@@ -49,7 +49,7 @@ class Authority:
     async def _metadata(self, _):
         paths = {"authorization": "authorize", "registration": "register", "revocation": "revoke"}
         places = {f"{k}_endpoint": f"{self.issuer}/{v}" for k, v in paths.items()}
-        places |= {"issuer": self.issuer, "token_endpoint": f"{self.issuer}/token"}
+        places |= {"issuer": self.alias or self.issuer, "token_endpoint": f"{self.issuer}/token"}
         return web.json_response(places | {"code_challenge_methods_supported": ["S256"]})
 
     async def _resource(self, _):

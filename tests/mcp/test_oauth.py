@@ -1,4 +1,5 @@
 import asyncio
+import json
 import os
 import re
 import stat
@@ -89,6 +90,14 @@ async def test_a_private_key_as_an_editor_saves_it(authority, robot, tmp_path, k
         assert await run(hub, "read") == DONE
 
 
+@pytest.mark.parametrize("transport", ["http", "sse"])
+async def test_each_transport_carries_the_token(authority, robot, harbour, transport):
+    oauth = robot(client_secret=SECRET, resource=authority.url)["oauth"]
+    async with running_hub(harbour=harbour.table(transport, oauth=oauth)) as hub:
+        seen = json.loads((await run(hub, "whoami")).text)
+    assert seen["headers"]["authorization"] == "Bearer ***"
+
+
 async def test_an_assertion_is_read_again_for_each_token(authority, robot, tmp_path):
     (file := tmp_path / "assertion").write_text(SECRET + "\r\n")
     async with running_hub(vault=robot(grant="jwt_bearer", assertion_file=file)) as hub:
@@ -108,6 +117,14 @@ async def test_bad_credentials_name_their_key_and_not_their_value(authority, rob
     ]:
         async with running_hub(vault=table) as hub:
             assert cause in (error := await error_of(hub)) and "hush" not in error
+
+
+async def test_an_issuer_that_gives_another_name_must_be_allowed(authority, vault, command):
+    authority.alias = f"{authority.issuer}/oauth"
+    with pytest.raises(ConfigError, match=r"set oauth\.allow_issuer_mismatch"):
+        await command()
+    vault["oauth"]["allow_issuer_mismatch"] = True
+    assert "vault lists 4 tools" in await command()
 
 
 async def test_a_running_proxy_follows_a_login_and_a_logout(authority, vault, command, tmp_path):

@@ -73,6 +73,7 @@ def _translate(settings: OAuthSettings, issuer: str | None) -> ServerSettings:
         allow_fixed_redirect_uri=redirect_uri is not None,
         authorization_params=settings.params,
         allow_insecure_http=settings.allow_insecure_http,
+        skip_issuer_metadata_validation=settings.allow_issuer_mismatch,
     )
 
 

@@ -14,6 +14,7 @@ _WHY_LOG_IN = {
 _ADVICE = {
     "insecure_server_url": "use https, or set oauth.allow_insecure_http",
     "resource_mismatch": "if that is as it should be, set oauth.resource",
+    "issuer_mismatch": "mend oauth.issuer, or if you trust it, set oauth.allow_issuer_mismatch",
     "scope_not_granted": "add them to oauth.scopes",
     "client_rejected": "check oauth.client_id and its secret or key",
     "port_unavailable": "free that port, or change oauth.redirect_uri",
