@@ -5,6 +5,7 @@ from dataclasses import replace
 from proxy.api.body import check, convert, invalid
 from proxy.api.messages.decoder import MessagesBody, decode
 from proxy.api.messages.encoder import MessageEncoder, error_body
+from proxy.api.messages.threads import refuse_continuation
 from proxy.api.operation import Exchange, Incoming, Operation
 from proxy.app.gateway import Gateway
 from proxy.core.aside import aside
@@ -15,6 +16,7 @@ def operations(gateway: Gateway) -> list[Operation]:
     hosted = gateway.settings.hosted_tools
 
     def create(incoming: Incoming) -> Exchange:
+        refuse_continuation(incoming.body)
         body = convert(incoming.body, MessagesBody)
         if body.max_tokens is None:
             raise invalid("max_tokens", "This field is required.")
@@ -24,6 +26,7 @@ def operations(gateway: Gateway) -> list[Operation]:
         return Exchange([request], encoder, body.stream, warnings)
 
     async def count(incoming: Incoming) -> Json:
+        refuse_continuation(incoming.body)
         body = await aside(convert, incoming.body, MessagesBody)
         request, _, _ = await aside(decode, body, incoming, hosted)
         check([request], gateway.settings.limits)

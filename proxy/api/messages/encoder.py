@@ -12,6 +12,7 @@ import pydantic_core
 
 from proxy.api.history import pack
 from proxy.api.messages.edits import applied, summary_block
+from proxy.api.messages.threads import NoThread
 from proxy.api.messages.web import Blocks
 from proxy.api.operation import encode, sse
 from proxy.api.web import Web
@@ -74,7 +75,8 @@ def error_body(error: ProxyError) -> Json:
         # Claude Code compacts the conversation when it reads these words.
         message = f"prompt is too long: {message}"
     kind = _ERROR_TYPES.get(error.status, kind)
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    details = {"details": {"error_code": error.code}} if isinstance(error, NoThread) else {}
+    return {"type": "error", "error": {"type": kind, "message": message} | details}
 
 
 class _Arguments:

@@ -34,7 +34,7 @@ class Hit:
 
 
 def hits(text: str) -> list[Hit]:
-    text = text[:_MAX_CHARS].replace("\r\n", "\n")
+    text = re.sub(r"\r\n?", "\n", text[:_MAX_CHARS])
     return [*islice(_in_json(text), _MAX_HITS)] or [*islice(_in_prose(text), _MAX_HITS)]
 
 
