@@ -23,7 +23,7 @@ class Inventory:
     groups: list[str] = field(default_factory=list)
     """A line on what each group of deferred tools is for."""
     removed: set[str] = field(default_factory=set)
-    _unseen: set[str] = field(default_factory=set)
+    unseen: set[str] = field(default_factory=set)
     _has_head: bool = False
     _spent: int = 0
 
@@ -37,7 +37,7 @@ class Inventory:
         self.tools[tool.name] = tool
         self._has_head |= not tool.deferred
         self.removed.discard(tool.name)
-        (self._unseen.add if tool.deferred else self._unseen.discard)(tool.name)
+        (self.unseen.add if tool.deferred else self.unseen.discard)(tool.name)
 
     def search(self, name: str, kind: SearchKind) -> None:
         self.searches[name] = kind
@@ -50,7 +50,7 @@ class Inventory:
         return self.load(tool.name)
 
     def load(self, name: str) -> str:
-        self._unseen.discard(name)
+        self.unseen.discard(name)
         self.removed.discard(name)
         line = text.definition(self.tools[name]) if name in self.tools else text.reference(name)
         self.spend(len(line))
@@ -58,11 +58,11 @@ class Inventory:
 
     def called(self, name: str) -> None:
         """The search that found it may have been compacted away."""
-        self._unseen.discard(name)
+        self.unseen.discard(name)
 
     def remove(self, name: str) -> str:
         """Empty if the model has nothing to be told."""
-        news = name not in self._unseen and name not in self.removed
+        news = name not in self.unseen and name not in self.removed
         self.removed.add(name)
         self.spend(len(name))
         return text.removal(name) if news else ""
@@ -80,13 +80,13 @@ class Inventory:
             after = choice.after and replace(choice.after, barred=barred)
             choice = replace(choice, barred=barred, after=after)
         if self.searches:
-            search = Search(self.searches, frozenset(self._unseen - barred), tuple(self.groups))
+            search = Search(self.searches, frozenset(self.unseen - barred), tuple(self.groups))
             return tuple(tools.values()), choice, search
         # The model cannot call a chosen tool without its definition.
-        chosen = self._unseen.intersection(choice.names or ())
+        chosen = self.unseen.intersection(choice.names or ())
         offered = (
             replace(tool, deferred=False) if name in chosen or self.headless else tool
             for name, tool in tools.items()
-            if name in chosen or name not in self._unseen
+            if name in chosen or name not in self.unseen
         )
         return tuple(offered), choice, None

@@ -1,7 +1,10 @@
 """What Responses and Messages share in reading tools."""
 
 import re
+from collections.abc import Iterable
+from copy import copy, deepcopy
 from dataclasses import dataclass, field, replace
+from typing import Self
 
 from proxy.api.body import invalid
 from proxy.api.inventory import Inventory
@@ -31,6 +34,16 @@ class Toolbox:
 
     def __post_init__(self) -> None:
         self.web = Web(self.warnings)
+
+    def fork(self, warnings: list[str]) -> Self:
+        """A copy for one request to change. It warns there, also of what this one has."""
+        warnings += self.warnings
+        copied = {id(self.hosted): self.hosted, id(self.warnings): warnings}
+        return deepcopy(self, copied | {id(each): copy(each) for each in self._collections()})
+
+    def _collections(self) -> Iterable[object]:
+        """Those that grow with the tools. Their members are never changed, so forks share them."""
+        return self.own.tools, self.own.unseen
 
     def host(self, kind: str, wire: Json | None = None, path: str = "") -> HostedTool | None:
         """Offer the stand-in for a hosted tool, or warn that it is left out."""

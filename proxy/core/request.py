@@ -24,7 +24,7 @@ GrammarKind: TypeAlias = Literal[
 ]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, weakref_slot=True)
 class Tool:
     name: str
     description: str | None = None

@@ -8,7 +8,9 @@ import re
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from operator import call
 from typing import TypeAlias
+from weakref import ref
 
 import jsonschema_rs
 import msgspec
@@ -26,6 +28,8 @@ _HUMP = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 _UNSPACED = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]")
 """Thai, Japanese and Chinese put no spaces between words, so each character counts as one."""
 _WORD = re.compile(r"[^\W_]+")
+_FILLERS = frozenset({"a", "an", "and", "for", "in", "is", "of", "on", "or", "the", "to", "with"})
+"""Nearly every tool has one, so they tell little, and all tools would have to be scored."""
 _MAX_WORDS = 64
 _MAX_PATTERN = 200
 _MAX_TEXT = 8000
@@ -34,12 +38,16 @@ _LINEAR = jsonschema_rs.RegexOptions(size_limit=1 << 20)
 """Rust's engine never backtracks. Python's would let one pattern hold up every request."""
 
 _indexes = Cache[bytes]("tool_indexes", 32 << 20)
+_digests = Cache[tuple[bytes, list[ref[Tool]]]]("tool_digests", 4 << 20)
+_DIGESTED_BYTES = 200
+"""What each tool adds to an entry of `_digests`."""
 
 
 def by_query(entries: Sequence[Entry], query: str, limit: int) -> list[Tool]:
     """The best tools, best first. A query that is a tool's name puts that tool in front."""
     words = [*dict.fromkeys(_WORD.findall(_words(query[:_MAX_TEXT]).lower()))][:_MAX_WORDS]
-    ranked = [row for row, (_, tool) in enumerate(entries) if tool.name == query.strip()]
+    words, name = [word for word in words if word not in _FILLERS] or words, query.strip()
+    ranked = [row for row, (_, tool) in enumerate(entries) if tool.name == name]
     if words:
         with closing(sqlite3.connect(":memory:")) as database:
             database.deserialize(_index(entries))
@@ -67,8 +75,7 @@ def by_pattern(entries: Sequence[Entry], pattern: str, limit: int) -> list[Tool]
 
 def _index(entries: Sequence[Entry]) -> bytes:
     """The database as bytes, so that threads share no connection."""
-    key = hashlib.sha256(msgspec.json.encode(entries)).digest()
-    if (index := _indexes.get(key)) is None:
+    if (index := _indexes.get(key := _digest(entries))) is None:
         rows = (
             (row, *map(_words, (f"{label} {tool.name}", _description(tool), _parameters(tool))))
             for row, (label, tool) in enumerate(entries)
@@ -81,6 +88,17 @@ def _index(entries: Sequence[Entry]) -> bytes:
             index = database.serialize()
         _indexes.put(key, index, len(index))
     return index
+
+
+def _digest(entries: Sequence[Entry]) -> bytes:
+    """Requests share their tools' objects, and an address stands for one as long as it lives."""
+    addresses = tuple([(label, id(tool)) for label, tool in entries])
+    if (known := _digests.get(addresses)) and all(map(call, known[1])):
+        return known[0]
+    digest = hashlib.sha256(msgspec.json.encode(entries)).digest()
+    living = [ref(tool) for _, tool in entries]
+    _digests.put(addresses, (digest, living), _DIGESTED_BYTES * len(entries))
+    return digest
 
 
 def _words(text: str) -> str:

@@ -45,6 +45,16 @@ def test_an_index_is_not_used_for_other_tools():
     assert by_query([("", Tool("a", "sun"))], "rain", 5) == []
 
 
+def test_nor_for_a_new_tool_at_an_old_ones_address():
+    for word in "rain", "sun", "fog", "snow":
+        assert names(by_query([("", Tool("a", word))], word, 5)) == ["a"]
+
+
+def test_filler_words_count_only_alone():
+    assert names(by_query(ENTRIES, "the commits of", 5)) == ["show_log"]
+    assert names(by_query(ENTRIES, "the", 5)) == ["log"]
+
+
 def test_a_pattern_ranks_names_first_and_never_backtracks():
     assert names(by_pattern(ENTRIES, "commits|^LOG$", 5)) == ["log", "show_log"]
     assert by_pattern(ENTRIES, "^(a+)+$", 5) == []

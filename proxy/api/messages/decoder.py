@@ -1,11 +1,12 @@
 """A Messages body as a `Request`. What cannot be honoured is refused, or named in a warning."""
 
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-from proxy.api.body import invalid, unused
+from proxy.api import repeats
+from proxy.api.body import convert, invalid, unused
 from proxy.api.history import answerable, paired
 from proxy.api.messages.blocks import message_items, system_items
 from proxy.api.messages.edits import ContextManagement, Summarize, read_edits
@@ -49,7 +50,8 @@ class MessagesBody(SharedBody, kw_only=True):
     messages: Annotated[list[_Message], Meta(min_length=1)]
     max_tokens: Length | None = None
     system: str | list[Json] = ""
-    tools: tuple[Json, ...] = ()
+    tools: tuple[Any, ...] = ()
+    """They are checked as they are read, which a list that is known is spared."""
     tool_choice: ToolRule = field(default_factory=ToolRule)
     mcp_servers: tuple[Server, ...] = ()
     stop_sequences: Stops = []
@@ -64,8 +66,12 @@ class MessagesBody(SharedBody, kw_only=True):
 def decode(
     body: MessagesBody, incoming: Incoming, hosted: HostedTools
 ) -> tuple[Request, list[str], Web]:
+    def read(warnings: list[str]) -> Tools:
+        declared = convert(body.tools, tuple[Json, ...], "tools")
+        return Tools(declared, body.mcp_servers, hosted, warnings)
+
     warnings = _unhonoured(body, incoming)
-    toolbox = Tools(body.tools, body.mcp_servers, hosted, warnings)
+    toolbox = repeats.toolbox(incoming.body, read, (Tools, body.mcp_servers, hosted), warnings)
     items = system_items(body.system, "system", toolbox)
     for index, message in enumerate(body.messages):
         path = f"messages[{index}].content"

@@ -1,11 +1,12 @@
 """A Responses body as a `Request`. What cannot be honoured is refused, or named in a warning."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
+from proxy.api import repeats
 from proxy.api.body import convert, invalid, unused
 from proxy.api.history import answerable, paired
 from proxy.api.openai import HINTS, Budget, Effort, thinking
@@ -62,7 +63,8 @@ class ResponsesBody(SharedBody, kw_only=True):
     previous_response_id: str | None = None
     conversation: str | _Conversation | None = None
     store: bool = True
-    tools: tuple[Json, ...] = ()
+    tools: tuple[Any, ...] = ()
+    """They are checked as they are read, which a list that is known is spared."""
     tool_choice: Literal["none", "auto", "required"] | Json = "auto"
     parallel_tool_calls: bool = True
     max_tool_calls: Annotated[int, Meta(ge=0)] | None = None
@@ -114,12 +116,15 @@ def decode(
     incoming: Incoming,
     hosted: HostedTools,
 ) -> Decoded:
+    def read(warnings: list[str]) -> Tools:
+        declared = enumerate(convert(body.tools, list[Json], "tools"))
+        return Tools(((f"tools[{index}]", tool) for index, tool in declared), hosted, warnings)
+
     warnings = _unhonoured(body, incoming)
     source = "conversation" if body.conversation_id else "previous_response_id"
     history = [(source, item) for item in without_orphans(earlier, warnings)]
     history += ((f"input[{index}]", item) for index, item in enumerate(new))
-    declared = [(f"tools[{index}]", tool) for index, tool in enumerate(body.tools)]
-    tools = Tools(declared, hosted, warnings)
+    tools = repeats.toolbox(incoming.body, read, (Tools, hosted), warnings)
     conversation = InputReplay(history, tools, warnings)
     system = [Text("system", body.instructions)] if body.instructions else []
     items = (*system, *paired(conversation.items, "input"))

@@ -16,6 +16,7 @@ from proxy.api import custom
 from proxy.api.body import convert, invalid
 from proxy.api.openai import mcp_source
 from proxy.api.responses import actions
+from proxy.api.responses.echo import echoed
 from proxy.api.toolbox import Toolbox, family
 from proxy.api.web import SEARCH
 from proxy.config.mcp import HostedTools
@@ -99,7 +100,7 @@ class Tools(Toolbox):
         self, declared: Iterable[Placed], hosted: HostedTools, warnings: list[str]
     ) -> None:
         super().__init__(hosted, warnings)
-        self.echo: list[Json] = []
+        self.echo: list[msgspec.Raw] = []
         """The tools in use, for the response."""
         self._names: dict[_Key, str] = {}
         self._spaces: dict[str | None, list[str]] = {}
@@ -107,6 +108,10 @@ class Tools(Toolbox):
         self._qualified: dict[str, _Entry] = {}
         """A model may write the namespace where it need not."""
         self.add(declared)
+
+    def _collections(self) -> Iterable[object]:
+        by_name = self._names, self._entries, self._qualified
+        return *super()._collections(), self.echo, *by_name, *self._spaces.values()
 
     def name(self, name: str, namespace: str | None) -> str:
         """What the model calls a tool that the client names."""
@@ -253,7 +258,7 @@ class Tools(Toolbox):
                     return
                 if family(kind) != SEARCH or stand_in.report == "mcp":
                     tool = {"type": "mcp", "server_label": stand_in.server}
-        self.echo.append(without_secrets(tool))
+        self.echo.append(echoed(without_secrets(tool)))
 
     def _search(self, path: str, wire: _Search) -> Iterator[_Entry]:
         """It replaces any earlier search, whoever ran that one."""

@@ -65,10 +65,8 @@ class McpLoop:
         if toolset.groups or request.mcp.search:
             searcher = Searcher(request, toolset)
             toolset, call_next = searcher.toolset, searcher.before(call_next)
-        usable = [
-            each for name, each in toolset.offered.items() if request.tool_choice.allows(name)
-        ]
-        if request.n > 1 and usable:
+        allows = request.tool_choice.allows
+        if request.n > 1 and any(map(allows, toolset.offered)):
             raise InvalidRequest(
                 "n must be 1 while MCP tools are on offer, since each choice would run them. "
                 'Set tool_choice to "none" to sample several answers without tools.',
@@ -84,7 +82,7 @@ class McpLoop:
         except Unavailable:
             # A plain answer says what was done. A call to the client does not.
             called = any(isinstance(item, Call) for item in bare.items)
-            if called and not all(offer.read_only for offer in usable):
+            if called and any(allows(k) and not x.read_only for k, x in toolset.offered.items()):
                 raise  # Unaware of what it has done, the model could repeat a side effect.
             warnings.append("any earlier MCP calls are left out: the store is unavailable")
             transcript = Transcript(request.items)

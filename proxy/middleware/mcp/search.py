@@ -34,7 +34,7 @@ class Searcher:
         self.toolset = replace(toolset, offered=toolset.offered | offers)
         """With the search tools."""
         choice = request.tool_choice
-        self._allows = (choice.after or choice).allows
+        self._choice = choice.after or choice
         self._entries = entries + served
         named = () if any(map(choice.allows, self._kinds)) else choice.names or ()
         self._upfront = self._unseen.intersection(named)
@@ -47,11 +47,8 @@ class Searcher:
 
     def _narrowed(self, request: Request) -> Request:
         items = tuple(self._read(request.items))
-        tools = tuple(
-            replace(tool, deferred=False) if tool.name in self._upfront else tool
-            for tool in request.tools
-            if tool.name not in self._hidden
-        )
+        seen = [tool for tool in request.tools if tool.name not in self._hidden]
+        tools = tuple(replace(x, deferred=False) if x.name in self._upfront else x for x in seen)
         choice = request.tool_choice
         if choice.names:
             choice = replace(choice, names=tuple(x for x in choice.names if x not in self._hidden))
@@ -64,7 +61,9 @@ class Searcher:
     async def run(self, name: str, arguments: Mapping[str, str]) -> Outcome:
         kind = self._kinds[name]
         rank = ranking.by_query if kind == "query" else ranking.by_pattern
-        entries = [entry for entry in self._entries if self._allows(entry[1].name)]
+        entries, choice = self._entries, self._choice
+        if choice.names is not None or choice.barred or choice.mode == "none":
+            entries = [entry for entry in entries if choice.allows(entry[1].name)]
         try:
             tools = await asyncio.to_thread(rank, entries, arguments[kind], text.RESULTS)
         except ValueError as error:
