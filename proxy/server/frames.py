@@ -13,8 +13,8 @@ from contextlib import suppress
 from wsproto.connection import SERVER, Connection, ConnectionState
 from wsproto.events import CloseConnection, Message, Ping, TextMessage
 
-_READ_BYTES = 4096
-"""For one turn of the loop. They may be 700 frames."""
+_READ_BYTES, _READ_FRAMES = 2**17, 256
+"""For one turn of the loop."""
 _PARTS_AHEAD = 64
 _LINGER = 2
 
@@ -85,7 +85,9 @@ class Frames(asyncio.StreamReaderProtocol):
     async def _listen(self) -> None:
         while data := await self._reader.read(_READ_BYTES):
             self._codec.receive_data(data)
-            for event in self._codec.events():
+            for count, event in enumerate(self._codec.events(), 1):
+                if count % _READ_FRAMES == 0:
+                    await self._give_way()
                 if isinstance(event, CloseConnection):  # Or a broken frame.
                     self._say_goodbye(event)
                     return
@@ -97,11 +99,18 @@ class Frames(asyncio.StreamReaderProtocol):
                 elif isinstance(event, Message) and (event.data or event.message_finished):
                     part = event.data.encode() if isinstance(event.data, str) else bytes(event.data)
                     self._parts.append((part, not event.message_finished))
-            self.stir()
-            await asyncio.sleep(0)
-            while len(self._parts) > _PARTS_AHEAD and self._codec.state is ConnectionState.OPEN:
-                self._room.clear()
-                await self._room.wait()
+            await self._give_way()
+
+    async def _give_way(self) -> None:
+        self.stir()
+        await asyncio.sleep(0)
+        while self._far_ahead() and self._codec.state is ConnectionState.OPEN:
+            self._room.clear()
+            await self._room.wait()
+
+    def _far_ahead(self) -> bool:
+        parts = self._parts
+        return len(parts) > _PARTS_AHEAD or sum(len(part) for part, _ in parts) > 2 * _READ_BYTES
 
     def _say_goodbye(self, event: CloseConnection) -> None:
         if self._codec.state in (ConnectionState.OPEN, ConnectionState.REMOTE_CLOSING):

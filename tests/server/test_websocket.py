@@ -143,6 +143,23 @@ async def test_large_slow_and_broken_messages(model, http):
         await all_closed()
 
 
+async def test_a_large_message_arrives_in_time_although_the_loop_is_busy(model, http):
+    turns = 0
+
+    async def count_turns():
+        nonlocal turns
+        while True:
+            turns += 1
+            await asyncio.sleep(0)
+
+    async with stack(model, server={"http": http}) as proxy, opened(proxy) as socket:
+        counting = asyncio.create_task(count_turns())
+        await socket.send("x" * 16_000 * KB)  # It returns when all but the buffers' part is read.
+        counting.cancel()
+        assert (await ending(socket))["status"] == 400
+        assert turns < 1000
+
+
 async def test_messages_wait_for_the_budget_of_bodies(model, http):
     held = Reply("Noon.", hold_at=1)
     tables = {"server": {"http": http}, "limits": {"in_flight_mb": 1}}
