@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from proxy.core.errors import InvalidRequest
-from proxy.core.events import Event, Finish, Span, TextDelta, turn_of
+from proxy.core.events import Event, Finish, Logprobs, Span, TextDelta, turn_of
 from proxy.core.request import Generation, Request
 from proxy.core.stream import Next, Stream, Transform
 
@@ -25,15 +25,19 @@ async def check_tool_choice(request: Request, call_next: Next) -> Stream:
 
 async def record_reply(request: Request, call_next: Next) -> Stream:
     """Note what a round's tokens were read as, by which a later history is known to hold them."""
-    return (await call_next(request)).pipe(_Recorder())
+    return (await call_next(request)).pipe(_Recorder(request.sampling.logprobs is not None))
 
 
 class _Recorder(Transform):
-    def __init__(self) -> None:
+    def __init__(self, scored: bool) -> None:
+        """Logprobs are left out: they take kilobytes a token, and a stream has no bound on them."""
+        self._scored = scored
         self._seen: list[Event] = []
 
     def feed(self, events: list[Event]) -> list[Event]:
-        self._seen += events
+        self._seen += (
+            [event for event in events if type(event) is not Logprobs] if self._scored else events
+        )
         if type(last := events[-1]) is Finish and (made := last.generation):
             last.generation = Generation(made.request, made.ids, made.worker, turn_of(self._seen))
         return events

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from opentelemetry import trace
 
-from proxy.core.events import Event, Finish, turn_of
+from proxy.core.events import Event, Finish, Logprobs, turn_of
 from proxy.core.items import Call, Item, Result, Text, Thought, Turn, turns
 from proxy.core.request import Json, Request
 from proxy.core.stream import Middleware, Next, Stream, Transform
@@ -61,7 +61,7 @@ class _Recorder(Transform):
 
     def feed(self, events: list[Event]) -> list[Event]:
         if self._output is not None:
-            self._output += events
+            self._output += [event for event in events if type(event) is not Logprobs]
         if type(events[-1]) is Finish:
             self._record(events[-1])
         return events

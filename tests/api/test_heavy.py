@@ -1,11 +1,13 @@
 """Requests and replies with very many values. The fault benchmark measures their cost."""
 
+import gc
 import json
 
 import aiohttp
 import pytest
 import pytest_asyncio
 
+from proxy.core.events import Logprob
 from proxy.testing import Reply
 from tests.api.rig import rigged, shared_loop, think, user
 from tests.harness import call
@@ -99,6 +101,19 @@ async def test_logprobs_that_a_reply_keeps_are_bounded(rig):
     create = rig.openai.chat.completions.with_streaming_response.create
     async with create(model="m", stream=True, **body) as stream:
         assert (await stream.text()).count('"top_logprobs"') == 2000
+
+
+async def test_a_stream_keeps_none_of_the_logprobs_that_it_has_sent(rig):
+    rig.worker.queue(reply := Reply("a" * 600, per_chunk=10, hold_at=500))
+    scored = 0
+    async for chunk in await rig.openai.chat.completions.create(
+        model="m", messages=[user("Hi")], stream=True, logprobs=True, top_logprobs=1
+    ):
+        scored += sum(len(x.logprobs.content) for x in chunk.choices if x.logprobs)
+        if scored == 500 and not reply.released.is_set():
+            kept = sum(type(each) is Logprob for each in gc.get_objects())
+            reply.release()
+    assert kept < 2 * 500
 
 
 async def test_stored_logprobs_come_back_and_do_not_end_a_chain(rig):
