@@ -29,7 +29,8 @@ _HEAVY_BYTES, _HEAVY_VALUES = 2**22, 50_000
 
 
 def values_in(data: bytes) -> int:
-    return sum(map(data.count, (b",", b"[", b"{")))
+    steps = range(0, len(data), PIECE)  # Between two of them, another thread can run.
+    return sum(data.count(mark, at, at + PIECE) for at in steps for mark in b",[{")
 
 
 def note_weight(*parts: bytes) -> None:

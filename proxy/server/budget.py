@@ -22,6 +22,8 @@ FREE_BYTES = 16 * 1024
 # two bytes a character if one of them is beyond Latin-1, and in four if one is an emoji.
 _PLAIN, _WIDE, _WIDEST, _VALUE = 4, 6, 10, 200
 _UNTELLING = bytes(set(range(0xF0)) - set(b",[{"))
+_STEP = 2**20
+"""Bytes that are weighed in a few milliseconds. More go to a thread."""
 _FULL = "Other requests take all the memory for bodies (limits.in_flight_mb); try again."
 _MAX_WAITING = 128
 """The server has read ahead for each of them, up to about a megabyte."""
@@ -29,13 +31,17 @@ _MAX_WAITING = 128
 
 def weigh(data: bytes, limits: Limits) -> int:
     """The memory that a request with this JSON may take."""
-    marks = data.translate(None, _UNTELLING)
-    escapes = b"\\u" in data
-    if not marks.isascii() or (escapes and (b"\\ud" in data or b"\\uD" in data)):
-        factor = _WIDEST
-    else:
-        factor = _WIDE if escapes or not data.isascii() else _PLAIN
-    return factor * len(data) + _VALUE * min(len(marks), limits.values)
+    factor, values = _PLAIN, 0
+    for at in range(0, len(data), _STEP):
+        marks = data[at : at + _STEP].translate(None, _UNTELLING)
+        values += len(marks)
+        piece = data[at : at + _STEP + 2]  # An escape may lie across two steps.
+        escapes = b"\\" in piece and b"\\u" in piece
+        if not marks.isascii() or (escapes and (b"\\ud" in piece or b"\\uD" in piece)):
+            factor = _WIDEST
+        elif escapes or not piece.isascii():
+            factor = max(factor, _WIDE)
+    return factor * len(data) + _VALUE * min(values, limits.values)
 
 
 class Budget:
@@ -116,9 +122,12 @@ class Share:
         self.cost, self.expected = _PLAIN * size, _PLAIN * declared
         return self._budget.grant(self)
 
-    def complete(self, data: bytes) -> bool:
+    async def complete(self, data: bytes) -> bool:
         """All of the body has come, and is about to be parsed."""
-        self.cost = weigh(data, self._limits)
+        if len(data) > _STEP:
+            self.cost = await asyncio.to_thread(weigh, data, self._limits)
+        else:
+            self.cost = weigh(data, self._limits)
         return self._budget.grant(self)
 
     def hold(self, data: bytes) -> None:

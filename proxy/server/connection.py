@@ -85,7 +85,7 @@ class ClientConnection:
         try:
             async with asyncio.timeout_at(self._read_by) as self._reading:
                 data = await self._gather(declared, share)
-                if len(data) > FREE_BYTES and not share.complete(data):
+                if len(data) > FREE_BYTES and not await share.complete(data):
                     await self._await_room(share)
                 return data
         except TimeoutError:

@@ -9,6 +9,8 @@ import openai
 import pytest
 from prometheus_client import REGISTRY
 
+from proxy.config.server import Limits
+from proxy.server.budget import weigh
 from proxy.testing import Reply
 from tests.harness import ASK, eventually, stack
 
@@ -122,3 +124,9 @@ async def test_a_stored_history_counts_as_a_body(model):
         held.release()
         await larger_than_the_budget
         assert (await proxy.client.responses.create(**again)).output_text == "Two."
+
+
+@pytest.mark.parametrize("before", [0, 1, 2, 3])
+def test_an_escape_counts_wherever_a_large_body_is_cut_for_weighing(before):
+    data = b"x" * (2**20 - before) + rb"\ud83c" + b"," * 5 + b"x" * 2**20
+    assert weigh(data, Limits()) == 10 * len(data) + 5 * 200
