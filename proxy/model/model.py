@@ -1,10 +1,7 @@
 """What the proxy knows of a model from its files."""
 
-import ctypes
-import gc
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +9,7 @@ import structlog
 
 from proxy.config.models import ModelSettings
 from proxy.config.text import read_text
+from proxy.core.collector import COLLECTOR
 from proxy.core.errors import ConfigError, InvalidRequest
 from proxy.core.items import Call
 from proxy.core.request import Json, Tool
@@ -222,6 +220,4 @@ def _numbers(table: Json, keys: Sequence[str]) -> dict[str, float]:
 
 def release_memory() -> None:
     """Loading a vocabulary frees over 50 MB, which glibc keeps unless asked."""
-    gc.collect()  # It empties Python's free lists, whose few objects hold whole arenas.
-    with suppress(OSError, AttributeError, TypeError):
-        ctypes.CDLL(None).malloc_trim(0)
+    COLLECTOR.release_memory()

@@ -15,6 +15,7 @@ from itertools import count
 import structlog
 
 from proxy.config.settings import Settings
+from proxy.core.collector import COLLECTOR
 from proxy.server.copies import answering
 from proxy.server.reload import Reloader, Source
 from proxy.server.serving import running
@@ -76,12 +77,13 @@ async def serve(
             service.after_retiring = partial(_collect, count(1))
             failure, models = service.current.gateway.failure, service.current.gateway.names()
             log.info("listening", url=url(settings.server, sock), models=models)
-            reloading = asyncio.create_task(reloader.run(service))
+            chores = [asyncio.create_task(x) for x in (reloader.run(service), COLLECTOR.run())]
             try:
                 await asyncio.wait([stopped, failure], return_when=asyncio.FIRST_COMPLETED)
             finally:
-                reloading.cancel()
-                await asyncio.wait([reloading])
+                for chore in chores:
+                    chore.cancel()
+                await asyncio.wait(chores)
             if failure.done():
                 raise failure.result()
             log.info("draining")
@@ -91,6 +93,4 @@ def _collect(retired: Iterator[int], large: bool) -> None:
     """Free what reloads have replaced, which is frozen or too old for the usual collections. That
     holds up every stream for a moment, so small things wait until there are several."""
     if next(retired) % _COLLECT_EVERY == 0 or large:
-        gc.unfreeze()
-        gc.collect()
-        gc.freeze()
+        COLLECTOR.release_memory(frozen=True)
