@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Awaitable
+from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 import aiohttp
@@ -12,6 +13,8 @@ import openai
 from benchmarks.faults.processes import HANG
 
 CHAT, RESPONSES, MESSAGES = APIS = "chat/completions", "responses", "messages"
+SOCKET = "websocket"
+_ENDS = ("response.completed", "response.incomplete", "response.failed", "error")
 encode, decode = msgspec.json.encode, msgspec.json.decode
 
 
@@ -65,6 +68,9 @@ class Client:
 
     async def post(self, path: str, body: object, key: str = "bench") -> Any:
         """The reply's JSON, or the list of a stream's events. Without a body, it is a GET."""
+        if path == SOCKET:
+            async with self.socket() as socket:
+                return await turn(socket, body)
         headers = {"content-type": "application/json", "authorization": f"Bearer {key}"}
         data = aiohttp.BytesPayload(body if isinstance(body, bytes) else encode(body))
         path = path if path.startswith("/") else f"/v1/{path}"
@@ -80,8 +86,23 @@ class Client:
             raise Failed(400 if error["type"] == "invalid_request_error" else 500, error["message"])
         return events
 
+    def socket(self) -> AbstractAsyncContextManager[aiohttp.ClientWebSocketResponse]:
+        return self.session.ws_connect("/v1/responses", max_msg_size=0)
+
     async def ask(self, api: str, body: object, key: str = "bench") -> str:
         return said(api, await self.post(api, body, key))
+
+
+async def turn(socket: aiohttp.ClientWebSocketResponse, body: object) -> list[Any]:
+    """The events of one response over a WebSocket."""
+    data = body if isinstance(body, bytes) else encode(body)
+    await socket.send_frame(b'{"type":"response.create",' + data[1:], aiohttp.WSMsgType.TEXT)
+    events: list[Any] = []
+    while not events or events[-1]["type"] not in _ENDS:
+        events.append(_read((await socket.receive_str()).encode()))
+    if error := events[-1].get("error") or events[-1]["response"]["error"]:
+        raise Failed(events[-1].get("status", 500), error["message"])
+    return events
 
 
 def _read(data: bytes) -> Any:
@@ -93,9 +114,9 @@ def _read(data: bytes) -> Any:
 
 
 def said(api: str, reply: Any) -> str:
-    """The text of a reply that ended normally."""
+    """The text of a reply that ended normally, and then the arguments of its calls, unspaced."""
     streamed = isinstance(reply, list)
-    if api == RESPONSES:
+    if api in (RESPONSES, SOCKET):
         response = reply[-1].get("response", {}) if streamed else reply
         expect(response.get("status"), "completed")
         messages = (item for item in response["output"] if item["type"] == "message")
@@ -103,15 +124,23 @@ def said(api: str, reply: Any) -> str:
         if streamed:
             deltas = (x["delta"] for x in reply if x["type"] == "response.output_text.delta")
             expect("".join(deltas), text)
-        return text
+        calls = (item for item in response["output"] if item["type"] == "function_call")
+        return text + "".join(call["arguments"] for call in calls).replace(" ", "")
     if api == MESSAGES:
         parts = [each.get("delta", {}) for each in reply] if streamed else reply["content"]
         expect(
             (parts[-2] if streamed else reply).get("stop_reason") in ("end_turn", "tool_use"), True
         )
-        return "".join(part.get("text", "") for part in parts)
+        calls = (
+            encode(x["input"]).decode() if "input" in x else x.get("partial_json", "")
+            for x in parts
+        )
+        return "".join(part.get("text", "") for part in parts) + "".join(calls).replace(" ", "")
     choices = [x for each in (reply if streamed else [reply]) for x in each["choices"]]
     first = [each for each in choices if each["index"] == 0]
     expect(first[-1]["finish_reason"] in ("stop", "tool_calls"), True)
-    parts = (x.get("delta") or x.get("message") or {"content": x.get("text")} for x in first)
-    return "".join(part.get("content") or "" for part in parts)
+    parts = [x.get("delta") or x.get("message") or {"content": x.get("text")} for x in first]
+    calls = (
+        x["function"].get("arguments", "") for part in parts for x in part.get("tool_calls") or ()
+    )
+    return "".join(part.get("content") or "" for part in parts) + "".join(calls).replace(" ", "")

@@ -5,6 +5,8 @@ An input is served with the right answer, or refused with a 4xx. Anything else i
 
 import asyncio
 import base64
+import random
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -16,6 +18,7 @@ from benchmarks.faults.client import (
     CHAT,
     MESSAGES,
     RESPONSES,
+    SOCKET,
     Client,
     Failed,
     asking,
@@ -29,6 +32,7 @@ from tests.images.pictures import RED, png, uri
 
 Input = Callable[[Client], Awaitable[str]]
 MB = 10**6
+COMPACT = f"{RESPONSES}/compact"
 
 
 def many(member: object, count: int, brackets: bytes = b"[]") -> Raw:
@@ -156,8 +160,44 @@ def bodies(api: str) -> dict[str, Callable[[], object]]:
 
 def others() -> dict[tuple[str, str], Callable[[], object]]:
     """For one route each."""
-    model = {"model": "m"}
+    model, plain = {"model": "m"}, bodies(RESPONSES)
+
+    def search(count: int, schema: object, **more: object) -> object:
+        deferred = many(tool(RESPONSES, "f#", schema, defer_loading=True, **more), count)
+        tools = [{"type": "tool_search"}, Raw(bytes(deferred)[1:-1])]
+        return asking(RESPONSES, "[[find f0|k]]", tools=tools)
+
+    def edited(api: str, edits: object) -> object:
+        """A history of 1,500 calls, and of 600,000 tokens."""
+        pair = bytes(many(called(api, Raw(b'{"a":"%b"}' % (b"word " * 60))), 1500))
+        items = [user("Hi"), Raw(pair.replace(b"],[", b",")[2:-2]), user("Well?")]
+        field = "input" if api == RESPONSES else "messages"
+        return asking(api, "", context_management=edits) | {field: items}
+
+    trigger = {"trigger": {"type": "input_tokens", "value": 50_000}}
     return {
+        **{(SOCKET, x): plain[x] for x in ("30 MB of spaces", "300,000 parts", "9,999 messages")},
+        (SOCKET, "30 MB with an emoji, to an upstream"): plain[
+            "30 MB with an emoji, to an upstream"
+        ],
+        **{(COMPACT, x): plain[x] for x in ("300,000 parts", "9,999 messages", "9,000 images")},
+        (RESPONSES, "compacting 1,500 calls"): lambda: edited(
+            RESPONSES, [{"type": "compaction", "compact_threshold": 50_000}]
+        ),
+        (MESSAGES, "compacting 1,500 calls"): lambda: edited(
+            MESSAGES, {"edits": [{"type": "compact_20260112"} | trigger]}
+        ),
+        (MESSAGES, "clearing 1,500 calls"): lambda: edited(
+            MESSAGES, {"edits": [{"type": "clear_tool_uses_20250919"} | trigger]}
+        ),
+        (RESPONSES, "a search of 1,000 tools of 300 fields"): lambda: search(1000, fields(300)),
+        (RESPONSES, "a search of 30 MB of tools"): lambda: search(
+            1000, {"type": "object"}, description="word# " * 3700
+        ),
+        ("conversations", "300,000 parts"): lambda: {
+            "items": [user(many(text(RESPONSES, "a"), 300_000))]
+        },
+        ("embeddings", "an answer of 60 MB"): lambda: {"model": "upstream", "dimensions": 6 * MB},
         (RESPONSES, "240,000 keys of metadata"): lambda: asking(
             RESPONSES, "Hi", metadata=keys({"k#": "v"}, 240_000), stream=True
         ),
@@ -190,11 +230,11 @@ def outputs(api: str) -> Iterator[tuple[str, object, str]]:
         for count in () if api == MESSAGES else (20_000, 100_000):
             body = ask(f"[[say a|{count}|0]]", stream=stream, top_logprobs=20, **scored)
             yield f"{count:,} tokens with 20 logprobs{form}", body, words("a", count)
-        body = ask("[[say a|500000|0]]", stream=stream)
-        yield f"500,000 tokens{form}", body, words("a", 500_000)
-        yield f"5,000 calls{form}", ask("[[calls 5000]]", tools=tools, stream=stream), ""
-        body = ask("[[argue 100000]]", tools=tools, stream=stream)
-        yield f"a call of 100,000 values{form}", body, ""
+        body = ask("[[say a|200000|0]]", stream=stream)
+        yield f"200,000 tokens{form}", body, words("a", 200_000)
+        yield f"1,500 calls{form}", ask("[[calls 1500]]", tools=tools, stream=stream), "{}" * 1500
+        body = ask("[[argue 30000]]", tools=tools, stream=stream)
+        yield f"a call of 30,000 values{form}", body, encode({"rows": [0] * 30_000}).decode()
     if api == CHAT:
         body = ask("[[say a|2000|0]]", n=32, top_logprobs=20, **scored)
         yield "32 choices with 20 logprobs", body, words("a", 2000)
@@ -203,15 +243,15 @@ def outputs(api: str) -> Iterator[tuple[str, object, str]]:
         yield "the ids of a million tokens", body, "ok"
 
 
-async def send(path: str, build: Callable[[], object], wanted: str | None, client: Client) -> str:
+async def send(path: str, build: Callable[[], object], wanted: str, client: Client) -> str:
     body = build()
     try:
         reply = await client.post(path, body)
     except Failed as error:
         if error.status >= 500:
             raise
-        return str(error.status)
-    if path in APIS and wanted is not None:
+        return str(error)[:60]
+    if path in (*APIS, SOCKET):
         expect(said(path, reply), wanted)
     return "200"
 
@@ -231,6 +271,19 @@ async def abandoned(client: Client) -> str:
     return await send(CHAT, lambda: asking(CHAT, "word " * 20_000), "ok", client)
 
 
+async def unread(client: Client) -> str:
+    """Clients that stop reading a long reply, and then hang up."""
+    body = asking(CHAT, "[[say a|100000|0]]", stream=True, logprobs=True, top_logprobs=20)
+
+    async def ask() -> str:
+        async with client.session.post(f"/v1/{CHAT}", json=body) as reply:
+            await asyncio.sleep(2)
+            expect(reply.status, 200)
+        return "200"
+
+    return max(await asyncio.gather(*(ask() for _ in range(4))))
+
+
 async def continued(field: str, build: Callable[[], dict[str, object]], client: Client) -> str:
     """Stores something large, lists it, and goes on from it."""
     if field == "conversation":
@@ -248,9 +301,25 @@ async def continued(field: str, build: Callable[[], dict[str, object]], client: 
 
 
 def catalogue() -> dict[str, Input]:
-    inputs: dict[str, Input] = {"chat: 32 bodies of 31 MB": flood, "chat: abandoned": abandoned}
+    """In a mixed order, in which every kind of input comes once before any comes on another API."""
+    inputs, seen = [*_inputs().items()], Counter[str]()
+    random.Random(0).shuffle(inputs)
 
-    def add(path: str, name: str, build: Callable[[], object], wanted: str | None) -> None:
+    def rank(name: str) -> int:
+        path, kind = name.split(": ")
+        if path not in ("chat", RESPONSES, MESSAGES) or kind == "300,000 parts":
+            return 1
+        seen[kind] += 1
+        return seen[kind]
+
+    return dict(sorted(inputs, key=lambda each: rank(each[0])))
+
+
+def _inputs() -> dict[str, Input]:
+    inputs: dict[str, Input] = {"chat: 32 bodies of 31 MB": flood, "chat: abandoned": abandoned}
+    inputs["chat: replies left unread"] = unread
+
+    def add(path: str, name: str, build: Callable[[], object], wanted: str) -> None:
         inputs[f"{path.strip('/').replace(CHAT, 'chat')}: {name}"] = partial(
             send, path, build, wanted
         )
@@ -261,7 +330,7 @@ def catalogue() -> dict[str, Input]:
         add(RESPONSES, f"an MCP result of {name}", body, "ok")
     for api in APIS:
         for name, build in bodies(api).items():
-            add(api, name, build, "{}" if "schema" in name else "" if "required" in name else "ok")
+            add(api, name, build, "{}" if "schema" in name or "required" in name else "ok")
         for name, body, wanted in outputs(api):
             add(api, name, partial(encode, body), wanted)
     stored = {
@@ -273,5 +342,8 @@ def catalogue() -> dict[str, Input]:
     for field in "previous_response_id", "conversation":
         inputs |= {f"{field}: {x}": partial(continued, field, stored[x]) for x in stored}
     for (path, name), build in others().items():
-        add(path, name, build, "ok")
+        add(path, name, build, '{"key":"k"}' if "search" in name else "ok")
+    for name, body, wanted in outputs(RESPONSES):
+        if name in ("20,000 tokens with 20 logprobs", "200,000 tokens"):
+            add(SOCKET, name, partial(encode, body), wanted)
     return inputs

@@ -4,11 +4,13 @@ import argparse
 import asyncio
 import itertools
 import json
+import os
 import re
 import signal
+import sys
 import time
 from collections import Counter
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
@@ -16,17 +18,27 @@ from statistics import median
 import aiohttp
 import openai
 
-from benchmarks.faults import inputs, model
+from benchmarks.faults import inputs, model, witness
 from benchmarks.faults.client import Client
-from benchmarks.faults.processes import GROWTH, Child, free_ports, gauge, running, wait_for
+from benchmarks.faults.processes import (
+    GROWTH,
+    Child,
+    free_ports,
+    gauge,
+    resident,
+    running,
+    wait_for,
+)
 from benchmarks.faults.traffic import Traffic
 from tests.images.seeing import vision_model
 from tests.mcp.raw import raw_server
 from tests.mcp.servers import Harbour
 
-CAP = 1024
-"""MiB."""
+CAP, OWN_CAP = 1024, 2048
+"""MiB for the proxy, and for the benchmark's clients and workers together."""
 STALL = 0.25
+WARM = 300
+"""Seconds. In a shorter run the caches are still filling."""
 KILL_EVERY, RELOAD_EVERY = 20, 15
 
 
@@ -41,24 +53,26 @@ class Sent:
 class Run:
     def __init__(self, folder: Path, client: Client, children: list[Child]) -> None:
         self._folder, self._client = folder, client
-        self._proxy, *self._workers, _ = children
+        self._proxy, *self._others = children
+        self._workers, self._witness = self._others[:2], self._others[-1]
         self._began = time.monotonic()
         self.sent: dict[str, Sent] = {}
-        self.memory: list[tuple[float, float, float]] = []
-        """A moment, the MiB then, and the peak since the moment before."""
-        self.kills = self.reloads = 0
+        self.memory: list[tuple[float, float, float, int]] = []
+        """A moment, the MiB then, the peak since the moment before, and the open descriptors."""
+        self.kills = self.reloads = self.own_peak = 0
 
     async def healthy(self) -> None:
-        await wait_for(lambda: gauge(self._client.session, "proxy_worker_healthy"), 3)
+        await wait_for(lambda: gauge(self._client.session, "proxy_worker_healthy"), witness.WORKERS)
 
     async def send(self, only: str, seconds: float) -> None:
         chosen = [each for each in inputs.catalogue().items() if re.search(only, each[0])]
         for name, send in itertools.cycle(chosen) if seconds else chosen:
             began, sent = time.monotonic(), self.sent.setdefault(name, Sent())
-            sent.outcomes.add(await self._client.judge(name, send(self._client)))
+            sent.outcomes.add(told := await self._client.judge(name, send(self._client)))
             await asyncio.sleep(0.2)  # Freeing what it took is part of its cost.
             sent.spans.append((began, time.monotonic()))
-            if self.crashed or 0 < seconds < time.monotonic() - self._began:
+            print(f"{began - self._began:4.0f} s  {name}: {told}", file=sys.stderr)
+            if self.crashed or (0 < seconds < time.monotonic() - self._began):
                 return
 
     @property
@@ -68,9 +82,15 @@ class Run:
     async def cap(self) -> None:
         """As a container's limit does, it kills the proxy that goes beyond."""
         while not self.crashed:
-            self.memory.append((time.monotonic(), self._proxy.usage()[0], self._proxy.take_peak()))
-            if self.memory[-1][2] > CAP:
-                await self._proxy.kill()
+            with suppress(OSError):  # It has just ended.
+                (size, descriptors), peak = self._proxy.usage(), self._proxy.take_peak()
+                self.memory.append((time.monotonic(), size, peak, descriptors))
+                if peak > CAP:
+                    await self._proxy.kill()
+            own = sum(map(resident, [os.getpid(), *(x.process.pid for x in self._others)]))
+            self.own_peak = max(self.own_peak, round(own))
+            if own > OWN_CAP:
+                raise MemoryError(f"The benchmark itself takes {own:.0f} MiB.")
             await asyncio.sleep(0.1)
 
     async def kill(self) -> None:
@@ -97,13 +117,15 @@ class Run:
         stalls = [(*map(float, line.split()),) for line in lines]
         whole = Sent([(self._began, time.monotonic())])
         print(
-            "| Input | Sent | Answer | Stall, ms | Of CPU time | Peak, MiB |\n" + "|---" * 6 + "|"
+            "| Input | Sent | Answer | Delay, ms | The proxy's part | Peak, MiB |\n"
+            + "|---" * 6
+            + "|"
         )
-        problems = []
+        problems = ["the witness has stopped"] * (self._witness.process.returncode is not None)
         for name, sent in (self.sent | {"The whole run": whole}).items():
             _, late, used = _most(stalls, sent.spans)
             cells = name, len(sent.spans), " ".join(sorted(sent.outcomes))
-            figures = late * 1000, used * 1000, _most(self.memory, sent.spans)[2]
+            figures = late * 1000, used * 1000, _most([x[:3] for x in self.memory], sent.spans)[2]
             print("|", " | ".join([*map(str, cells), *(f"{x:.0f}" for x in figures)]), "|")
             problems += [f"{name}: a stall of {used:.2f} s"] * (used > STALL)
         return problems
@@ -112,14 +134,13 @@ class Run:
         """The inputs make peaks, so a leak shows in the lowest readings."""
         size = -(-len(self.memory) // 10)
         tenths = [self.memory[at : at + size] for at in range(0, len(self.memory), size)]
-        print("\n| Until, s | Least MiB | Median | Peak |\n" + "|---" * 4 + "|")
+        print("\n| Until, s | Least MiB | Median | Peak | Descriptors |\n" + "|---" * 5 + "|")
         least = []
-        for moments, readings, peaks in (zip(*tenth, strict=True) for tenth in tenths):
+        for moments, readings, peaks, files in (zip(*tenth, strict=True) for tenth in tenths):
             least.append(min(readings))
-            row = moments[-1] - self._began, least[-1], median(readings), max(peaks)
+            row = moments[-1] - self._began, least[-1], median(readings), max(peaks), min(files)
             print("|", " | ".join(f"{value:.0f}" for value in row), "|")
-        # Only an input that comes again shows whether the first time left something behind.
-        warm = max(len(sent.spans) for sent in self.sent.values()) > 1
+        warm = self.memory[-1][0] - self._began > WARM
         grown = warm and min(least[-3:]) > GROWTH * max(least[2:5])
         return ["memory has grown"] * grown
 
@@ -131,18 +152,19 @@ def _most(rows: list[tuple[float, ...]], spans: list[tuple[float, float]]) -> li
 
 
 def configure(folder: Path, servers: dict[str, dict], fast: bool) -> tuple[str, list[list[str]]]:
-    """The proxy's URL, and the workers' commands. The caches are small, so that they fill early."""
-    port, one, other, chat = free_ports(4)
+    """The proxy's URL, and the workers' commands, of which the last is the witness's beginning.
+    The caches are small, so that they fill early."""
+    port, one, other, chat, steady = free_ports(5)
     files = str(vision_model(folder / "model", context_length=2**20))
     tables = {
         "server": {"port": port, "watch_interval": 0, "profile": "fast" if fast else "default"},
         "store": {"path": "store.db"},
-        "[plugins]": {"use": f"{Path(__file__).with_name('probe.py')}:Probe"},
-        "plugins.settings": {"file": f"{folder}/stalls"},
         "[models]": {"name": "m", "tokenizer": "model", "reply_cache_mb": 4, "token_cache_mb": 4}
         | {"workers": [f"grpc://127.0.0.1:{each}" for each in (one, other)]},
         "[ models]": {"name": "upstream", "workers": [f"http://127.0.0.1:{chat}"]}
         | {"protocol": "chat"},
+        "[  models]": {"name": witness.MODEL, "tokenizer": "model", "reply_cache_mb": 1}
+        | {"workers": [f"grpc://127.0.0.1:{steady}"]},
         **{f"mcp.servers.{x}": table | {"attach": "on_request"} for x, table in servers.items()},
     }
     with (folder / "proxy.toml").open("w") as file:
@@ -150,21 +172,29 @@ def configure(folder: Path, servers: dict[str, dict], fast: bool) -> tuple[str, 
             lines = (f"{key} = {json.dumps(value)}" for key, value in table.items())
             print(f"[{name}]", *lines, sep="\n", file=file)
     arguments = [str(one)], [str(other)], [str(chat), "chat"]
-    return f"http://127.0.0.1:{port}", [["-m", model.__name__, files, *x] for x in arguments]
+    url, commands = (
+        f"http://127.0.0.1:{port}",
+        [["-m", model.__name__, files, *x] for x in arguments],
+    )
+    return url, [*commands, ["-m", witness.__name__, files, str(steady), url]]
 
 
 async def measure(folder: Path, options: argparse.Namespace) -> bool:
     async with AsyncExitStack() as stack:
         harbour = stack.enter_context(Harbour(folder).serving())
         servers = {"harbour": harbour.table(), "raw": stack.enter_context(raw_server("stdio"))}
-        url, commands = configure(folder, servers, options.fast)
+        url, (*commands, watch) = configure(folder, servers, options.fast)
         children = await stack.enter_async_context(running(folder, commands))
+        watch += [str(children[0].process.pid), f"{folder}/stalls"]
+        children.append(Child(watch, folder / "witness.log"))
+        await children[-1].start()
+        stack.push_async_callback(children[-1].kill)
         connector = aiohttp.TCPConnector(limit=0)
         session = await stack.enter_async_context(aiohttp.ClientSession(url, connector=connector))
         gpt = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="bench", timeout=3, max_retries=9)
         client = Client(session, url)
         traffic = Traffic(client, harbour, await stack.enter_async_context(gpt))
-        await wait_for(lambda: gauge(session, "proxy_worker_healthy"), 3)
+        await wait_for(lambda: gauge(session, "proxy_worker_healthy"), witness.WORKERS)
         run = Run(folder, client, children)
         async with asyncio.TaskGroup() as group:
             chores = [run.cap] if options.alone else [run.cap, run.kill, run.reload]
@@ -183,11 +213,14 @@ async def measure(folder: Path, options: argparse.Namespace) -> bool:
         "crashes": int(crashed) + log.count("request failed unexpectedly"),
         "wrong or cut-short successes": sum(n for x, n in client.outcomes.items() if "wrong" in x),
         "other failures": sum(n for x, n in client.outcomes.items() if "failed" in x),
+        "refused reloads": log.count("reload refused"),
         "repeated tool calls": calls.total() - len(calls),
     }
     done = {x: n for (x, how), n in client.outcomes.items() if how == "ok" and x not in run.sent}
     done |= {"tool calls": len(calls), "results reused": log.count("mcp result reused")}
     done |= {"kills": run.kills, "reloads": log.count("reloaded")}
+    done |= {"inputs": f"{len(run.sent)} of {len(inputs.catalogue())}"}
+    done |= {"unknown outcomes": traffic.unknown, "the benchmark's own MiB": run.own_peak}
     print("", *(f"{name}: {count}" for name, count in (done | totals).items()), *problems, sep="\n")
     if totals["crashes"]:
         print(log[max(log.find("request failed unexpectedly"), 0) or -4000 :][:4000])

@@ -5,6 +5,7 @@ rest of a reply, and a client can tell from the answer what the prompt held.
 """
 
 import asyncio
+import base64
 import json
 import re
 import sys
@@ -14,6 +15,7 @@ from aiohttp import web
 
 from proxy.testing import Received, Reply
 from tests.harness import call
+from tests.images.pictures import RED, png
 from tests.images.seeing import IMAGE_TOKENS, PAD, SeeingWorker
 from tests.mcp import raw
 from tests.workers.engines.http_servers import HttpScript
@@ -23,6 +25,12 @@ RESULTS = {
     "160,000 rows": raw.rows(160_000),
     "200,000 blocks": raw.blocks(200_000),
     "300 levels": raw.structured(*raw.nested(300)),
+    "an image of 20 MB": raw.reply(
+        '{"content":[{"type":"image","mimeType":"image/png","data":"',
+        base64.b64encode(png(RED, 1).ljust(300, b"\0")).decode(),
+        ["AAAA", 5 * 10**6],
+        '"}]}',
+    ),
     "40 MB": raw.text(["0123456789", 4 * 10**6]),
 }
 _ORDER = re.compile(r"\[\[(\w+) ?([^\[\]]*)\]\]")
@@ -57,6 +65,12 @@ def respond(request: Received) -> Reply:
             text = call("book", key=key)
         case "fetch", name if not answered:
             text = call("write", messages=[RESULTS[name]])
+        case "find", name, _ if not answered:
+            text = call("tool_search", query=name)
+        case "find", name, key if after.count("<tool_response>") == 1:
+            text = call(name, key=key) if f'Tool available: {{"name": "{name}"' in after else "none"
+        case "find", _, key:
+            text = "booked" if f"receipt {key}" in after else "no receipt"
         case "calls", count:
             text = call("f") * int(count)
         case "argue", count:
@@ -65,18 +79,24 @@ def respond(request: Received) -> Reply:
 
 
 class Upstream(HttpScript):
-    """A chat upstream that does not read its requests."""
+    """A chat upstream that does not read its chats. To a short request for an embedding, it gives
+    back the input, and one number more than `dimensions`."""
 
     def routes(self):
-        return [web.post(f"/v1/{path}", self.chat) for path in ("chat/completions", "embeddings")]
+        return [web.post("/v1/chat/completions", self.chat), web.post("/v1/embeddings", self.embed)]
+
+    async def embed(self, http):
+        asked = json.loads(data) if len(data := await http.read()) < 1000 else {}
+        vector = b"0.0123456," * asked.get("dimensions", 0)
+        answer = b'{"data":[%b0],"input":%b}' % (vector, json.dumps(asked.get("input")).encode())
+        return web.Response(body=answer, content_type="application/json")
 
     async def chat(self, http):
         async def events():
             yield {"choices": [{"delta": {"content": "ok"}, "finish_reason": "stop"}]}
 
-        await http.read()
-        if http.path.endswith("embeddings"):
-            return web.Response(text=json.dumps({"data": "ok"}), content_type="application/json")
+        async for _ in http.content.iter_any():
+            pass
         return await self.stream(http, events())
 
 
@@ -86,6 +106,7 @@ async def serve(folder: str, port: str, kind: str = "tokens") -> None:
         while True:
             await asyncio.sleep(1)
             worker.requests.clear()
+            getattr(worker, "images", []).clear()
 
 
 if __name__ == "__main__":

@@ -38,9 +38,7 @@ class Child:
 
     def usage(self) -> tuple[float, int]:
         """Resident MiB and open descriptors."""
-        folder = Path(f"/proc/{self.process.pid}")
-        pages = int((folder / "statm").read_text().split()[1])
-        return pages * resource.getpagesize() / 2**20, len(os.listdir(folder / "fd"))
+        return resident(self.process.pid), len(os.listdir(f"/proc/{self.process.pid}/fd"))
 
     def take_peak(self) -> float:
         """The most resident MiB since the last call, by the kernel's own count."""
@@ -48,6 +46,15 @@ class Child:
         peak = re.search(r"VmHWM:\s*(\d+)", (folder / "status").read_text())
         (folder / "clear_refs").write_text("5")
         return int(peak[1]) / 1024 if peak else 0
+
+
+def resident(pid: int) -> float:
+    """MiB, which are none once the process has ended."""
+    try:
+        pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
+    except OSError:
+        return 0
+    return pages * resource.getpagesize() / 2**20
 
 
 @asynccontextmanager

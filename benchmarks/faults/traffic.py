@@ -12,19 +12,18 @@ from benchmarks.faults.client import (
     CHAT,
     RESPONSES,
     Client,
-    Failed,
     asking,
     expect,
     said,
+    turn,
     user,
 )
-from benchmarks.faults.inputs import image, text
+from benchmarks.faults.inputs import image, text, tool
 from benchmarks.faults.model import words
 from tests.images.pictures import png
 from tests.mcp.servers import Harbour
 
 CHAIN = 200
-_ENDS = ("completed", "incomplete", "failed", "error")
 _HARBOUR = {"type": "mcp", "server_label": "harbour", "allowed_tools": ["book"]}
 
 
@@ -32,6 +31,7 @@ class Traffic:
     def __init__(self, client: Client, harbour: Harbour, gpt: openai.AsyncOpenAI) -> None:
         self._client, self._harbour, self._gpt = client, harbour, gpt
         self.running = True
+        self.unknown = 0
 
     async def stream(self) -> None:
         api, seed = random.choice(APIS), secrets.token_hex(4)
@@ -77,47 +77,62 @@ class Traffic:
 
     def _check_booking(self, key: str, answer: str | None) -> None:
         """A call that a hang-up cut off has an unknown outcome, which is a right answer."""
-        if answer != "unknown":
+        if answer == "unknown":
+            self.unknown += 1
+        else:
             expect((answer, self._harbour.count(f"booked {key}") > 0), ("booked", True))
 
     def chain(self):
         """Gives each turn of a long chain of responses."""
         link = {}
 
-        async def turn(number: int) -> None:
+        async def take(number: int) -> None:
             body = asking(RESPONSES, "[[count]] " + "word " * 100, **link)
             reply = await self._client.post(RESPONSES, body, key="chains")
             link["previous_response_id"] = reply["id"]
             expect(said(RESPONSES, reply), str(number))
 
-        return (turn(number + 1) for number in range(CHAIN))
+        return (take(number + 1) for number in range(CHAIN))
 
     def conversation(self):
         """As a chain, in a stored conversation."""
         named = {}
 
-        async def turn(number: int) -> None:
+        async def take(number: int) -> None:
             if not named:
                 named["conversation"] = (await self._client.post("conversations", {}))["id"]
             body = asking(RESPONSES, "[[count]]", stream=number % 2 == 0, **named)
             expect(await self._client.ask(RESPONSES, body), str(number))
 
-        return (turn(number + 1) for number in range(CHAIN // 4))
+        return (take(number + 1) for number in range(CHAIN // 4))
 
     async def websocket(self) -> None:
         """A chain that only its connection remembers."""
-        link = {"type": "response.create", "store": False}
-        async with self._client.session.ws_connect("/v1/responses") as socket:
-            for number in range(10):
-                await socket.send_json(asking(RESPONSES, "[[count]]", **link))
-                events = [await socket.receive_json()]
-                while events[-1]["type"].removeprefix("response.") not in _ENDS:
-                    events.append(await socket.receive_json())
-                if events[-1]["type"] in ("error", "response.failed"):
-                    raise Failed(500, events[-1])
-                expect(said(RESPONSES, events), str(number + 1))
-                link["previous_response_id"] = events[-1]["response"]["id"]
-                await asyncio.sleep(0.3)
+        link, seed = {"store": False}, secrets.token_hex(4)
+        async with self._client.socket() as socket:
+            for number in range(1, 6):
+                for order, answer in (f"[[say {seed}|8|1]]", seed), ("[[count]]", str(number)):
+                    events = await turn(socket, asking(RESPONSES, order, **link))
+                    expect(said(RESPONSES, events), answer)
+                    link["previous_response_id"] = events[-1]["response"]["id"]
+
+    async def search(self) -> None:
+        """The model finds a deferred tool and calls it: an MCP server's, and then the client's."""
+        key, deferred = secrets.token_hex(8), {"defer_loading": True}
+        body = asking(CHAT, f"[[find book|{key}]]", tools=[_HARBOUR | deferred])
+        expect(
+            (await self._client.ask(CHAT, body), self._harbour.count(f"booked {key}")),
+            ("booked", 1),
+        )
+        tools = [tool(RESPONSES, f"f{at}", {"type": "object"}, **deferred) for at in range(50)]
+        body = asking(RESPONSES, f"[[find f7|{key}]]", tools=[{"type": "tool_search"}, *tools])
+        expect(await self._client.ask(RESPONSES, body), f'{{"key":"{key}"}}')
+
+    async def routes(self) -> None:
+        seed, post = secrets.token_hex(4), self._client.post
+        expect((await post("embeddings", {"model": "upstream", "input": seed}))["input"], seed)
+        tokens = (await post("/tokenize", {"model": "m", "content": seed}))["tokens"]
+        expect((await post("/detokenize", {"model": "m", "tokens": tokens}))["text"], seed)
 
     async def compaction(self) -> None:
         """The model's summary obeys the last order, so it is known, and the next prompt has it."""
@@ -131,11 +146,11 @@ class Traffic:
 
     async def run(self, streams: int) -> None:
         async with asyncio.TaskGroup() as group:
-            works = self.short, self.images, self.websocket, self.compaction
-            for work in *works, self.retried, self.approved:
-                group.create_task(self._repeat(work.__name__, lambda work=work: [work()], 0.5))
+            works = self.short, self.images, self.websocket, self.compaction, self.search
+            for work in *works, self.routes, self.retried, self.approved:
+                group.create_task(self._repeat(work.__name__, lambda work=work: [work()], 1))
             for turns in self.chain, self.conversation:
-                group.create_task(self._repeat(turns.__name__, turns, 0.2))
+                group.create_task(self._repeat(turns.__name__, turns, 0.4))
             for _ in range(streams):
                 group.create_task(self._repeat("stream", lambda: [self.stream()], 0.5))
 

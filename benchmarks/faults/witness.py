@@ -1,0 +1,85 @@
+"""Times the gaps in a stream: `python -m benchmarks.faults.witness FOLDER PORT URL PID FILE`.
+
+This process is both the client and the worker of one steady stream after another, so nothing but
+the proxy, whose process is `PID`, lies between a token and its arrival. Each line of the file has
+the moment at which a token came, how late it was, and how much of that was the proxy's doing.
+"""
+
+import asyncio
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self, TextIO
+
+import aiohttp
+
+from benchmarks.faults.processes import gauge, wait_for
+from proxy.testing import Reply, ScriptedWorker
+
+MODEL, WORKERS = "witness", 4
+_PACE, _TOKENS = 0.04, 100
+
+
+@dataclass(frozen=True)
+class Reading:
+    moment: float
+    used: float
+    """The proxy's CPU time."""
+    theirs: dict[str, float]
+    """The time that each of the proxy's threads has waited for a core."""
+    ours: dict[str, float]
+
+    @classmethod
+    def of(cls, pid: int) -> Self:
+        clock = ~pid << 3 | 2  # As `clock_getcpuclockid` gives it on Linux.
+        return cls(time.monotonic(), time.clock_gettime(clock), _waits(pid), _waits("self"))
+
+    def since(self, before: Self) -> tuple[float, float]:
+        """A token's delay, and the part of it in which the proxy either worked or was blocked
+        though it could have had a core. A busy machine adds only to the first."""
+        late = self.moment - before.moment - _PACE
+        seen = late - _added(before.ours, self.ours)
+        worked, blocked = self.used - before.used, seen - _added(before.theirs, self.theirs)
+        return late, max(min(seen, worked), blocked, 0)
+
+
+def _waits(pid: int | str) -> dict[str, float]:
+    waits = {}
+    for thread in Path(f"/proc/{pid}/task").iterdir():
+        with suppress(OSError):  # It has ended.
+            waits[thread.name] = int((thread / "schedstat").read_bytes().split()[1]) / 1e9
+    return waits
+
+
+def _added(before: dict[str, float], after: dict[str, float]) -> float:
+    return sum(waited - before.get(thread, 0) for thread, waited in after.items())
+
+
+async def watch(session: aiohttp.ClientSession, pid: int, file: TextIO) -> None:
+    """The wait for the next stream's first token counts as a gap too."""
+    body = {"model": MODEL, "messages": [{"role": "user", "content": "Hi"}], "stream": True}
+    before = Reading.of(pid)
+    while True:
+        async with session.post("/v1/chat/completions", json=body) as reply:
+            reply.raise_for_status()
+            async for _ in reply.content.iter_any():
+                now = Reading.of(pid)
+                print(now.moment, *now.since(before), file=file)
+                before = now
+
+
+async def serve(folder: str, port: str, url: str, pid: str, file: TextIO) -> None:
+    reply = Reply("a" * _TOKENS, pace=_PACE)
+    async with (
+        ScriptedWorker(folder, respond=lambda _: reply, port=int(port)),
+        aiohttp.ClientSession(url) as session,
+    ):
+        await wait_for(lambda: gauge(session, "proxy_worker_healthy"), WORKERS)
+        await watch(session, int(pid), file)
+
+
+if __name__ == "__main__":
+    with Path(sys.argv[-1]).open("w", buffering=1) as gaps:
+        asyncio.run(serve(*sys.argv[1:-1], gaps))
