@@ -13,7 +13,7 @@ import structlog
 from starlette.datastructures import QueryParams
 from starlette.types import Receive, Scope, Send
 
-from proxy.api import body
+from proxy.api import body, repeats
 from proxy.api.logprobs import Bound
 from proxy.api.operation import Errand, Exchange, Incoming, Operation, encode
 from proxy.app.fan_out import merge
@@ -120,7 +120,8 @@ class _Handling:
         HEAVY.set(False)  # A WebSocket's requests share a context.
         body.note_weight(data)
         posted = self.operation.method == "POST"
-        parsed = await aside(self.operation.parse, data, limits) if posted else {}
+        parse = self.operation.parse
+        parsed = await aside(repeats.parse, parse, data, limits, caller.id) if posted else {}
         query = QueryParams(scope["query_string"]) if scope["query_string"] else {}
         path, mcp = scope.get("path_params", {}), self.gateway.settings.mcp
         if mcp.servers or mcp.allowed_urls:
