@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.api.rig import LEDGER, rigged
+from tests.clients.node import NODE, PACKAGES
 
 ENVIRONMENT = Path(__file__).parents[2] / ".venv-clients"
 
@@ -24,6 +25,14 @@ def installed():
         return found
 
     return find
+
+
+@pytest.fixture
+def newest_codex(installed):
+    """PyPI has it a few releases later than npm."""
+    if NODE is None:
+        return installed("lib/*/site-packages/codex_cli_bin/bin/codex")
+    return next(PACKAGES.glob("@openai/codex-*/vendor/*/bin/codex"))
 
 
 @pytest.fixture

@@ -19,13 +19,12 @@ async def settings(rig, client):
 
 
 @pytest.fixture
-async def codex(rig, run, tmp_path):
+async def codex(rig, run, newest_codex, tmp_path):
     (tmp_path / "home/.codex").mkdir()
     (tmp_path / "home/.codex/config.toml").write_text(QUIET_CODEX + await settings(rig, "codex"))
     if NODE is None:
         pytest.skip("the newest Codex comes from npm, and Node.js is not installed")
-    binary = next(PACKAGES.glob("@openai/codex-*/vendor/*/bin/codex"))
-    start = binary, "exec", "--skip-git-repo-check", "--sandbox", "workspace-write"
+    start = newest_codex, "exec", "--skip-git-repo-check", "--sandbox", "workspace-write"
     return lambda *arguments: run(*start, *arguments, PROXY_KEY="alice")
 
 

@@ -29,7 +29,7 @@ async def test_the_agents_sdk(rig, run, installed, mode):
 
 
 @pytest.mark.parametrize("overfull", [False, True], ids=["in time", "too late"])
-async def test_codex_with_remote_compaction(rig, run, installed, tmp_path, overfull):
+async def test_codex_with_remote_compaction(rig, run, newest_codex, tmp_path, overfull):
     """Too late, the results of one round have taken the history beyond the context."""
     settings = CODEX.format(model="m", url=rig.url).replace(
         "model_context_window = 150000",
@@ -50,9 +50,8 @@ async def test_codex_with_remote_compaction(rig, run, installed, tmp_path, overf
         return think("The next page.") + "\n".join([page] * count)
 
     rig.worker.respond = respond
-    codex = installed("lib/*/site-packages/codex_cli_bin/bin/codex")
-    options = "--skip-git-repo-check", "--sandbox", "workspace-write"
-    assert await run(codex, "exec", *options, "Read the book.", PROXY_KEY="alice") == "Finished."
+    codex = newest_codex, "exec", "--skip-git-repo-check", "--sandbox", "workspace-write"
+    assert await run(*codex, "Read the book.", PROXY_KEY="alice") == "Finished."
     *rounds, last = rig.worker.requests
     asked = [request for request in rounds if QUESTION in request.text]
     worked = rounds[: -len(asked)]

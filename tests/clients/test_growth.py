@@ -59,15 +59,14 @@ async def test_claude_code(rig, claude_code, project):
     assert "DeferredToolPlaceholder" not in rig.prompt
 
 
-async def test_codex(rig, run, installed, tmp_path):
+async def test_codex(rig, run, newest_codex, tmp_path):
     server = "".join(f"{key} = {json.dumps(value)}\n" for key, value in OWN_SERVER.items())
     config = CODEX.format(model="gpt-5.5", url=rig.url) + f"[mcp_servers.old]\n{server}"
     (tmp_path / "home/.codex").mkdir()
     (tmp_path / "home/.codex/config.toml").write_text(
         f'{config}required = true\ndefault_tools_approval_mode = "approve"\n'
     )
-    codex = installed("lib/*/site-packages/codex_cli_bin/bin/codex"), "exec"
-    codex += "--skip-git-repo-check", "--sandbox", "workspace-write"
+    codex = newest_codex, "exec", "--skip-git-repo-check", "--sandbox", "workspace-write"
     reads = [unspaced("exec_command", cmd=f"echo page {index} | tr a-z A-Z") for index in range(6)]
     search = unspaced("tool_search", query="pid")
     queue(rig, *reads[:2], search, unspaced("pid"), reads[2] + "\n" + reads[3], "Read.")

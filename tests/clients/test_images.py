@@ -43,10 +43,10 @@ def shot(project):
 
 
 @pytest.fixture
-def codex(rig, run, installed, tmp_path):
+def codex(rig, run, newest_codex, tmp_path):
     (tmp_path / "home/.codex").mkdir()
     (tmp_path / "home/.codex/config.toml").write_text(CODEX.format(model="m", url=rig.url))
-    command = installed("lib/*/site-packages/codex_cli_bin/bin/codex"), "exec"
+    command = newest_codex, "exec"
     return lambda *words: run(*command, "--skip-git-repo-check", *words, PROXY_KEY="alice")
 
 
