@@ -1,22 +1,25 @@
 """One run has an image, a slow MCP tool, a sub-agent, a full context and a compaction.
 
-Each agent's is made with a model that sees, and with one that does not.
+Each agent's is made with a model that sees, and with one that does not. Another run fills the
+context three times, and shows that the worker's cache holds in between.
 """
 
 import asyncio
 import re
+from itertools import pairwise
 
 import pytest
 
 from tests.api.rig import rigged, think
 from tests.clients.connected import claude as claude
 from tests.clients.connected import codex as codex
-from tests.edits.rig import QUESTION
+from tests.edits.rig import QUESTION, extends
 from tests.harness import call
 from tests.images.pictures import RED, png
 from tests.images.seeing import PLACE, SeeingWorker
 from tests.mcp.servers import harbour as harbour
 from tests.mcp.servers import key
+from tests.search.rig import unspaced
 
 CONTEXT = 150_000
 ERRAND, REPORT = "Count the pelicans.", "There are nine pelicans."
@@ -28,7 +31,7 @@ async def rig(request, tmp_path, harbour):
     async with rigged(
         tmp_path,
         sees=request.param == "seeing",
-        model={"context_length": CONTEXT},
+        model={"context_length": CONTEXT, "keep_thoughts": request.param == "keeping"},
         server={"api_keys": ["alice"], "keep_alive_interval": 0.2},
         mcp={"servers": {"harbour": harbour.table(allow=["slow_read"])}},
     ) as rig:
@@ -81,6 +84,28 @@ class Voyage:
             assert re.search(r"<tool_response>\n[^<]*image", before)  # It says why there is none.
         assert SUMMARY in after
 
+    async def outlast(self, agent, read, asks_for_summary):
+        """Returns the rounds that did not extend the one before, and those that were summaries.
+
+        Every third round is one of the proxy's own, which the agent does not send back."""
+        requests, summaries = self.rig.worker.requests, []
+
+        def respond(request):
+            if asks_for_summary(request.text):
+                summaries.append(len(requests) - 1)
+                return f"<summary>{SUMMARY}</summary>"
+            if len(summaries) == 3:
+                return "Arrived."
+            own = unspaced("slow_read", key=self.key)
+            return think("Onward.") + (self.pages(read, 1) if len(requests) % 3 else own)
+
+        self.harbour.release(self.key)
+        self.rig.worker.respond = respond
+        assert await agent("Make the voyage.") == "Arrived."
+        assert len(requests) > 15 and f"done {self.key}" in requests[summaries[-1]].text
+        pairs = enumerate(pairwise(requests), 1)
+        return {index for index, (a, b) in pairs if not extends(b, a)}, set(summaries)
+
 
 @pytest.fixture
 def voyage(rig, harbour, project):
@@ -130,3 +155,20 @@ async def test_claude_code(voyage, claude, capsys):
         claude, steps, lambda text: "<summary>" in text[-10_000:] and SUMMARY not in text
     )
     assert "context_length_exceeded" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("rig", ["keeping"], indirect=True)
+async def test_codex_fills_the_context_again_and_again(voyage, codex):
+    fresh, summaries = await voyage.outlast(
+        codex, lambda page: unspaced("exec_command", cmd=f"cat {page}"), lambda x: QUESTION in x
+    )
+    assert fresh == {index + 1 for index in summaries}
+
+
+@pytest.mark.parametrize("rig", ["keeping"], indirect=True)
+async def test_claude_code_fills_the_context_again_and_again(voyage, claude):
+    fresh, summaries = await voyage.outlast(
+        claude, lambda page: unspaced("Read", file_path=page), lambda x: "<summary>" in x[-10_000:]
+    )
+    # It leaves its last round out of the question, and puts it after the summary.
+    assert fresh - summaries == {index + 1 for index in summaries}
