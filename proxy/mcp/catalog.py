@@ -50,6 +50,8 @@ class Toolset:
 
     offered: dict[str, Offered] = field(default_factory=dict)
     """By the name that the model sees."""
+    deferred: dict[str, Tool] = field(default_factory=dict)
+    """Those of them that wait to be found."""
     withheld: dict[str, str] = field(default_factory=dict)
     """Tools that the model may know of and cannot have, each with its server's label."""
     listings: list[McpListed] = field(default_factory=list)
@@ -90,6 +92,7 @@ def build_toolset(attached: Sequence[Attached], clients: Set[str], can_ask: bool
         toolset.listings.append(McpListed(label, tuple(tools), each.error))
         left_out["it has no such tools, or they are denied"] = _missing(each, offers)
         toolset.warnings += _warnings(each, left_out)
+    toolset.deferred = {name: x.tool for name, x in toolset.offered.items() if x.tool.deferred}
     return toolset
 
 

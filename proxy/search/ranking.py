@@ -28,8 +28,8 @@ _HUMP = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 _UNSPACED = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]")
 """Thai, Japanese and Chinese put no spaces between words, so each character counts as one."""
 _WORD = re.compile(r"[^\W_]+")
-_FILLERS = frozenset({"a", "an", "and", "for", "in", "is", "of", "on", "or", "the", "to", "with"})
-"""Nearly every tool has one, so they tell little, and all tools would have to be scored."""
+_FILLERS = frozenset({"a", "and", "for", "in", "of", "the", "to"})
+"""Each is in half of all tools or more. BM25 gives it no weight, but would score them all."""
 _MAX_WORDS = 64
 _MAX_PATTERN = 200
 _MAX_TEXT = 8000

@@ -9,6 +9,7 @@ for good. The bound is therefore the budget and one body.
 from __future__ import annotations
 
 import asyncio
+import re
 import time
 
 from proxy.config.server import Limits
@@ -22,6 +23,7 @@ FREE_BYTES = 16 * 1024
 # two bytes a character if one of them is beyond Latin-1, and in four if one is an emoji.
 _PLAIN, _WIDE, _WIDEST, _VALUE = 4, 6, 10, 200
 _UNTELLING = bytes(set(range(0xF0)) - set(b",[{"))
+_SURROGATE = re.compile(rb"\\u[dD]")
 _STEP = 2**20
 """Bytes that are weighed in a few milliseconds. More go to a thread."""
 _FULL = "Other requests take all the memory for bodies (limits.in_flight_mb); try again."
@@ -37,7 +39,7 @@ def weigh(data: bytes, limits: Limits) -> int:
         values += len(marks)
         piece = data[at : at + _STEP + 2]  # An escape may lie across two steps.
         escapes = b"\\" in piece and b"\\u" in piece
-        if not marks.isascii() or (escapes and (b"\\ud" in piece or b"\\uD" in piece)):
+        if not marks.isascii() or (escapes and _SURROGATE.search(piece)):
             factor = _WIDEST
         elif escapes or not piece.isascii():
             factor = max(factor, _WIDE)

@@ -34,6 +34,7 @@ class Rounds:
 
     def __post_init__(self) -> None:
         self._next = self.request.round
+        self._tools = (*self.request.tools, *[x.tool for x in self.toolset.offered.values()])
         self.choice = self.request.tool_choice
         """That of the latest round."""
         self.usage = Usage()
@@ -116,7 +117,7 @@ class Rounds:
         return replace(
             request,
             items=self.transcript.items(),
-            tools=(*request.tools, *(offer.tool for offer in self.toolset.offered.values())),
+            tools=self._tools,
             tool_choice=self.choice,
             sampling=sampling,
             prefill=request.prefill and not self.resumed,

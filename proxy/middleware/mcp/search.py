@@ -21,10 +21,9 @@ SERVER = Server("tool_search", McpServerSettings(enabled=False))
 class Searcher:
     def __init__(self, request: Request, toolset: Toolset) -> None:
         asked = request.mcp.search
-        entries = [("", tool) for tool in request.tools if tool.deferred] if asked else []
-        served = [(x.server.label, x.tool) for x in toolset.offered.values() if x.tool.deferred]
-        self._tools = {tool.name: tool for _, tool in entries + served}
-        self._unseen = {tool.name for _, tool in served}.union(asked.unseen if asked else ())
+        own = {tool.name: tool for tool in request.tools if tool.deferred} if asked else {}
+        self._tools = own | toolset.deferred
+        self._hidden = set(toolset.deferred).union(asked.unseen if asked else ())
         self._kinds = asked.kinds if asked else _own_search(request, toolset)
         groups = (*(asked.groups if asked else ()), *toolset.groups)
         offers = {
@@ -35,11 +34,10 @@ class Searcher:
         """With the search tools."""
         choice = request.tool_choice
         self._choice = choice.after or choice
-        self._entries = entries + served
         named = () if any(map(choice.allows, self._kinds)) else choice.names or ()
-        self._upfront = self._unseen.intersection(named)
+        self._upfront = self._hidden.intersection(named)
         """Chosen by the client, which left the model no way to search for them."""
-        self._hidden = self._unseen - self._upfront
+        self._hidden -= self._upfront
 
     def before(self, call_next: Next) -> Next:
         """Offer each round only the tools that the model has come across."""
@@ -61,7 +59,10 @@ class Searcher:
     async def run(self, name: str, arguments: Mapping[str, str]) -> Outcome:
         kind = self._kinds[name]
         rank = ranking.by_query if kind == "query" else ranking.by_pattern
-        entries, choice = self._entries, self._choice
+        offers, choice = self.toolset.offered, self._choice
+        entries = [
+            (offers[k].server.label if k in offers else "", x) for k, x in self._tools.items()
+        ]
         if choice.names is not None or choice.barred or choice.mode == "none":
             entries = [entry for entry in entries if choice.allows(entry[1].name)]
         try:
