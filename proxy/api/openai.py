@@ -1,5 +1,6 @@
 """Wire shapes that OpenAI's APIs have in common."""
 
+from functools import lru_cache
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -44,6 +45,7 @@ def harmless(extra: Json) -> frozenset[str]:
     return frozenset(key for key in extra if key in HINTS or extra[key] == usual.get(key))
 
 
+@lru_cache(64)
 def thinking(effort: Effort | None, budget: int | None, separate: bool = True) -> Thinking:
     """A budget of -1 is vLLM's way to ask for none."""
     if effort == "none":

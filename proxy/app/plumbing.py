@@ -1,5 +1,6 @@
 """The stages that have no toggle, and those that stand in for a disabled one."""
 
+from collections.abc import Awaitable
 from dataclasses import dataclass, replace
 
 from proxy.core.errors import InvalidRequest
@@ -8,9 +9,11 @@ from proxy.core.request import Generation, Request
 from proxy.core.stream import Next, Stream, Transform
 
 
-async def check_tool_choice(request: Request, call_next: Next) -> Stream:
+def check_tool_choice(request: Request, call_next: Next) -> Awaitable[Stream]:
     """Refuse a choice that cannot be met. It runs below the MCP loop, whose tools count too."""
     choice = request.tool_choice
+    if choice.names is None and choice.mode != "required":
+        return call_next(request)
     offered = [tool.name for tool in request.tools]
     for name in choice.names or ():
         if name not in offered:
@@ -20,7 +23,7 @@ async def check_tool_choice(request: Request, call_next: Next) -> Stream:
     if choice.mode == "required" and not any(map(choice.allows, offered)):
         message = "tool_choice requires a call, but there is no tool to call."
         raise InvalidRequest(message, param="tool_choice")
-    return await call_next(request)
+    return call_next(request)
 
 
 async def record_reply(request: Request, call_next: Next) -> Stream:

@@ -255,8 +255,12 @@ Event: TypeAlias = (
 
 def turn_of(events: list[Event]) -> Turn:
     """What the model wrote in these events."""
-    return Turn(
-        "".join(event.text for event in events if type(event) is ThoughtDelta),
-        "".join(event.text for event in events if type(event) is TextDelta),
-        tuple(event.call for event in events if type(event) is CallEnd),
-    )
+    thought, text, calls = [], [], []
+    for event in events:
+        if type(event) is TextDelta:
+            text.append(event.text)
+        elif type(event) is ThoughtDelta:
+            thought.append(event.text)
+        elif type(event) is CallEnd:
+            calls.append(event.call)
+    return Turn("".join(thought), "".join(text), tuple(calls))

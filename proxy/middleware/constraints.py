@@ -95,9 +95,11 @@ class Constrainer:
                 f"tags, but the model {model.name!r} {obstacle}"
             )
 
-    async def __call__(self, request: Request, call_next: Next) -> Stream:
-        if (wanted := self._wanted(request)) is None:
-            return await call_next(request)
+    def __call__(self, request: Request, call_next: Next) -> Awaitable[Stream]:
+        wanted = self._wanted(request)
+        return call_next(request) if wanted is None else self._bound(request, wanted, call_next)
+
+    async def _bound(self, request: Request, wanted: Wanted, call_next: Next) -> Stream:
         grammar = await self.grammar_for(wanted)
         request = replace(request, grammar=grammar)
         warnings = self._warnings(wanted, grammar)

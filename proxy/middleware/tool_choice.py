@@ -2,6 +2,7 @@
 the calls that it allowed. An excluded call is not lost: it stays text, as the model wrote it.
 """
 
+from collections.abc import Awaitable
 from dataclasses import replace
 
 from proxy import (
@@ -20,10 +21,15 @@ from proxy import (
 from proxy.telemetry import tracing
 
 
-async def filter_tool_choice(request: Request, call_next: Next) -> Stream:
-    choice, narrow = request.tool_choice, request.round.narrow
+def filter_tool_choice(request: Request, call_next: Next) -> Awaitable[Stream]:
+    choice = request.tool_choice
     if choice.mode != "none" and choice.names is None and choice.parallel and not choice.barred:
-        return await call_next(request)
+        return call_next(request)
+    return _filtered(request, call_next)
+
+
+async def _filtered(request: Request, call_next: Next) -> Stream:
+    choice, narrow = request.tool_choice, request.round.narrow
     shows = replace(choice, barred=frozenset()).allows if choice.barred else choice.allows
     tools = tuple(tool for tool in request.tools if shows(tool.name) or not narrow)
     if all(tool.deferred for tool in tools):

@@ -4,7 +4,7 @@ Decoding is by bytes and needs no context, so a text decodes the same whole or s
 """
 
 import codecs
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from proxy.model.vocabulary import Vocabulary
@@ -73,6 +73,13 @@ class Detokenizer:
             self._whole[id] = text
         self._pending = data[used:]
         return text
+
+    def peek(self, ids: Sequence[int]) -> str | None:
+        """Their text, if each is known to spell whole characters, so that none needs a `step`."""
+        try:
+            return None if self._pending else "".join(map(self._whole.__getitem__, ids))
+        except KeyError:
+            return None
 
     @property
     def pending(self) -> bool:

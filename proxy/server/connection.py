@@ -71,8 +71,12 @@ class ClientConnection:
         self._flusher: asyncio.Task[None] | None = None
         self._unread = True
         self._read_by = self._quiet_from + limits.receive_timeout
-        self._reading: asyncio.Timeout | None = None
+        self._reading = False
+        """The client's time for the body is running."""
         self._work: asyncio.Task[Any] | None = None
+        """The task that `interrupt` ends."""
+        self._ending: asyncio.Task[Any] | None = None
+        """The one that writes the stream's last bytes, which only a stalled reader ends."""
         self._interruption: ProxyError | None = None
         self.streamed = False
         """Set once the reply is known to be a stream, which lets keep-alives begin."""
@@ -82,17 +86,20 @@ class ClientConnection:
         """The stream's status has gone out."""
 
     async def read(self, declared: str, share: Share) -> bytes:
+        self._work = task = asyncio.current_task(self._loop)
+        self._reading = True
         try:
-            async with asyncio.timeout_at(self._read_by) as self._reading:
-                data = await self._gather(declared, share)
-                if len(data) > FREE_BYTES and not await share.complete(data):
-                    await self._await_room(share)
-                return data
-        except TimeoutError:
-            message = "The body arrived too slowly (limits.receive_timeout)."
-            raise self._interruption or Refused(408, "request_timeout", message) from None
+            data = await self._gather(declared, share)
+            self._reading = False
+            if len(data) > FREE_BYTES and not await share.complete(data):
+                await share.wait()
+            return data
+        except asyncio.CancelledError:
+            if self._interruption is None or (task and task.uncancel()):
+                raise
+            raise self._interruption from None
         finally:
-            self._reading = None
+            self._work, self._reading = None, False
 
     async def _gather(self, declared: str, share: Share) -> bytes:
         limit = self._limits.body_mb * 2**20
@@ -100,20 +107,15 @@ class ClientConnection:
         parts, size = [], 0
         while self._unread and size <= limit and expected <= limit:
             if size > FREE_BYTES and not share.arrived(size, int(expected)):
-                await self._await_room(share)
+                self._reading = False  # This time is not the client's.
+                self._read_by += await share.wait()
+                self._reading = True
             parts.append(await self._next_part())
             size += len(parts[-1])
         if self._unread or size > limit:
             message = f"The body is over {self._limits.body_mb:g} MB (limits.body_mb)."
             raise Refused(413, "request_too_large", message)
         return b"".join(parts)
-
-    async def _await_room(self, share: Share) -> None:
-        """This time is not the client's."""
-        assert self._reading
-        self._reading.reschedule(None)
-        self._read_by += await share.wait()
-        self._reading.reschedule(self._read_by)
 
     async def _next_part(self) -> bytes:
         message = await self._receive()
@@ -152,23 +154,26 @@ class ClientConnection:
         if self._work is not None and self._interruption is None:
             self._interruption = error
             self._work.cancel()
-        elif self._reading and not self._reading.expired():
-            self._interruption = error
-            self._reading.reschedule(0)
 
     def _hung_up(self, _: object) -> None:
         self.interrupt(ClientGone("The client hung up."))
 
     def check(self) -> None:
-        """Drop a reader that has stalled, and break a long silence."""
-        if self._work is None:
-            return
-        self._quiet_from = self._quiet_from or self._now()
-        silence = self._now() - self._quiet_from
-        if self._sending:
+        """Drop a sender or a reader that has stalled, and break a long silence."""
+        now = self._now()
+        self._quiet_from = self._quiet_from or now
+        silence = now - self._quiet_from
+        if self._reading:
+            if now > self._read_by:
+                message = "The body arrived too slowly (limits.receive_timeout)."
+                self.interrupt(Refused(408, "request_timeout", message))
+        elif self._sending:
             if silence > self._limits.send_timeout:
                 self.interrupt(ClientGone("The client stopped reading."))
-        elif self.streamed and silence >= self._server.keep_alive_interval:
+                if ending := self._ending:
+                    self._ending = None
+                    ending.cancel()
+        elif self._work and self.streamed and silence >= self._server.keep_alive_interval:
             self._pending += (self.keep_alive and self.keep_alive()) or b": keep-alive\n\n"
             self._flush_later()
 
@@ -229,9 +234,12 @@ class ClientConnection:
     async def end(self, data: bytes) -> None:
         """Send the end of the stream."""
         self._pending += data
-        with suppress(TimeoutError):
-            async with asyncio.timeout(self._limits.send_timeout):
-                await self.flush(more=False)
+        self._ending = task = asyncio.current_task(self._loop)
+        try:
+            await self.flush(more=False)
+        except asyncio.CancelledError:
+            if self._ending or (task and task.uncancel()):
+                raise
 
     async def reply(self, status: int, body: bytes, *, retry: bool = True, after: int = 1) -> None:
         """Send a whole JSON reply."""

@@ -40,8 +40,10 @@ class Responder:
         self._settings = settings = gateway.settings
         self._budget = gateway.parts.keep("budget", Budget)
         self.guard = Guard(settings.server, settings.callers)
-        shortest = min(settings.server.keep_alive_interval, settings.limits.send_timeout)
-        self._open = Patrol[ClientConnection](shortest / 8)
+        timeouts = settings.limits.send_timeout, settings.limits.receive_timeout
+        self._open = Patrol[ClientConnection](
+            min(settings.server.keep_alive_interval, *timeouts) / 8
+        )
         self.closed = False
         self.draining = False
 

@@ -73,7 +73,7 @@ def decode(body: ChatBody, incoming: Incoming, tools: Tools, warnings: list[str]
         thinking=thinking(body.reasoning_effort, budget, separate),
         prefill=body.continue_final_message,
         template_args=body.chat_template_kwargs,
-        mcp=Mcp(tuple(tools.sources)),
+        mcp=Mcp(tuple(tools.sources)) if tools.sources else Request.mcp,
         caller=incoming.caller,
         serving=body.serving(incoming),
         extra=extra,

@@ -1,5 +1,6 @@
 """A Chat Completions request's tools, and its choice among them."""
 
+from functools import cache
 from typing import Literal
 
 from msgspec import Struct
@@ -90,11 +91,16 @@ class Tools:
         self.custom.add(wire.name)
 
 
+@cache
+def _unnamed(mode: Literal["none", "auto", "required"], parallel: bool) -> ToolChoice:
+    return ToolChoice(mode, None, parallel)
+
+
 def tool_choice(
     wire: Literal["none", "auto", "required"] | ChoiceObject, parallel: bool
 ) -> ToolChoice:
     if isinstance(wire, str):
-        return ToolChoice(wire, None, parallel)
+        return _unnamed(wire, parallel)
     if wire.type != "allowed_tools":
         after = ToolChoice(parallel=parallel)
         return ToolChoice("required", (wire.name("tool_choice"),), parallel=False, after=after)

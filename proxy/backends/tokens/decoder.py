@@ -121,10 +121,12 @@ class TokenDecoder:
 
     def _take_ids(self, chunk: Chunk, events: list[Event]) -> bool:
         """True if the proxy must end the round, because the worker would go on."""
-        is_plain = self._is_plain if len(chunk.ids) > 1 else None
+        ids = chunk.ids
+        if is_plain := self._is_plain if len(ids) > 1 else None:
+            ids = self._after_plain(ids, is_plain, events)
         run: list[str] = []
         over = False
-        for token in chunk.ids:
+        for token in ids:
             # After a last token the worker's own finish is awaited, since it brings the counts.
             if over := self.end is not None:
                 break
@@ -154,6 +156,20 @@ class TokenDecoder:
         if run:
             self._scan("".join(run), len(run), events)
         return over
+
+    def _after_plain(
+        self, ids: Sequence[int], is_plain: Callable[[str], bool], events: list[Event]
+    ) -> Sequence[int]:
+        """Most batches are plain text, up to their end. Take that at once, and give the rest."""
+        run = ids[:-1] if ids[-1] in self._notable else ids
+        fits = self.end is None and self.count + len(run) < self.limit
+        ordinary = fits and self._notable.isdisjoint(run) and self._hidden.isdisjoint(run)
+        if not (ordinary and (text := self._text.peek(run)) and is_plain(text)):
+            return ids
+        self.ids += run
+        self.count += len(run)
+        self._scan(text, len(run), events)
+        return ids[len(run) :]
 
     def _take_text(self, chunk: Chunk, events: list[Event]) -> bool:
         text, total = chunk.text or "", chunk.completion_tokens

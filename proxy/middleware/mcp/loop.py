@@ -1,6 +1,6 @@
 """The middleware: settles which tools a request gets and what its history is, then replies."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from dataclasses import replace
 
 from proxy import (
@@ -56,9 +56,12 @@ class McpLoop:
     async def __aexit__(self, *_: object) -> None:
         await self._hub.aclose()
 
-    async def __call__(self, request: Request, call_next: Next) -> Stream:
-        if not (self._hub.concerns(request) or request.mcp.search):
-            return await call_next(request)
+    def __call__(self, request: Request, call_next: Next) -> Awaitable[Stream]:
+        if self._hub.concerns(request) or request.mcp.search:
+            return self._run(request, call_next)
+        return call_next(request)
+
+    async def _run(self, request: Request, call_next: Next) -> Stream:
         toolset = await self._hub.offer(request)
         request = replace(request, tool_choice=_resolve_choice(request, toolset))
         searcher = None

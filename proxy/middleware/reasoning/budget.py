@@ -1,6 +1,8 @@
 """Ends a thought that has used up its tokens, as if the model had, and lets it go on to answer."""
 
+from collections.abc import Awaitable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import structlog
 
@@ -18,15 +20,21 @@ _GRACE = 8
 """Tokens that a model gets to finish an end marker that it has begun."""
 
 
-async def within_budget(request: Request, model: ModelFacts, call_next: Next) -> Stream:
+def within_budget(request: Request, model: ModelFacts, call_next: Next) -> Awaitable[Stream]:
     settings, asked = model.settings.thinking, request.thinking
     budget = asked.budget
     if budget is None:
-        budget = next(
-            (n for x, n in settings.efforts.items() if x == asked.effort), settings.budget
-        )
+        efforts: Mapping[Any, int] = settings.efforts
+        budget = efforts.get(asked.effort, settings.budget)
     if (budget is None and settings.answer_tokens is None) or asked.enabled is False:
-        return await call_next(request)
+        return call_next(request)
+    return _watched(request, model, budget, call_next)
+
+
+async def _watched(
+    request: Request, model: ModelFacts, budget: int | None, call_next: Next
+) -> Stream:
+    settings, asked = model.settings.thinking, request.thinking
     if model.chat:  # Only the upstream can do it, if it is told the budget.
         if settings.answer_tokens and (limit := request.sampling.max_tokens):
             last = _last(limit, settings.answer_tokens)

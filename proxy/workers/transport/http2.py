@@ -318,10 +318,9 @@ class _Connection(asyncio.Protocol):
                 length = word >> 8
                 if length > _FRAME_SIZE:
                     raise ValueError
-                if at + 9 + length > size:
+                if (end := at + 9 + length) > size:
                     break
-                payload = data[at + 9 : at + 9 + length]
-                at += 9 + length
+                payload, at = data[at + 9 : end], end
                 if word & 0xFF != _DATA:
                     self._on_control(word & 0xFF, flags, stream & _LARGEST, payload)
                     continue
