@@ -5,8 +5,7 @@ Engines answer 500 to input that they cannot take, so only an outage counts agai
 
 from dataclasses import dataclass
 
-import msgspec
-
+from proxy.core.encoding import encoded
 from proxy.core.errors import NotFound, WorkerFailed
 from proxy.core.request import Caller, Json, Serving
 from proxy.telemetry.tracing import trace_headers
@@ -55,7 +54,7 @@ async def relay(
             message = f"This model's workers speak gRPC, and {path} needs one that speaks HTTP."
             raise NotFound(message, param="model", code="route_not_served")
         named = body | {"model": worker.info.model or body["model"]}
-        data = msgspec.json.encode(with_serving(named, serving, worker))
+        data = await encoded(with_serving(named, serving, worker))
         try:
             outcome.answer = await transport.fetch("POST", path, data, trace_headers())
         except NoSuchRoute as error:

@@ -7,10 +7,13 @@ import aiohttp
 import pytest
 import pytest_asyncio
 
+from proxy.core.aside import HEAVY
+from proxy.core.encoding import encoded
 from proxy.core.events import Logprob
 from proxy.testing import Reply
 from tests.api.rig import rigged, shared_loop, think, user
 from tests.harness import call
+from tests.images.pictures import RED, image
 
 pytestmark = shared_loop
 
@@ -71,6 +74,22 @@ async def test_a_heavy_body_keeps_its_values_also_in_the_store(rig):
 async def test_a_fault_in_a_heavy_body_is_named(rig, junk, said):
     status, reply = await post(rig, CHAT, f' {{"junk": {junk}}}')
     assert status == 400 and said in reply["error"]["message"]
+
+
+async def test_a_long_text_is_the_same_json_when_written_in_pieces():
+    value = {"a": [{"text": 'é"\\😀\n' * 150_000}, *ODD], "b": "x" * 2**18}
+    plain, heavy = await encoded(value), HEAVY.set(True)
+    try:
+        assert await encoded(value) == plain and json.loads(plain) == value
+    finally:
+        HEAVY.reset(heavy)
+
+
+async def test_thousands_of_old_images_each_leave_their_note(rig):
+    rig.worker.queue("Fine.")
+    history = [user([image(RED)] * 1001), {"role": "assistant", "content": "Red."}, user("So?")]
+    assert (await post(rig, CHAT, {"messages": history}))[0] == 200
+    assert rig.prompt.count("The image here is left out") == 1001
 
 
 async def test_many_unknown_fields_are_ignored(rig):

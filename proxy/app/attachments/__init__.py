@@ -11,12 +11,14 @@ from collections.abc import Awaitable
 from proxy.app.attachments.conversation import Attached, Attachment
 from proxy.app.attachments.rules import Rules, Unfit
 from proxy.backends import Backend
+from proxy.core.aside import HEAVY, aside
 from proxy.core.errors import ContextOverflow, InvalidRequest
 from proxy.core.items import has_media
 from proxy.core.request import Request
 from proxy.core.stream import Next, Stream
 from proxy.store.cache import Cache
 
+_MANY = 1000
 _REFUSED = "the model's server refused it"
 _NO_ROOM = "the context has no room for it"
 _CROWDED = "the prompt has too many images"
@@ -35,7 +37,7 @@ class Attachments:
 
     def __call__(self, request: Request, call_next: Next) -> Awaitable[Stream]:
         if has_media(request.items):
-            return self._send(self.fitted(request), call_next)
+            return self._send(request, call_next)
         return call_next(request)
 
     def fitted(self, request: Request) -> Attached:
@@ -56,14 +58,17 @@ class Attachments:
             _thin([x for x in attached.all if x.kind == "image" and not x.why], rules.most)
         return attached
 
-    async def _send(self, attached: Attached, call_next: Next) -> Stream:
+    async def _send(self, request: Request, call_next: Next) -> Stream:
         """Workers word their refusals freely, so only trying shows what they object to."""
+        if sum(len(getattr(item, "media", ())) for item in request.items) > _MANY:
+            HEAVY.set(True)
+        attached = await aside(self.fitted, request)
         refusal: InvalidRequest | None = None
         for suspects in _suspects([x for x in attached.all if not (x.why or x.new)]):
             for each in suspects:
                 each.why = _NO_ROOM if isinstance(refusal, ContextOverflow) else _REFUSED
             try:
-                stream = await call_next(attached.request())
+                stream = await call_next(await aside(attached.request))
             except InvalidRequest as error:
                 if error.param not in (None, "items"):
                     raise

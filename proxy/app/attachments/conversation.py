@@ -11,7 +11,7 @@ from proxy.core.items import Item, Media, Result, Text, is_assistants
 from proxy.core.request import Request
 
 _MOST = 10_000
-"""Each costs the event loop some microseconds, even if only a note stands for it."""
+"""Each costs some microseconds, even if only a note stands for it."""
 
 
 @dataclass(slots=True, eq=False)

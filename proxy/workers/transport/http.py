@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from proxy.config.connection import VERSIONED
+from proxy.core.encoding import encoded
 from proxy.core.errors import ProxyError, Unavailable, WorkerFailed
 from proxy.workers.transport.endpoint import MAX_MESSAGE, Endpoint, NoSuchRoute, cause
 
@@ -101,7 +102,7 @@ class HttpTransport:
         framing: type[Events] | None = None,
     ) -> Events:
         """Post `body` as JSON, and return once the worker has accepted it."""
-        response = await self._send("POST", path, msgspec.json.encode(body), headers)
+        response = await self._send("POST", path, await encoded(body), headers)
         return (framing or Events)(self, response)
 
     def failure(self, document: Any, status: int | None = None) -> ProxyError:
