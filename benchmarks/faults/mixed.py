@@ -62,7 +62,9 @@ class Run:
         self.kills = self.reloads = self.own_peak = 0
 
     async def healthy(self) -> None:
-        await wait_for(lambda: gauge(self._client.session, "proxy_worker_healthy"), witness.WORKERS)
+        await wait_for(
+            lambda: gauge(self._client.session, "proxy_worker_healthy"), witness.WORKERS, 1
+        )
 
     async def send(self, only: str, seconds: float) -> None:
         chosen = [each for each in inputs.catalogue().items() if re.search(only, each[0])]
@@ -81,9 +83,12 @@ class Run:
 
     async def cap(self) -> None:
         """As a container's limit does, it kills the proxy that goes beyond."""
+        helpers = 0.0
         while not self.crashed:
             with suppress(OSError):  # It has just ended.
                 (size, descriptors), peak = self._proxy.usage(), self._proxy.take_peak()
+                helpers = helpers if len(self.memory) % 8 else self._proxy.helpers()
+                peak += helpers
                 self.memory.append((time.monotonic(), size, peak, descriptors))
                 if peak > CAP:
                     await self._proxy.kill()
@@ -91,7 +96,7 @@ class Run:
             self.own_peak = max(self.own_peak, round(own))
             if own > OWN_CAP:
                 raise MemoryError(f"The benchmark itself takes {own:.0f} MiB.")
-            await asyncio.sleep(0.1)
+            await asyncio.sleep(0.25)
 
     async def kill(self) -> None:
         for victim in itertools.cycle(self._workers):
@@ -191,7 +196,7 @@ async def measure(folder: Path, options: argparse.Namespace) -> bool:
         stack.push_async_callback(children[-1].kill)
         connector = aiohttp.TCPConnector(limit=0)
         session = await stack.enter_async_context(aiohttp.ClientSession(url, connector=connector))
-        gpt = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="bench", timeout=3, max_retries=9)
+        gpt = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="bench", timeout=10, max_retries=9)
         client = Client(session, url)
         traffic = Traffic(client, harbour, await stack.enter_async_context(gpt))
         await wait_for(lambda: gauge(session, "proxy_worker_healthy"), witness.WORKERS)

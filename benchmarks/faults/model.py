@@ -34,6 +34,7 @@ RESULTS = {
     "40 MB": raw.text(["0123456789", 4 * 10**6]),
 }
 _ORDER = re.compile(r"\[\[(\w+) ?([^\[\]]*)\]\]")
+_UNKNOWN = re.compile("unknown|not known")
 _TURN = "<|im_start|>assistant\n"
 
 
@@ -59,7 +60,8 @@ def respond(request: Received) -> Reply:
         case "look", _:
             text = str(prompt.count(PAD) // IMAGE_TOKENS)
         case "book", key, until if answered:  # It is slow until the client has timed out.
-            text = "booked" if f"receipt {key}" in after else "unknown"
+            lost = "unknown" if _UNKNOWN.search(after) else "no receipt"
+            text = "booked" if f"receipt {key}" in after else lost
             pace = max(float(until) - time.monotonic(), 0) / 4
         case "book", key, _:
             text = call("book", key=key)

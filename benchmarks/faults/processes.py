@@ -40,6 +40,15 @@ class Child:
         """Resident MiB and open descriptors."""
         return resident(self.process.pid), len(os.listdir(f"/proc/{self.process.pid}/fd"))
 
+    def helpers(self) -> float:
+        """The resident MiB of the processes that this one has started."""
+        size = 0.0
+        for file in Path("/proc").glob("[0-9]*/stat"):
+            with suppress(OSError):
+                if int(file.read_bytes().rpartition(b")")[2].split()[1]) == self.process.pid:
+                    size += resident(int(file.parent.name))
+        return size
+
     def take_peak(self) -> float:
         """The most resident MiB since the last call, by the kernel's own count."""
         folder = Path(f"/proc/{self.process.pid}")
@@ -92,10 +101,12 @@ async def gauge(session: aiohttp.ClientSession, name: str) -> float:
         return -1
 
 
-async def wait_for(read: Callable[[], Awaitable[float]], value: float) -> float:
+async def wait_for(
+    read: Callable[[], Awaitable[float]], value: float, pause: float = 0.05
+) -> float:
     """The seconds until `read` gives `value`."""
     began = time.monotonic()
     async with asyncio.timeout(HANG):
         while await read() != value:  # noqa: ASYNC110
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(pause)
     return time.monotonic() - began

@@ -52,7 +52,7 @@ class Traffic:
         """The SDK times out in round 2, and sends the request again."""
         key, named = secrets.token_hex(8), random.random() < 0.5
         reply = await self._gpt.chat.completions.create(
-            **asking(CHAT, f"[[book {key}|{time.monotonic() + 4}]]", tools=[_HARBOUR]),
+            **asking(CHAT, f"[[book {key}|{time.monotonic() + 12}]]", tools=[_HARBOUR]),
             extra_headers={"Idempotency-Key": key} if named else {},
         )
         self._check_booking(key, reply.choices[0].message.content)
@@ -60,7 +60,7 @@ class Traffic:
     async def approved(self) -> None:
         """The approval is sent twice, and the first time the client hangs up."""
         key, tools = secrets.token_hex(8), [_HARBOUR | {"require_approval": "always"}]
-        order = f"[[book {key}|{time.monotonic() + 2}]]"
+        order = f"[[book {key}|{time.monotonic() + 6}]]"
         asked = await self._client.post(RESPONSES, asking(RESPONSES, order, tools=tools))
         answer = {"type": "mcp_approval_response", "approve": True}
         answer["approval_request_id"] = asked["output"][-1]["id"]
@@ -71,7 +71,7 @@ class Traffic:
             "previous_response_id": asked["id"],
         }
         first = asyncio.create_task(self._client.post(RESPONSES, body))
-        await asyncio.wait([first], timeout=1)
+        await asyncio.wait([first], timeout=4)
         first.cancel()
         self._check_booking(key, await self._client.ask(RESPONSES, body))
 
@@ -138,7 +138,8 @@ class Traffic:
         """The model's summary obeys the last order, so it is known, and the next prompt has it."""
         seed = secrets.token_hex(4)
         long = {"role": "assistant", "content": "[[count]] " * 500}
-        body = {"model": "m", "input": [user("Hi"), long, user(f"[[say {seed}|8|0]]")]}
+        history = [user("Hi"), long, user(f"[[say {seed}|8|0]]"), long | {"content": "Done."}]
+        body = {"model": "m", "input": history}
         short = (await self._client.post(f"{RESPONSES}/compact", body))["output"]
         for order, answer in ("[[count]]", "1"), (f"[[seen {seed}]]", "3"):
             body = {"model": "m", "input": [*short, user(order)]}

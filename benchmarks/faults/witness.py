@@ -1,6 +1,6 @@
 """Times the gaps in a stream: `python -m benchmarks.faults.witness FOLDER PORT URL PID FILE`.
 
-This process is both the client and the worker of one steady stream after another, so nothing but
+This process is both the client and the worker of steady streams, so nothing but
 the proxy, whose process is `PID`, lies between a token and its arrival. Each line of the file has
 the moment at which a token came, how late it was, and how much of that was the proxy's doing.
 """
@@ -19,7 +19,7 @@ from benchmarks.faults.processes import gauge, wait_for
 from proxy.testing import Reply, ScriptedWorker
 
 MODEL, WORKERS = "witness", 4
-_PACE, _TOKENS = 0.04, 100
+_PACE, _TOKENS = 0.05, 200
 
 
 @dataclass(frozen=True)
@@ -58,16 +58,23 @@ def _added(before: dict[str, float], after: dict[str, float]) -> float:
 
 
 async def watch(session: aiohttp.ClientSession, pid: int, file: TextIO) -> None:
-    """The wait for the next stream's first token counts as a gap too."""
+    """Two streams overlap, so that one goes on while the other is begun again."""
     body = {"model": MODEL, "messages": [{"role": "user", "content": "Hi"}], "stream": True}
     before = Reading.of(pid)
-    while True:
-        async with session.post("/v1/chat/completions", json=body) as reply:
-            reply.raise_for_status()
-            async for _ in reply.content.iter_any():
-                now = Reading.of(pid)
-                print(now.moment, *now.since(before), file=file)
-                before = now
+
+    async def follow(delay: float) -> None:
+        nonlocal before
+        await asyncio.sleep(delay)
+        while True:
+            async with session.post("/v1/chat/completions", json=body) as reply:
+                reply.raise_for_status()
+                async for _ in reply.content.iter_any():
+                    if time.monotonic() - before.moment > _PACE / 2:
+                        now = Reading.of(pid)
+                        print(now.moment, *now.since(before), file=file)
+                        before = now
+
+    await asyncio.gather(follow(0), follow(_PACE * _TOKENS / 2))
 
 
 async def serve(folder: str, port: str, url: str, pid: str, file: TextIO) -> None:
