@@ -9,6 +9,7 @@ NAMED_OTHERWISE = {
     "dotenv": "python-dotenv",
     "google.protobuf": "protobuf",
     "grpc": "grpcio",
+    "jwt": "pyjwt",
     "opentelemetry": "opentelemetry-api",
     "opentelemetry.sdk": "opentelemetry-sdk",
 }

@@ -17,7 +17,7 @@ Verdict: TypeAlias = Callable[[Mapping[str, str]], ProxyError | None]
 WINDOW = 65_535
 NEARLY_FULL = 56_000
 """A resting reader is woken here, so that it never holds the worker back."""
-PAUSES = (0, 0.005, 0.02, 0.08, 0.3)
+PAUSES = (0, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.5)
 """Before each resend. gRPC servers refuse streams within their limit while they clear old ones."""
 TURNED_AWAY = "The worker turned the call away."
 _MAX_JOINED = 64
