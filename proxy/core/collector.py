@@ -21,16 +21,15 @@ _USUAL, _AT_THE_LATEST = 10, 100
 class Collector:
     def __init__(self, patience: float = 30, interval: float = 0.1) -> None:
         self._patience, self._interval = patience, interval
-        self._running = self._asked = self._thaw = False
+        self._running = self._asked = False
 
-    def release_memory(self, frozen: bool = False) -> None:
-        """Have garbage freed, the `frozen` too if need be, and its memory given back to the system.
-        Any thread may ask. Until `run` is called, it happens at once."""
+    def release_memory(self) -> None:
+        """Have garbage freed, and its memory given back to the system. Any thread may ask. Until
+        `run` is called, it happens at once."""
         if self._running:
-            self._thaw |= frozen
             self._asked = True
         else:
-            _collect(frozen)
+            gc.collect()  # It also empties Python's free lists, whose few objects hold arenas.
             _trim()
 
     async def run(self) -> None:
@@ -42,8 +41,8 @@ class Collector:
                 await asyncio.sleep(10 * self._interval)
                 if self._asked or gc.get_count()[2] > _USUAL:
                     await self._until_at_most(blocks + _FEW_MORE)
-                    thaw, self._asked, self._thaw = self._thaw, False, False
-                    _collect(thaw)
+                    self._asked = False
+                    gc.collect()
                     blocks = sys.getallocatedblocks()
                     await asyncio.to_thread(_trim)
         finally:
@@ -54,14 +53,6 @@ class Collector:
         deadline = time.monotonic() + self._patience
         while sys.getallocatedblocks() > blocks and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(self._interval)
-
-
-def _collect(frozen: bool) -> None:
-    if frozen:
-        gc.unfreeze()
-    gc.collect()  # It also empties Python's free lists, whose few objects hold whole arenas.
-    if frozen:
-        gc.freeze()
 
 
 def _trim() -> None:

@@ -43,7 +43,7 @@ async def serve(
     assert task
     stopped = loop.create_future()
     started = False
-    gc.freeze()
+    gc.freeze()  # The imports live on, so collections need not walk them. The rest may be replaced.
     reloader = Reloader(source)
 
     def stop() -> None:
@@ -73,7 +73,6 @@ async def serve(
                     answering(lambda: snapshot(service.current.gateway))
                 )
             started = True
-            gc.freeze()  # What start-up made lives on, so collections need not walk it.
             service.after_retiring = partial(_collect, count(1))
             failure, models = service.current.gateway.failure, service.current.gateway.names()
             log.info("listening", url=url(settings.server, sock), models=models)
@@ -90,7 +89,7 @@ async def serve(
 
 
 def _collect(retired: Iterator[int], large: bool) -> None:
-    """Free what reloads have replaced, which is frozen or too old for the usual collections. That
+    """Free what reloads have replaced, which is too old for the usual collections. That
     holds up every stream for a moment, so small things wait until there are several."""
     if next(retired) % _COLLECT_EVERY == 0 or large:
-        COLLECTOR.release_memory(frozen=True)
+        COLLECTOR.release_memory()
