@@ -121,18 +121,15 @@ class Run:
         lines = (self._folder / "stalls").read_text().splitlines()
         stalls = [(*map(float, line.split()),) for line in lines]
         whole = Sent([(self._began, time.monotonic())])
-        print(
-            "| Input | Sent | Answer | Delay, ms | The proxy's part | Peak, MiB |\n"
-            + "|---" * 6
-            + "|"
-        )
+        heads = "Input", "Sent", "Answer", "Delay, ms", "On a core", "Stall", "Peak, MiB"
+        print("|", " | ".join(heads), "|\n" + "|---" * len(heads) + "|")
         problems = ["the witness has stopped"] * (self._witness.process.returncode is not None)
         for name, sent in (self.sent | {"The whole run": whole}).items():
-            _, late, used = _most(stalls, sent.spans)
+            _, *delays = _most(stalls, sent.spans)
             cells = name, len(sent.spans), " ".join(sorted(sent.outcomes))
-            figures = late * 1000, used * 1000, _most([x[:3] for x in self.memory], sent.spans)[2]
+            figures = *(1000 * x for x in delays), _most(self.memory, sent.spans)[2]
             print("|", " | ".join([*map(str, cells), *(f"{x:.0f}" for x in figures)]), "|")
-            problems += [f"{name}: a stall of {used:.2f} s"] * (used > STALL)
+            problems += [f"{name}: a stall of {delays[-1]:.2f} s"] * (delays[-1] > STALL)
         return problems
 
     def report_memory(self) -> list[str]:
@@ -153,7 +150,7 @@ class Run:
 def _most(rows: list[tuple[float, ...]], spans: list[tuple[float, float]]) -> list[float]:
     """Each column's largest value, among the rows whose moment is in one of the spans."""
     inside = (row for row in rows if any(began <= row[0] <= end for began, end in spans))
-    return [max(column) for column in zip((0, 0, 0), *inside, strict=True)]
+    return [max(column) for column in zip((0, 0, 0, 0), *inside, strict=True)]
 
 
 def configure(folder: Path, servers: dict[str, dict], fast: bool) -> tuple[str, list[list[str]]]:

@@ -2,10 +2,11 @@
 
 This process is both the client and the worker of steady streams, so nothing but
 the proxy, whose process is `PID`, lies between a token and its arrival. Each line of the file has
-the moment at which a token came, how late it was, and how much of that was the proxy's doing.
+the moment at which a token came, and the three figures of `Reading.since`.
 """
 
 import asyncio
+import os
 import sys
 import time
 from contextlib import suppress
@@ -20,6 +21,8 @@ from proxy.testing import Reply, ScriptedWorker
 
 MODEL, WORKERS = "witness", 4
 _PACE, _TOKENS = 0.05, 200
+_USUAL_FAULT, _SLOW_FAULT = 2.5e-6, 30e-6
+"""Seconds for a page fault. It is slow where a virtual machine must get the page from its host."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,8 @@ class Reading:
     moment: float
     used: float
     """The proxy's CPU time."""
+    in_kernel: float
+    faults: int
     theirs: dict[str, float]
     """The time that each of the proxy's threads has waited for a core."""
     ours: dict[str, float]
@@ -34,15 +39,21 @@ class Reading:
     @classmethod
     def of(cls, pid: int) -> Self:
         clock = ~pid << 3 | 2  # As `clock_getcpuclockid` gives it on Linux.
-        return cls(time.monotonic(), time.clock_gettime(clock), _waits(pid), _waits("self"))
+        now, used = time.monotonic(), time.clock_gettime(clock)
+        stat = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        in_kernel = int(stat[12]) / os.sysconf("SC_CLK_TCK")
+        return cls(now, used, in_kernel, int(stat[7]), _waits(pid), _waits("self"))
 
-    def since(self, before: Self) -> tuple[float, float]:
-        """A token's delay, and the part of it in which the proxy either worked or was blocked
-        though it could have had a core. A busy machine adds only to the first."""
+    def since(self, before: Self) -> tuple[float, float, float]:
+        """A token's delay; the part of it in which the proxy either worked, or was blocked though
+        it could have had a core; and that part with page faults at their usual cost."""
         late = self.moment - before.moment - _PACE
         seen = late - _added(before.ours, self.ours)
         worked, blocked = self.used - before.used, seen - _added(before.theirs, self.theirs)
-        return late, max(min(seen, worked), blocked, 0)
+        own = max(min(seen, worked), blocked, 0)
+        faults, in_kernel = self.faults - before.faults, self.in_kernel - before.in_kernel
+        excess = min(in_kernel, faults * _SLOW_FAULT) - faults * _USUAL_FAULT
+        return late, own, max(own - max(excess, 0), 0)
 
 
 def _waits(pid: int | str) -> dict[str, float]:
