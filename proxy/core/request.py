@@ -262,7 +262,7 @@ class Generation:
 
 @dataclass(frozen=True, slots=True)
 class Round:
-    """Where a request stands in the MCP loop. Above the loop, and without one, it is `Round()`."""
+    """Where a request stands in the MCP loop. Above it, or without one, only `reserve` is set."""
 
     index: int = 0
     """How many rounds of this reply came before."""

@@ -58,7 +58,9 @@ class Rounds:
 
     def record(self, items: list[Item], finish: Finish) -> None:
         self.transcript.add_turn(items, prefilled=self.request.prefill and not self.resumed)
-        self._next = replace(self._next, index=self._next.index + 1, previous=finish.generation)
+        # The request's own reserve was for this reply, which may now use it up.
+        index = self._next.index + 1
+        self._next = replace(self._next, index=index, previous=finish.generation, reserve=0)
         self.usage += finish.usage
         self._usages.append(finish.usage)
 

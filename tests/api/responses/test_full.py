@@ -5,7 +5,8 @@ import pytest
 import pytest_asyncio
 from structlog.testing import capture_logs
 
-from tests.api.rig import rigged, shared_loop, user
+from tests.api.rig import LEDGER, rigged, shared_loop, think, user
+from tests.harness import call
 
 pytestmark = shared_loop
 CONTEXT = 8192
@@ -63,3 +64,11 @@ async def test_a_prompt_that_fits_is_answered(rig):
 async def test_the_error_stays(rig, change):
     with pytest.raises(openai.BadRequestError, match="maximum context length"):
         await rig.create(**{"input": read(CONTEXT)} | CODEX | change)
+
+
+async def test_a_reply_that_has_begun_may_use_the_last_of_the_room(tmp_path):
+    async with rigged(tmp_path, mcp={"servers": {"ledger": LEDGER}}) as rig:
+        empty = (await rig.create("Read.", input=read(0), **CODEX)).usage.input_tokens
+        first = think("Hm. " * 200) + call("add", a=20, b=22)
+        response = await rig.create(first, "42.", input=read(CONTEXT - empty - 2500), **CODEX)
+    assert (response.status, response.output_text) == ("completed", "42.")
