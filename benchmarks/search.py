@@ -33,7 +33,7 @@ SETS = (
     *("multiple", "parallel", "parallel_multiple"),
     *("live_simple", "live_multiple", "live_parallel", "live_parallel_multiple"),
 )
-REQUESTS = 40
+REQUESTS = 200
 SERVER = """
 import json, sys
 tools = json.load(open(sys.argv[1]))

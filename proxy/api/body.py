@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import hashlib
+import math
 import re
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -33,11 +34,11 @@ def values_in(data: bytes) -> int:
     return sum(data.count(mark, at, at + PIECE) for at in steps for mark in b",[{")
 
 
-def note_weight(*parts: bytes) -> None:
+def note_weight(*parts: bytes, most_values: float = math.inf) -> None:
     """The request is heavy if the JSON that it brings, or names, is."""
-    if (size := sum(map(len, parts))) > PIECE and (
-        size > _HEAVY_BYTES or sum(map(values_in, parts)) > _HEAVY_VALUES
-    ):
+    size = sum(map(len, parts))
+    doubtful = size > PIECE and most_values > _HEAVY_VALUES
+    if size > _HEAVY_BYTES or (doubtful and sum(map(values_in, parts)) > _HEAVY_VALUES):
         HEAVY.set(True)
 
 

@@ -31,8 +31,8 @@ _MAX_WAITING = 128
 """The server has read ahead for each of them, up to about a megabyte."""
 
 
-def weigh(data: bytes, limits: Limits) -> int:
-    """The memory that a request with this JSON may take."""
+def weigh(data: bytes, limits: Limits) -> tuple[int, int]:
+    """The memory that a request with this JSON may take, and the most values that it can have."""
     factor, values = _PLAIN, 0
     for at in range(0, len(data), _STEP):
         marks = data[at : at + _STEP].translate(None, _UNTELLING)
@@ -43,7 +43,7 @@ def weigh(data: bytes, limits: Limits) -> int:
             factor = _WIDEST
         elif escapes or not piece.isascii():
             factor = max(factor, _WIDE)
-    return factor * len(data) + _VALUE * min(values, limits.values)
+    return factor * len(data) + _VALUE * min(values, limits.values), values
 
 
 class Budget:
@@ -110,14 +110,14 @@ class Budget:
 class Share:
     """What one request holds of the budget. Where it finds no room to grow, it must `wait`."""
 
-    __slots__ = ("_budget", "_held", "_limits", "_patience", "cost", "expected", "size")
+    __slots__ = ("_budget", "_held", "_limits", "_patience", "cost", "expected", "size", "values")
 
     def __init__(self, budget: Budget, limits: Limits) -> None:
         self._budget = budget
         self._limits = limits
         self._patience = limits.receive_timeout
         self.size = limits.in_flight_mb * 2**20
-        self.cost = self.expected = self._held = 0
+        self.cost = self.expected = self.values = self._held = 0
 
     def arrived(self, size: int, declared: int) -> bool:
         """So many bytes of the body have come."""
@@ -127,16 +127,16 @@ class Share:
     async def complete(self, data: bytes) -> bool:
         """All of the body has come, and is about to be parsed."""
         if len(data) > _STEP:
-            self.cost = await asyncio.to_thread(weigh, data, self._limits)
+            self.cost, self.values = await asyncio.to_thread(weigh, data, self._limits)
         else:
-            self.cost = weigh(data, self._limits)
+            self.cost, self.values = weigh(data, self._limits)
         return self._budget.grant(self)
 
     def hold(self, data: bytes) -> None:
         """A history that the body names. It is already in memory, so it cannot wait."""
         self._held += len(data)
         if self._held > FREE_BYTES:
-            self.cost += weigh(data, self._limits)
+            self.cost += weigh(data, self._limits)[0]
             if not self._budget.grant(self):
                 raise Overloaded(_FULL)
 

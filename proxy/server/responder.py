@@ -120,7 +120,7 @@ class _Handling:
         connection, limits = self.connection, self.gateway.settings.limits
         data = await connection.read(caller.headers.get("content-length", ""), self.share)
         HEAVY.set(False)  # A WebSocket's requests share a context.
-        body.note_weight(data)
+        body.note_weight(data, most_values=self.share.values)
         posted = self.operation.method == "POST"
         parse = self.operation.parse
         parsed = await aside(repeats.parse, parse, data, limits, caller.id) if posted else {}

@@ -129,4 +129,4 @@ async def test_a_stored_history_counts_as_a_body(model):
 @pytest.mark.parametrize("before", [0, 1, 2, 3])
 def test_an_escape_counts_wherever_a_large_body_is_cut_for_weighing(before):
     data = b"x" * (2**20 - before) + rb"\ud83c" + b"," * 5 + b"x" * 2**20
-    assert weigh(data, Limits()) == 10 * len(data) + 5 * 200
+    assert weigh(data, Limits()) == (10 * len(data) + 5 * 200, 5)
