@@ -1,13 +1,14 @@
-"""Chooses the moment for a full garbage collection, which holds up every stream.
+"""Gives memory back to the system, and chooses the moment for a full garbage collection.
 
-Its length grows with the number of objects, and one heavy request can bring a million. Python would
-collect just then, since it counts allocations. So a collection that is due waits, for a bounded
-time, until there are about as many objects as after the last one.
+A collection holds up every stream for a time that grows with the number of objects, and one heavy
+request can bring a million. Python would collect just then, since it counts allocations. So one
+that is due waits, for a bounded time, until there are about as many objects as after the last.
 """
 
 import asyncio
 import ctypes
 import gc
+import mmap
 import sys
 import time
 from contextlib import suppress
@@ -16,6 +17,9 @@ _FEW_MORE = 200_000
 """Blocks of memory. Walking their objects takes some ten milliseconds."""
 _USUAL, _AT_THE_LATEST = 10, 100
 """Collections of the middle generation, for a full one. The first is Python's own figure."""
+_WORTH_TRIMMING = 32 << 20
+"""Bytes by which the process has grown."""
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Collector:
@@ -35,6 +39,8 @@ class Collector:
     async def run(self) -> None:
         thresholds, blocks = gc.get_threshold(), sys.getallocatedblocks()
         gc.set_threshold(*thresholds[:2], _AT_THE_LATEST)
+        least = _resident()
+        _map_large_blocks()
         self._running = True
         try:
             while True:
@@ -44,7 +50,11 @@ class Collector:
                     self._asked = False
                     gc.collect()
                     blocks = sys.getallocatedblocks()
-                    await asyncio.to_thread(_trim)
+                elif (now := _resident()) < least + _WORTH_TRIMMING:
+                    least = min(least, now)
+                    continue
+                await asyncio.to_thread(_trim)
+                least = _resident()
         finally:
             self._running = False
             gc.set_threshold(*thresholds)
@@ -53,6 +63,20 @@ class Collector:
         deadline = time.monotonic() + self._patience
         while sys.getallocatedblocks() > blocks and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(self._interval)
+
+
+def _resident() -> int:
+    with suppress(OSError), open("/proc/self/statm", "rb") as file:
+        return int(file.read().split()[1]) * mmap.PAGESIZE
+    return 0
+
+
+def _map_large_blocks() -> None:
+    """Once it has freed a block of up to 32 MB, glibc takes such blocks from its heaps, one for
+    each thread, where they stay. A block with its own mapping goes back as soon as it is freed."""
+    with suppress(OSError, AttributeError, TypeError):
+        for option, size in (_M_MMAP_THRESHOLD, 2**21), (_M_TRIM_THRESHOLD, 2**23):
+            ctypes.CDLL(None).mallopt(option, size)
 
 
 def _trim() -> None:

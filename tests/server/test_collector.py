@@ -1,9 +1,14 @@
-"""A full garbage collection waits for a moment with few objects, but not for ever."""
+"""Memory is given back, and a full collection waits for a moment with few objects."""
 
 import asyncio
 import gc
+import mmap
+import platform
 import weakref
 from contextlib import asynccontextmanager
+from pathlib import Path
+
+import pytest
 
 from proxy.core.collector import Collector
 from tests.server.reloading import until
@@ -51,3 +56,15 @@ async def test_one_that_is_due_comes_although_they_stay():
             gc.collect(1)
         await until(lambda: garbage() is None)
         del body
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="It is about glibc's heaps.")
+async def test_freed_memory_goes_back_to_the_system():
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    async with collecting(patience=600):
+        blocks = [b"x" * 100_000 for _ in range(1500)]
+        peak = resident()
+        blocks = blocks[::100]  # Those that stay keep the heap from shrinking by itself.
+        await until(lambda: resident() < peak - 80 * 2**20)
