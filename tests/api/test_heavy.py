@@ -1,5 +1,6 @@
 """Requests and replies with very many values. The fault benchmark measures their cost."""
 
+import asyncio
 import gc
 import json
 
@@ -11,6 +12,7 @@ from proxy.core.aside import HEAVY
 from proxy.core.encoding import encoded
 from proxy.core.events import Logprob
 from proxy.testing import Reply
+from proxy.workers.transport.inbox import Inbox
 from tests.api.rig import rigged, shared_loop, think, user
 from tests.harness import call
 from tests.images.pictures import RED, image
@@ -90,6 +92,27 @@ async def test_thousands_of_old_images_each_leave_their_note(rig):
     history = [user([image(RED)] * 1001), {"role": "assistant", "content": "Red."}, user("So?")]
     assert (await post(rig, CHAT, {"messages": history}))[0] == 200
     assert rig.prompt.count("The image here is left out") == 1001
+
+
+async def test_a_heavy_request_has_its_tools_written_as_any_other(rig):
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"default": ODD}}}]
+    rig.worker.queue("Fine.", "Fine.")
+    body = {"messages": [user("Hi")], "tools": tools, "tool_choice": "auto"}
+    assert (await post(rig, CHAT, body | {"user": "x" * 2**22}))[0] == 200
+    heavy = rig.prompt
+    assert (await post(rig, CHAT, body))[0] == 200
+    assert rig.prompt == heavy and json.dumps(ODD, ensure_ascii=False) in heavy
+
+
+async def test_other_tasks_run_while_a_backlog_of_tokens_is_read():
+    class Filled(Inbox):
+        cancel = _reopen = lambda _: None
+
+    inbox, ran = Filled(b"a"), asyncio.Event()
+    inbox.waiting.extend([b"a"] * 1000)
+    asyncio.get_running_loop().call_soon(ran.set)
+    read = await inbox.read() + await inbox.read()
+    assert ran.is_set() and read + b"".join(inbox.waiting) == b"a" * 1000
 
 
 async def test_many_unknown_fields_are_ignored(rig):

@@ -131,8 +131,7 @@ class ResponseEncoder:
 
     async def end(self) -> bytes:
         await self._store()
-        self._emit(self._response["status"], {"response": self._response})
-        return self._drain() + _DONE
+        return self._last(self._response["status"])
 
     async def fail(self, error: ProxyError) -> bytes:
         self._settle("incomplete")
@@ -145,8 +144,12 @@ class ResponseEncoder:
         # The event's type is flat, but the SDK raises only on a nested error.
         nested = error_body(error)
         self._send(nested["error"] | nested | {"type": "error"})
-        self._emit("failed", {"response": self._response})
-        return self._drain() + _DONE
+        return self._last("failed")
+
+    def _last(self, name: str) -> bytes:
+        self._emit(name, {"response": self._response})
+        self._out.append(_DONE)
+        return self._drain()
 
     def hold(self, events: list[Event]) -> None:
         self._streamed = False

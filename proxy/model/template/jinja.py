@@ -12,6 +12,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SandboxedEnvironment
 
+from proxy.core.aside import HEAVY
 from proxy.core.errors import ConfigError
 from proxy.core.request import Json
 
@@ -43,9 +44,11 @@ def _tojson(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    encoder = json.JSONEncoder(
+        ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
+    # `encode` is one call in C, during which the event loop cannot run.
+    return "".join(encoder.iterencode(value)) if HEAVY.get() else encoder.encode(value)
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
