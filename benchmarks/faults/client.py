@@ -1,6 +1,7 @@
 """Asking the proxy on any API, and judging what comes back."""
 
 import asyncio
+import io
 from collections import Counter
 from collections.abc import Awaitable
 from contextlib import AbstractAsyncContextManager
@@ -72,7 +73,7 @@ class Client:
             async with self.socket() as socket:
                 return await turn(socket, body)
         headers = {"content-type": "application/json", "authorization": f"Bearer {key}"}
-        data = aiohttp.BytesPayload(body if isinstance(body, bytes) else encode(body))
+        data = io.BytesIO(body if isinstance(body, bytes) else encode(body))  # Sent in pieces.
         path = path if path.startswith("/") else f"/v1/{path}"
         method, data = ("GET", None) if body is None else ("POST", data)
         async with self.session.request(method, path, data=data, headers=headers) as reply:

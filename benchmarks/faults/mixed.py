@@ -201,11 +201,10 @@ async def measure(folder: Path, options: argparse.Namespace) -> bool:
         async with asyncio.TaskGroup() as group:
             chores = [run.cap] if options.alone else [run.cap, run.kill, run.reload]
             tasks = [group.create_task(chore()) for chore in chores]
-            if not options.alone:
-                group.create_task(traffic.run(options.streams))
+            working = [] if options.alone else [group.create_task(traffic.run(options.streams))]
             await run.send(options.only, options.seconds)
             traffic.running = False
-            for task in tasks:
+            for task in tasks + working * run.crashed:
                 task.cancel()
         problems = run.report_inputs() + run.report_memory() + list(client.faults)[:40]
         crashed = run.crashed
