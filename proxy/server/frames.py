@@ -7,7 +7,7 @@ as a body does, and little is read ahead. No compression is agreed.
 
 import asyncio
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 
 from wsproto.connection import SERVER, Connection, ConnectionState
@@ -16,6 +16,7 @@ from wsproto.events import CloseConnection, Message, Ping, TextMessage
 _READ_BYTES, _READ_FRAMES = 2**17, 256
 """For one turn of the loop."""
 _PARTS_AHEAD = 64
+_WRITE_BYTES = 2**20
 _LINGER = 2
 
 
@@ -61,8 +62,15 @@ class Frames(asyncio.StreamReaderProtocol):
         self._room.set()
         return None if self.listener.done() else self._parts.popleft()
 
-    async def send(self, messages: Iterable[bytes]) -> None:
-        """In one write. It waits while the client is behind."""
+    async def send(self, messages: Sequence[bytes]) -> None:
+        """In one write, unless they are large. It waits while the client is behind."""
+        if sum(map(len, messages)) <= _WRITE_BYTES:
+            return await self._send(messages)
+        for message in messages:
+            await asyncio.sleep(0)
+            await self._send([message])
+
+    async def _send(self, messages: Sequence[bytes]) -> None:
         if self._codec.state is ConnectionState.OPEN:
             self._write(b"".join(self._codec.send(TextMessage(x.decode())) for x in messages))
             await self._drain()

@@ -160,6 +160,14 @@ async def test_a_large_message_arrives_in_time_although_the_loop_is_busy(model, 
         assert turns < 1000
 
 
+async def test_large_events_come_whole_and_in_order(model, http):
+    async with stack(model, server={"http": http}) as proxy, opened(proxy) as socket:
+        await socket.send(create(generate=False, instructions="x" * 600 * KB))
+        events = [json.loads(await socket.recv()) for _ in range(3)]
+        assert [each["sequence_number"] for each in events] == [0, 1, 2]
+        assert {len(each["response"]["instructions"]) for each in events} == {600 * KB}
+
+
 async def test_messages_wait_for_the_budget_of_bodies(model, http):
     held = Reply("Noon.", hold_at=1)
     tables = {"server": {"http": http}, "limits": {"in_flight_mb": 1}}
