@@ -21,7 +21,7 @@ from proxy.testing import Reply, ScriptedWorker
 
 MODEL, WORKERS = "witness", 4
 _PACE, _TOKENS = 0.05, 200
-_USUAL_FAULT, _SLOW_FAULT = 2.5e-6, 30e-6
+_USUAL_FAULT, _SLOW_FAULT = 2.5e-6, 50e-6
 """Seconds for a page fault. It is slow where a virtual machine must get the page from its host."""
 
 
