@@ -60,8 +60,12 @@ class Collector:
             gc.set_threshold(*thresholds)
 
     async def _until_at_most(self, blocks: int) -> None:
-        deadline = time.monotonic() + self._patience
-        while sys.getallocatedblocks() > blocks and time.monotonic() < deadline:  # noqa: ASYNC110
+        """At two looks in a row, since freeing the objects may have just held up the loop."""
+        deadline, looks = time.monotonic() + self._patience, 0
+        while time.monotonic() < deadline:
+            looks = looks + 1 if sys.getallocatedblocks() <= blocks else 0
+            if looks == 2:
+                return
             await asyncio.sleep(self._interval)
 
 
