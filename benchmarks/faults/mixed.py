@@ -34,7 +34,7 @@ from tests.images.seeing import vision_model
 from tests.mcp.raw import raw_server
 from tests.mcp.servers import Harbour
 
-CAP, OWN_CAP = 1024, 2048
+CAP, OWN_CAP = 1024, 3072
 """MiB for the proxy, and for the benchmark's clients and workers together."""
 STALL = 0.25
 WARM = 300
