@@ -65,7 +65,8 @@ class Frames(asyncio.StreamReaderProtocol):
     async def send(self, messages: Sequence[bytes]) -> None:
         """In one write, unless they are large. It waits while the client is behind."""
         if sum(map(len, messages)) <= _WRITE_BYTES:
-            return await self._send(messages)
+            await self._send(messages)
+            return
         for message in messages:
             await asyncio.sleep(0)
             await self._send([message])
