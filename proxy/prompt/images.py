@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import groupby
 
 from proxy.core.request import Prompt
@@ -21,20 +22,33 @@ def has_places(model: Model, placeholder: Placeholder, prompt: Prompt) -> bool:
     )
 
 
-def as_text(model: Model, placeholder: Placeholder, ids: Sequence[int], marker: str) -> str:
-    """For a worker that takes images only beside text, with its own `marker` for each.
+@dataclass(frozen=True, slots=True)
+class Speller:
+    """Writes a prompt for a worker that reads one with images as text.
 
-    It would read a control token that a caller has spelled out as the real one, so an invisible
+    It would take a control token that a caller has spelled out for the real one, so an invisible
     space goes into each of those.
     """
-    controls, pieces = frozenset(model.controls.values()), []
-    for are_controls, run in groupby(ids, controls.__contains__):
-        text = model.tokenizer.decode(run)
-        if not are_controls:
-            text = model.escaper.control.sub(lambda found: _broken(found[0]), text)
-        pieces.append(text)
-    text = "".join(pieces).replace(marker, _broken(marker))
-    return text.replace(placeholder.text.strip(), marker)
+
+    model: Model
+    placeholder: Placeholder
+
+    def text(self, ids: Sequence[int], marker: str) -> str:
+        """With the worker's own `marker` for each image."""
+        text = self.model.tokenizer.decode(self.ids(ids, marker))
+        return text.replace(self.placeholder.text.strip(), marker)
+
+    def ids(self, ids: Sequence[int], marker: str) -> list[int]:
+        """`marker` is plain text that the worker would take for an image."""
+        controls, tokenizer = frozenset(self.model.controls.values()), self.model.tokenizer
+        safe: list[int] = []
+        for are_controls, group in groupby(ids, controls.__contains__):
+            run = [*group]
+            spelled = "" if are_controls else tokenizer.decode(run)
+            text = self.model.escaper.control.sub(lambda found: _broken(found[0]), spelled)
+            text = text.replace(marker, _broken(marker))
+            safe += run if text == spelled else tokenizer.vocabulary.spell(text, not safe)
+        return safe
 
 
 def _broken(token: str) -> str:

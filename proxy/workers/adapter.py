@@ -4,13 +4,14 @@ Adapters raise `InvalidRequest` when the request is at fault, which is never ret
 worker nothing, and `Overloaded`, `Unavailable`, `WorkerTimeout` or `WorkerFailed` otherwise.
 """
 
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol
 
 from proxy.core.request import PLAIN, Grammar, GrammarKind, Json, Prompt, Sampling, Serving
 from proxy.model.sample import Sample
+from proxy.prompt.images import Speller
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,8 +79,8 @@ class Job:
     """A grammar, and the end of the prompt that was written under it. An engine that can be fed
     that text may go on under it. The output is checked either way."""
     serving: Serving = PLAIN
-    as_text: Callable[[Sequence[int], str], str] | None = None
-    """If the prompt has images: spells ids, with the given marker for each image. It is slow."""
+    speller: Speller | None = None
+    """If the prompt has images: for a worker that then reads it as text. It is slow."""
 
 
 @dataclass(slots=True)

@@ -1,7 +1,6 @@
 """The backend for token-level workers: a prompt's ids go out, and events come back."""
 
 from dataclasses import replace
-from functools import partial
 
 from proxy.backends.defaults import defaults, with_defaults
 from proxy.backends.sight import Sight
@@ -17,7 +16,7 @@ from proxy.core.stream import Middleware, Stream, replay, usage_of
 from proxy.model import Model
 from proxy.model.template.messages import NO_PLACE
 from proxy.prompt import PromptStage
-from proxy.prompt.images import as_text
+from proxy.prompt.images import Speller
 from proxy.workers.adapter import Job, WorkerInfo
 from proxy.workers.pool import Pool
 from proxy.workers.serving import unmet
@@ -72,7 +71,7 @@ class TokenBackend:
         asked = amended(asked, stop_token_ids=tuple(sorted(ends)))
         job = Job(request.id, prompt, asked, request.grammar, () if raw else self._markers)
         if prompt.images and (placeholder := model.template.choose(request.tools).placeholder()):
-            job.as_text = partial(as_text, model, placeholder)
+            job.speller = Speller(model, placeholder)
         scanner = None if raw else model.formats.scanner_for(request)
         hidden = self._special if raw else self._hidden
         decoder = TokenDecoder(request, model.tokenizer, self._site.encode, scanner, ends, hidden)

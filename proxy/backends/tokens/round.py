@@ -265,7 +265,7 @@ class TokenRound:
         id = f"{job.id}-{random.getrandbits(32):08x}"
         headers, serving = trace_headers(), fitted(self._request.serving, worker)
         sent = Job(id, job.prompt, sampling, job.grammar, job.markers, headers, job.begun, serving)
-        sent.as_text = job.as_text
+        sent.speller = job.speller
         chunks = await worker.adapter.generate(sent)
         return Attempt(chunks, self._decode, _has_output, chunks, self._site.movable)
 

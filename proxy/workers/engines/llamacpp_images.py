@@ -13,7 +13,7 @@ from proxy.workers.transport.http import HttpTransport
 
 async def pictured(transport: HttpTransport, job: Job, name: str | None) -> Json:
     """The `prompt` of a job that has images."""
-    assert job.as_text
+    assert job.speller
     if not all(url.startswith("data:") for url in job.prompt.images):
         raise InvalidRequest("llama.cpp takes an image only as a data: URI", param="items")
     naming, ids = {"model": name} if name else {}, job.prompt.ids
@@ -23,6 +23,6 @@ async def pictured(transport: HttpTransport, job: Job, name: str | None) -> Json
         case {"tokens": [first, *_]} if first == ids[0]:
             ids = ids[1:]  # It puts that token before any text.
     return {
-        "prompt_string": await asyncio.to_thread(job.as_text, ids, marker),
+        "prompt_string": await asyncio.to_thread(job.speller.text, ids, marker),
         "multimodal_data": [url.partition(",")[2] for url in job.prompt.images],
     }

@@ -3,6 +3,7 @@
 SGLang holds a grammar back for a thought only when a request asks it to, and ours never do.
 """
 
+import asyncio
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -258,6 +259,10 @@ def _unseeded(version: str, speculative: str | None, deterministic: bool) -> fro
 _parse = msgspec.json.Decoder(_Event).decode
 
 
+_IMAGE_MARKER = "<image>"
+"""For Qwen's models it is a placeholder too, though it is no token."""
+
+
 class SglangHttp(HttpEngine):
     """`/generate`."""
 
@@ -307,9 +312,12 @@ class SglangHttp(HttpEngine):
             await self._relist(self._list_loras)
 
     async def generate(self, job: Job) -> Chunks:
+        ids = fields.prompt_ids(job.prompt)
+        if job.speller:  # The Python server decodes the ids for its image processor.
+            ids = await asyncio.to_thread(job.speller.ids, ids, _IMAGE_MARKER)
         body = {
             "rid": job.id,
-            "input_ids": fields.prompt_ids(job.prompt),
+            "input_ids": ids,
             "stream": True,
             "sampling_params": {
                 "stop_token_ids": job.sampling.stop_token_ids,
@@ -322,7 +330,12 @@ class SglangHttp(HttpEngine):
         }
         if job.prompt.images:
             body["image_data"] = job.prompt.images
-        frames = Frames(job)
+        frames, sent = Frames(job), len(ids)
+
+        def count(data: bytes) -> int:
+            """A worker that ignores images must be seen to have added nothing to the prompt."""
+            tokens = (_parse(data).meta_info or _Meta()).prompt_tokens
+            return len(job.prompt.ids) if tokens == sent else tokens
 
         def decode(data: bytes) -> Chunk | None:
             event = _Event() if data == b"[DONE]" else _parse(data)
@@ -341,7 +354,7 @@ class SglangHttp(HttpEngine):
                 chunk.finish = fields.finish(end.type)
             return chunk if new or end else None
 
-        read = counting(job, decode, lambda data: (_parse(data).meta_info or _Meta()).prompt_tokens)
+        read = counting(job, decode, count)
         return DecodedChunks(await self._transport.stream("/generate", body, job.headers), read)
 
 
