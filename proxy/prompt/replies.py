@@ -25,6 +25,8 @@ _decode = msgspec.json.Decoder(
     float_hook=lambda x: int(y) if (y := float(x)) == int(y) else y
 ).decode
 _encode = msgspec.json.Encoder(order="sorted").encode
+_LONGEST_DECODED = 2**19
+"""Longer arguments must come back as they were written: decoding would hold the GIL too long."""
 
 
 @dataclass(slots=True)
@@ -183,6 +185,8 @@ def _kept(turn: Turn) -> Hashable:
 
 
 def _canonical(arguments: str) -> str | bytes:
+    if len(arguments) > _LONGEST_DECODED:
+        return arguments
     try:
         return _encode(_decode(arguments.strip() or "{}"))
     except (ValueError, OverflowError, RecursionError):

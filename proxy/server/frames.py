@@ -6,8 +6,9 @@ as a body does, and little is read ahead. No compression is agreed.
 """
 
 import asyncio
+import codecs
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 
 from wsproto.connection import SERVER, Connection, ConnectionState
@@ -62,19 +63,35 @@ class Frames(asyncio.StreamReaderProtocol):
         self._room.set()
         return None if self.listener.done() else self._parts.popleft()
 
-    async def send(self, messages: Sequence[bytes]) -> None:
-        """In one write, unless they are large. It waits while the client is behind."""
-        if sum(map(len, messages)) <= _WRITE_BYTES:
-            await self._send(messages)
-            return
+    async def send(self, messages: Iterable[bytes]) -> None:
+        """Small ones share a write. It waits while the client is behind."""
+        frames = []
         for message in messages:
-            await asyncio.sleep(0)
-            await self._send([message])
+            if len(message) <= _WRITE_BYTES:
+                frames.append(self._frame(message.decode()))
+                continue
+            self._write(b"".join(frames))
+            frames.clear()
+            await self._send_in_parts(message)
+        self._write(b"".join(frames))
+        await self._drain()
 
-    async def _send(self, messages: Sequence[bytes]) -> None:
-        if self._codec.state is ConnectionState.OPEN:
-            self._write(b"".join(self._codec.send(TextMessage(x.decode())) for x in messages))
-            await self._drain()
+    async def _send_in_parts(self, message: bytes) -> None:
+        text = codecs.getincrementaldecoder("utf-8")()
+        try:
+            for at in range(0, len(message), _WRITE_BYTES):
+                await asyncio.sleep(0)
+                await self._drain()
+                part, last = message[at : at + _WRITE_BYTES], at + _WRITE_BYTES >= len(message)
+                self._write(self._frame(text.decode(part), last))
+        except asyncio.CancelledError:
+            self._writer.transport.abort()  # Nothing can follow half a message.
+            raise
+
+    def _frame(self, text: str, last: bool = True) -> bytes:
+        if self._codec.state is not ConnectionState.OPEN:
+            return b""
+        return self._codec.send(TextMessage(text, message_finished=last))
 
     async def close(self, code: int, reason: str, patience: float) -> None:
         """The client has `patience` seconds to take the last bytes."""

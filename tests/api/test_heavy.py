@@ -11,10 +11,12 @@ import pytest_asyncio
 from proxy.core.aside import HEAVY
 from proxy.core.encoding import encoded
 from proxy.core.events import Logprob
-from proxy.testing import Reply
+from proxy.testing import Reply, write_model
+from proxy.workers.adapter import Chunk, TokenLogprob
+from proxy.workers.engines.base import DecodedChunks
 from proxy.workers.transport.inbox import Inbox
 from tests.api.rig import rigged, shared_loop, think, user
-from tests.harness import call
+from tests.harness import call, stack
 from tests.images.pictures import RED, image
 
 pytestmark = shared_loop
@@ -104,15 +106,27 @@ async def test_a_heavy_request_has_its_tools_written_as_any_other(rig):
     assert rig.prompt == heavy and json.dumps(ODD, ensure_ascii=False) in heavy
 
 
-async def test_other_tasks_run_while_a_backlog_of_tokens_is_read():
+@pytest.mark.parametrize(("logprobs", "most"), [((), 64), ([TokenLogprob(1, 0.0)], 8)])
+async def test_other_tasks_run_while_a_backlog_of_tokens_is_read(logprobs, most):
     class Filled(Inbox):
         cancel = _reopen = lambda _: None
 
-    inbox, ran = Filled(b"a"), asyncio.Event()
+    inbox, ran = Filled(b""), asyncio.Event()
     inbox.waiting.extend([b"a"] * 1000)
+    chunks = DecodedChunks(inbox, lambda _: Chunk([1], None, logprobs))
     asyncio.get_running_loop().call_soon(ran.set)
-    read = await inbox.read() + await inbox.read()
-    assert ran.is_set() and read + b"".join(inbox.waiting) == b"a" * 1000
+    sizes = [len((await chunks.read()).ids) for _ in range(2)]
+    assert ran.is_set() and sizes == [most] * 2 and len(inbox.waiting) == 1000 - 2 * most
+
+
+async def test_arguments_of_very_many_lists_reach_the_prompt_as_written(tmp_path):
+    arguments = '{"a":[%s0]}' % ("[]," * 51_000)
+    made = {"id": "c", "type": "function", "function": {"name": "f", "arguments": arguments}}
+    result = {"role": "tool", "tool_call_id": "c", "content": "done"}
+    messages = [user("Hi"), {"role": "assistant", "tool_calls": [made]}, result]
+    async with stack(write_model(tmp_path, context_length=2**18), "Done.") as proxy:
+        await proxy.chat(messages=messages)
+        assert arguments in proxy.worker.requests[-1].text
 
 
 async def test_many_unknown_fields_are_ignored(rig):

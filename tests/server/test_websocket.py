@@ -161,11 +161,11 @@ async def test_a_large_message_arrives_in_time_although_the_loop_is_busy(model, 
 
 
 async def test_large_events_come_whole_and_in_order(model, http):
-    async with stack(model, server={"http": http}) as proxy, opened(proxy) as socket:
-        await socket.send(create(generate=False, instructions="x" * 600 * KB))
+    async with stack(model, server={"http": http}) as proxy, opened(proxy, max_size=None) as socket:
+        await socket.send(create(generate=False, instructions="🌊" * 600 * KB))
         events = [json.loads(await socket.recv()) for _ in range(3)]
         assert [each["sequence_number"] for each in events] == [0, 1, 2]
-        assert {len(each["response"]["instructions"]) for each in events} == {600 * KB}
+        assert {each["response"]["instructions"] for each in events} == {"🌊" * 600 * KB}
 
 
 async def test_messages_wait_for_the_budget_of_bodies(model, http):
@@ -187,8 +187,10 @@ async def test_a_client_that_floods_and_never_reads_is_held_back_and_dropped(mod
         socket.transport.pause_reading()
         message = create(generate=False, instructions="x" * 500 * KB)  # Three events repeat it.
         with pytest.raises(ConnectionClosed):
-            for _ in range(1000):
-                await socket.send(message)
+            async with asyncio.timeout(60):
+                while True:
+                    await socket.send(message)
+                    await asyncio.sleep(0.005)
         await all_closed()
         assert counted(200) - before < 20
 

@@ -5,7 +5,7 @@ state. A connection remembers each lane's last response, if the store does not. 
 forgotten, since clients then send the whole conversation.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Annotated
@@ -28,7 +28,7 @@ from proxy.store.cache import Cache
 _MAX_LANES = 16
 _REMEMBERED = Cache[bytes]("websocket", 64 << 20)
 _TOLD = (b"x-request-id", b"x-proxy-warning", b"retry-after")
-_WARNING = b": x-proxy-warning: "
+_WARNING, _DATA = b": x-proxy-warning: ", b"\ndata: "
 
 EXPIRED = encode(
     {"type": "error", "status": 400}
@@ -142,30 +142,32 @@ class Turn:
                 known = self._headers.get(key := name.decode())
                 self._headers[key] = f"{known}\n{value.decode()}" if known else value.decode()
 
-    def events(self, data: bytes) -> list[bytes]:
-        """From whole server-sent events."""
-        messages, instead = [], None
-        for block in data.split(b"\n\n"):
-            name, _, event = block.partition(b"\ndata: ")
+    def events(self, data: bytes) -> Iterator[bytes]:
+        """From whole server-sent events. Those that end a reply may be huge, so each is copied
+        only once, and only when it is due."""
+        view, start, instead = memoryview(data), 0, None
+        while (end := data.find(b"\n\n", start)) >= 0:
+            cut = found if (found := data.find(_DATA, start, end)) >= 0 else end
+            name, event, start = data[start:cut], view[cut + len(_DATA) : end], end + 2
             if name.startswith(_WARNING):
                 self.note([(b"x-proxy-warning", name.removeprefix(_WARNING))])
             elif name == b"event: error":  # `response.failed` follows, and says the same.
                 self._lanes.forget(self._previous)
                 instead = {"sequence_number": msgspec.json.decode(event)["sequence_number"]}
             elif event:
-                event = encode(msgspec.json.decode(event) | instead) if instead else event
-                messages.append(self._message(event))
-        return messages
+                yield self._message(
+                    encode(msgspec.json.decode(event) | instead) if instead else event
+                )
 
     def error(self, status: int, data: bytes) -> bytes:
         self._lanes.forget(self._previous)
         error = msgspec.json.decode(data)["error"] | {"headers": self._headers}
         return self._message(encode({"type": "error", "status": status, "error": error}))
 
-    def _message(self, event: bytes) -> bytes:
+    def _message(self, event: bytes | memoryview) -> bytes:
         headers = b',"headers":%b' % encode(self._headers) if self._headers else b""
         self._headers = {}
-        return event[:-1] + headers + self._tail
+        return b"".join((event[:-1], headers, self._tail))
 
 
 async def _warm_up(exchange: Exchange) -> Answer:

@@ -27,6 +27,8 @@ from proxy.model.template.tools import write_calls
 _RAW, _BEFORE = new_mark(), new_mark()
 _RAW_MARK = re.compile(rf'\{{\s*"arguments":\s*"{_RAW}(\d{{9}})"\s*\}}|{_RAW}(\d{{9}})')
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
+_MOST_BRACKETS = 50_000
+"""Decoding and writing more lists and objects would hold the GIL for too long."""
 NO_PLACE = "this model is served as text only, since its chat template has no place for images"
 
 
@@ -153,7 +155,7 @@ class Conversation:
         escaped = Call(self._escaper.text(id), self._escaper.data(call.name), "")
         self._calls[call.id] = escaped
         try:
-            arguments = self._escaper.data(msgspec.json.decode(call.arguments.strip() or "{}"))
+            arguments = self._escaper.data(_decoded(call.arguments))
         except (ValueError, RecursionError):
             arguments = call.arguments
         if not isinstance(arguments, dict | None):
@@ -208,6 +210,13 @@ class Conversation:
                 taken.append(say("assistant", quirks.silence))
             taken.append(message)
         return taken
+
+
+def _decoded(arguments: str) -> object:
+    """Raises `ValueError` for what must stay text."""
+    if arguments.count("[") + arguments.count("{") > _MOST_BRACKETS:
+        raise ValueError
+    return msgspec.json.decode(arguments.strip() or "{}")
 
 
 def _in_order(items: Iterable[Item]) -> Iterator[tuple[Text | Result | Turn, list[Result]]]:

@@ -4,6 +4,7 @@ Versions and gateways leave routes out. So what a worker does not serve about it
 unstated, and a health check takes the first of several routes that exists.
 """
 
+import asyncio
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -27,6 +28,8 @@ Decode: TypeAlias = Callable[[bytes], Chunk | None]
 """Reads one message of a generation. None means that it held nothing new."""
 Judge: TypeAlias = Callable[[WorkerFailed], InvalidRequest | None]
 _MAX_MERGED = 64
+_SCORED = 8
+"""A token with logprobs counts as so many."""
 TEXT_ONLY = "this model is served as text only"
 
 
@@ -150,12 +153,17 @@ class DecodedChunks:
     _messages: Messages
     _decode: Decode
     _failure: ProxyError | None = None
+    _unbroken: int = 0
+    """Tokens of a backlog that were read since other streams last had a turn."""
 
     async def read(self) -> Chunk:
         if self._failure:
             raise self._failure
+        if self._unbroken >= _MAX_MERGED:
+            self._unbroken = 0
+            await asyncio.sleep(0)
         messages, whole = self._messages, None
-        while whole is None or (messages.waiting and len(whole.ids) < _MAX_MERGED):
+        while whole is None or (messages.waiting and self._unbroken < _MAX_MERGED):
             try:
                 if (message := await messages.read()) is None:
                     raise WorkerFailed("The worker's stream ended before its output did.")
@@ -167,6 +175,8 @@ class DecodedChunks:
                     raise self._failure from None
                 break  # What came before the failure is still delivered.
             if chunk is not None:
+                size = len(chunk.ids) + _SCORED * len(chunk.logprobs)
+                self._unbroken = self._unbroken + size if messages.waiting else 0
                 whole = chunk if whole is None else _joined(whole, chunk)
                 if chunk.finish:
                     await messages.drain()

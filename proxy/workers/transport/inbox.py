@@ -32,13 +32,10 @@ class Inbox(ABC):
         """The bytes that have arrived since the window was last reopened."""
         self._reader: asyncio.Future[None] | None = None
         self._loop = asyncio.get_running_loop()
-        self._ended = self._resting = self._behind = False
+        self._ended = self._resting = False
         self._error: ProxyError | None = None
 
     async def read(self) -> bytes | None:
-        if self._behind:  # A whole window at once would hold up the other streams.
-            self._behind = False
-            await asyncio.sleep(0)
         while not self.waiting:
             if self._error:
                 raise self._error
@@ -54,7 +51,6 @@ class Inbox(ABC):
                 if not waiting[0].startswith(head):
                     break
                 message += waiting.popleft()
-            self._behind = bool(waiting) and waiting[0].startswith(head)
         return message
 
     async def rest(self, seconds: float) -> None:
