@@ -3,12 +3,16 @@
 import base64
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import replace
 
 from proxy.api.body import invalid
+from proxy.app.attachments.conversation import check_count
 from proxy.core.items import Call, Item, Media, Result, Text, Thought, is_assistants
 
 _PACKED = "thought.v1."
+_ATTACHED = ContextVar("attached", default=0)
+"""The request's attachments so far. Reading all of far too many would take hundreds of MB."""
 NOT_FETCHED = "only its id or address was sent, and this server keeps and fetches no files"
 
 
@@ -21,6 +25,8 @@ def joined(parts: Iterable[str | Media]) -> tuple[str, tuple[Media, ...]]:
             texts.append("\n" + part if texts else part)
             length += len(texts[-1])
         else:
+            _ATTACHED.set(count := _ATTACHED.get() + 1)
+            check_count(count)
             media.append(replace(part, at=length))
     return "".join(texts), tuple(media)
 

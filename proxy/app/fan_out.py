@@ -8,6 +8,9 @@ from proxy.core.events import Choice, Event
 from proxy.core.request import Request
 from proxy.core.stream import Next, Stream
 
+_AHEAD = 2
+"""Batches. With one for each run, many runs would together hold up other requests."""
+
 
 def fan_out(request: Request, call_next: Next) -> Awaitable[Stream]:
     if request.n == 1:
@@ -17,7 +20,7 @@ def fan_out(request: Request, call_next: Next) -> Awaitable[Stream]:
 
 async def merge(requests: Sequence[Request], call_next: Next, each: int = 1) -> Stream:
     """Run the requests at once. Each gives `each` choices, and a batch starts with its `Choice`."""
-    queue: asyncio.Queue[list[Event] | Exception | None] = asyncio.Queue(len(requests))
+    queue: asyncio.Queue[list[Event] | Exception | None] = asyncio.Queue(_AHEAD)
     answered = asyncio.get_running_loop().create_future()
 
     async def pump(index: int, run: Request) -> None:

@@ -129,6 +129,18 @@ async def test_arguments_of_very_many_lists_reach_the_prompt_as_written(tmp_path
         assert arguments in proxy.worker.requests[-1].text
 
 
+async def test_attachments_are_counted_for_each_request_as_they_are_read(rig):
+    def history(*counts):
+        return {"messages": [*(user([{"type": "x"}] * n) for n in counts), user("Well?")]}
+
+    rig.worker.queue("Fine.", "Fine.")
+    assert [(await post(rig, CHAT, history(6000)))[0] for _ in range(2)] == [200, 200]
+    body = history(6000, 6000)
+    body["messages"].append({"role": "tool"})  # It lacks its call, but reading ends before it.
+    status, reply = await post(rig, CHAT, body)
+    assert status == 400 and "10,000 attachments" in reply["error"]["message"]
+
+
 async def test_many_unknown_fields_are_ignored(rig):
     rig.worker.queue("Fine.")
     assert (await post(rig, CHAT, {"messages": [user("Hi")]} | members(55_000)))[0] == 200

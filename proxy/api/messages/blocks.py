@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import groupby
-from typing import Literal
+from typing import Literal, cast
 
 from msgspec import Struct
 
@@ -94,15 +94,11 @@ def message_items(role: Role, content: str | list[Json], path: str, tools: Tools
         for index, block in enumerate(content)
         for piece in _block(role, block, f"{path}[{index}]", tools)
     )
-    for _, run in groupby(pieces, lambda piece: isinstance(piece, str | Media)):
-        parts = []
-        for piece in run:
-            if isinstance(piece, str | Media):
-                parts.append(piece)
-            else:
-                items.append(piece)
-        if parts:
-            items.append(Text(role, *joined(parts)))
+    for are_parts, run in groupby(pieces, lambda piece: isinstance(piece, str | Media)):
+        if are_parts:
+            items.append(Text(role, *joined(cast("Iterator[str | Media]", run))))
+        else:
+            items += cast("Iterator[Item]", run)
     # A result has to follow its call directly, whatever else the message says.
     return sorted(items, key=lambda item: role == "user" and type(item) is not Result)
 

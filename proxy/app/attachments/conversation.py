@@ -14,6 +14,11 @@ _MOST = 10_000
 """Each costs some microseconds, even if only a note stands for it."""
 
 
+def check_count(attachments: int) -> None:
+    if attachments > _MOST:
+        raise InvalidRequest(f"A request may have {_MOST:,} attachments.", param="items")
+
+
 @dataclass(slots=True, eq=False)
 class Attachment:
     media: Media
@@ -42,8 +47,7 @@ class Attachment:
 class Attached:
     def __init__(self, request: Request) -> None:
         self._request, items = request, request.items
-        if sum(len(getattr(item, "media", ())) for item in items) > _MOST:
-            raise InvalidRequest(f"A request may have {_MOST:,} attachments.", param="items")
+        check_count(sum(len(getattr(item, "media", ())) for item in items))
         latest = _latest(items)
         asking = [at for at in latest if _role(items[at]) == "user"][-1:]
         # Where a tool's result can hold no image, clients send that in a message after it.
