@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from proxy.api.body import invalid
+from proxy.api.piecewise import Piecewise
 from proxy.api.serving import ServingBody
 from proxy.core.events import Usage
 from proxy.core.request import Constraint, Json, Sampling
@@ -139,7 +140,7 @@ def _structured(wire: _StructuredOutputs) -> list[Constraint]:
             if len(value) > _MOST_SCHEMA_CHARS:
                 raise invalid(param, f"The string is over {_MOST_SCHEMA_CHARS} characters.")
             try:
-                value = msgspec.json.decode(value, type=Json)
+                value = msgspec.convert(Piecewise().decode(value.encode()), Json)
             except (msgspec.DecodeError, RecursionError):
                 raise invalid(param, "The string does not hold a JSON object.") from None
         kind: Any = "json_schema" if name == "json" else name

@@ -7,12 +7,12 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from proxy.api.body import check, convert, invalid, unused
 from proxy.api.chat.decoder import ChatBody, decode
 from proxy.api.chat.tools import Tools
-from proxy.api.operation import Answer, Incoming
+from proxy.api.operation import Answer, Incoming, encode
 from proxy.app.attachments import Attachments
 from proxy.app.served import ServedModel
 from proxy.backends.tokens.backend import TokenBackend
@@ -79,14 +79,15 @@ def _chat(incoming: Incoming, warnings: list[str]) -> Request:
 
 
 def _spelled(tokenizer: Tokenizer, ids: Sequence[int], body: _Text) -> Json:
-    pieces = [tokenizer.token_bytes(id) for id in ids]
-    texts = [piece.decode(errors="replace") for piece in pieces]
-    spelled: Json = {"token_strs": texts} if body.return_token_strs else {}
+    """Each distinct token is written as JSON once, since a long text has a million."""
+    texts, entries = {}, {}
+    for id in set(ids):
+        piece = tokenizer.token_bytes(id)
+        texts[id] = text = piece.decode(errors="replace")
+        entries[id] = Raw(encode({"id": id, "piece": text if text.encode() == piece else [*piece]}))
+    spelled: Json = {"token_strs": [texts[id] for id in ids]} if body.return_token_strs else {}
     if body.with_pieces:
-        spelled["tokens"] = [
-            {"id": id, "piece": text if text.encode() == piece else list(piece)}
-            for id, piece, text in zip(ids, pieces, texts, strict=True)
-        ]
+        spelled["tokens"] = [entries[id] for id in ids]
     return spelled
 
 

@@ -95,8 +95,10 @@ def _serve(
         ):
             from proxy.server.process import serve
             from proxy.server.reload import Source
+            from proxy.workers.transport.wakeups import Loop
 
-            uvloop.run(serve(settings, Source(load, files), sock, supervised=bool(inherited)))
+            serving = serve(settings, Source(load, files), sock, supervised=bool(inherited))
+            uvloop.run(serving, loop_factory=Loop)
     except ConfigError as error:
         if not inherited:
             raise
