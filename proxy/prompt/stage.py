@@ -13,6 +13,7 @@ from typing import TypeVar
 import msgspec
 
 from proxy.config.models import ModelSettings
+from proxy.core.aside import HEAVY
 from proxy.core.errors import InvalidRequest
 from proxy.core.items import Call, Item, Result, Text, Thought
 from proxy.core.request import Prompt, Request, amended
@@ -187,6 +188,7 @@ async def _in_thread(request: Request, work: Callable[[A], T], argument: A) -> T
     threads = _SLOW_LANE if size > 4 * EXACT else _THREADS
     context, abandoned = Context(), threading.Event()
     context.run(ABANDONED.set, abandoned)
+    context.run(HEAVY.set, HEAVY.get())
     try:
         return await asyncio.wrap_future(threads.submit(context.run, work, argument))
     finally:
@@ -210,6 +212,8 @@ def _asides(request: Request) -> Iterator[str]:
 
 
 def _is_short(request: Request) -> bool:
+    if HEAVY.get():
+        return False
     size = len(request.raw or ())
     for item in request.items:
         size += _ITEM_SIZE + len(_text(item))
