@@ -96,7 +96,8 @@ class PromptStage:
     def _checked(self, request: Request) -> Grown:
         # Rendering copies a text several times, and escaping can make it fifteen times as long.
         self._refuse_huge([_text(x) for x in request.items if type(x) is not Thought], slack=0)
-        self._refuse_huge([*_asides(request)], slack=EXACT)
+        if HEAVY.get():
+            self._refuse_huge([*_asides(request)], slack=EXACT)
         return self._growth.grow(request, self._growth.recall(request))
 
     def _fresh(self, request: Request) -> tuple[Prompt, list[Segment]]:

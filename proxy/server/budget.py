@@ -25,6 +25,8 @@ _PLAIN, _WIDE, _WIDEST, _VALUE = 4, 6, 10, 200
 _UNTELLING = bytes(set(range(0xF0)) - set(b",[{"))
 _SURROGATE = re.compile(rb"\\u[dD]")
 _STEP = 2**20
+_SMALL = 2**18
+"""Up to here, assuming the worst of escapes costs less than looking at them."""
 """Bytes that are weighed in a few milliseconds. More go to a thread."""
 _FULL = "Other requests take all the memory for bodies (limits.in_flight_mb); try again."
 _MAX_WAITING = 128
@@ -39,7 +41,7 @@ def weigh(data: bytes, limits: Limits) -> tuple[int, int]:
         values += len(marks)
         piece = data[at : at + _STEP + 2]  # An escape may lie across two steps.
         escapes = b"\\" in piece and b"\\u" in piece
-        if not marks.isascii() or (escapes and _SURROGATE.search(piece)):
+        if not marks.isascii() or (escapes and (len(data) <= _SMALL or _SURROGATE.search(piece))):
             factor = _WIDEST
         elif escapes or not piece.isascii():
             factor = max(factor, _WIDE)

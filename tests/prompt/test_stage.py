@@ -81,6 +81,16 @@ async def test_a_template_that_takes_arguments_as_text_gets_text(serve, written)
     assert 'get_weather({"city": "Qcity1"})' in await served.text(*ROUND)
 
 
+@pytest.mark.parametrize("change", ["", "{% set _ = tools[0].update({'n': messages|length}) %}"])
+async def test_a_tool_is_written_as_each_place_in_the_template_asks(serve, change):
+    forms = "{{ tools[0]|tojson }}\n{{ tools[0]|tojson(separators=(',', ':')) }}\n"
+    served = serve("{% if tools %}" + change + forms + "{% endif %}" + CHATML)
+    for items in [user()], [user(), assistant("So."), user()], [user()]:
+        spaced, tight, *_ = (await served.text(*items, tools=(WEATHER,))).split("\n")
+        assert '"name": "get_weather"' in spaced and '"name":"get_weather"' in tight
+        assert not change or spaced.endswith(f'"n": {len(items)}}}')
+
+
 async def test_one_conversation_does_not_change_how_tools_are_offered_to_the_next(serve):
     trips = "{% if tools and messages[-1].content == 'odd' %}{{ 1 + '' }}{% endif %}"
     served = serve(trips + "{{ tools }}" + CHATML)

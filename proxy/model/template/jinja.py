@@ -23,6 +23,15 @@ class Refusal(Exception):
     """The template called `raise_exception`."""
 
 
+class Lasting(dict[str, Any]):
+    """An object that many prompts hold unchanged, such as a tool. It remembers its JSON."""
+
+    written: tuple[object, str] = None, ""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Json:
+        return deepcopy(dict(self), memo)
+
+
 class _Generation(Extension):
     """`{% generation %}` marks what to train on, and changes no text."""
 
@@ -44,17 +53,23 @@ def _tojson(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
+    options = ensure_ascii, indent, separators, sort_keys
+    if type(value) is Lasting and (written := value.written)[0] == options:
+        return written[1]
     encoder = json.JSONEncoder(
         ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
     # `encode` is one call in C, during which the event loop cannot run.
-    return "".join(encoder.iterencode(value)) if HEAVY.get() else encoder.encode(value)
+    text = "".join(encoder.iterencode(value)) if HEAVY.get() else encoder.encode(value)
+    if type(value) is Lasting and not indent:
+        value.written = options, text
+    return text
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
         """Jinja finds `message.role` only after an exception, which takes much of a rendering."""
-        if type(obj) is dict and attribute not in _DICT_NAMES:
+        if isinstance(obj, dict) and attribute not in _DICT_NAMES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         return super().getattr(obj, attribute)
 

@@ -17,7 +17,7 @@ from proxy.formats import Formats
 from proxy.model.escape import Escaper, new_mark, unescape
 from proxy.model.literals import any_of
 from proxy.model.template.images import Placeholder
-from proxy.model.template.jinja import Refusal
+from proxy.model.template.jinja import Lasting, Refusal
 from proxy.model.template.listing import Listing
 from proxy.model.template.messages import Conversation
 from proxy.model.template.probe import ASK, ATOM, CALL, RESULT, THOUGHT, USER, Probe, say
@@ -29,8 +29,8 @@ from proxy.store.cache import Cache
 _PREFILL_END = new_mark() + " "
 """The space shows whether the template trims."""
 _TOOL_CACHE_BYTES = 4 << 20
-_OBJECT_BYTES = 8
-"""About how many times larger JSON is as Python objects."""
+_OBJECT_BYTES = 10
+"""About how many times larger JSON is as Python objects, with their text."""
 _ROUND = (Text("user", ASK), CALL, Result(CALL.id, RESULT))
 
 
@@ -174,7 +174,7 @@ class Template:
         key = msgspec.json.encode((shape.__name__, listed, tools))
         if (shaped := self._tools.get(key)) is None:
             tools = self.listing.complete(tools) if listed else tools
-            shaped = [self._escaper.data(shape(tool)) for tool in tools]
+            shaped = [Lasting(self._escaper.data(shape(tool))) for tool in tools]
             self._tools.put(key, shaped, len(msgspec.json.encode(shaped)) * _OBJECT_BYTES)
         return shaped
 
