@@ -19,6 +19,8 @@ from benchmarks.overhead.work import PACED, SCRIPTS
 
 _HEADERS = [(":status", "200"), ("content-type", "application/grpc")]
 _UNIMPLEMENTED = "12"
+_SERVICE = "/vllm.grpc.engine.VllmEngine/"
+"""SMG finds out which engine it has by trying the service of each."""
 
 
 def framed(message: Any) -> bytes:
@@ -32,11 +34,17 @@ def generation(ids: list[int]) -> list[bytes]:
     return [*map(framed, chunks), framed(pb.GenerateResponse(complete=end))]
 
 
+class _Patient(H2Connection):
+    def _receive_goaway_frame(self, frame: Any) -> tuple[list[Any], list[Any]]:
+        """SMG says goodbye right after a request, and h2 would then refuse to answer it."""
+        return [], []
+
+
 class Stepper(asyncio.Protocol):
     def __init__(self, answers: Mapping[str, bytes], scripts: Mapping[int, list[bytes]]) -> None:
         """`answers` are those of the other methods, by name."""
         self._answers, self._scripts = answers, scripts
-        self._h2 = H2Connection(H2Configuration(client_side=False, header_encoding="utf-8"))
+        self._h2 = _Patient(H2Configuration(client_side=False, header_encoding="utf-8"))
         self._arriving: dict[int, tuple[str, bytearray]] = {}
         self._running: dict[int, Iterator[bytes]] = {}
         self._out = bytearray()
@@ -65,7 +73,7 @@ class Stepper(asyncio.Protocol):
     def _answer(self, stream: int, path: str, body: bytearray) -> None:
         self._h2.send_headers(stream, _HEADERS)
         self._out += self._h2.data_to_send()
-        if (method := path.rpartition("/")[2]) == "Generate":
+        if (method := path.removeprefix(_SERVICE)) == "Generate":
             seed = pb.GenerateRequest.FromString(bytes(body[5:])).sampling_params.seed
             if SCRIPTS[seed].pace:
                 self._running[stream] = iter(self._scripts[seed])
