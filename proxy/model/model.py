@@ -83,7 +83,7 @@ def load_model(
     """Read the model at `source`: a hub id, a folder or a GGUF file. This blocks for seconds."""
     files = ModelFiles(source)
     tokenizer = _load_tokenizer(files, sample)
-    release_memory()
+    COLLECTOR.release_memory()  # Loading a vocabulary frees over 50 MB, which glibc would keep.
     tokens = _named_tokens(files, tokenizer)
     plain, with_tools = _compile(settings, files, tokenizer, tokens, bool(files.gguf or sample))
     configured = settings.chat_template_kwargs
@@ -216,8 +216,3 @@ def _ids(value: object) -> list[int]:
 
 def _numbers(table: Json, keys: Sequence[str]) -> dict[str, float]:
     return {key: table[key] for key in keys if type(table.get(key)) in (int, float)}
-
-
-def release_memory() -> None:
-    """Loading a vocabulary frees over 50 MB, which glibc keeps unless asked."""
-    COLLECTOR.release_memory()

@@ -25,9 +25,9 @@ _PLAIN, _WIDE, _WIDEST, _VALUE = 4, 6, 10, 200
 _UNTELLING = bytes(set(range(0xF0)) - set(b",[{"))
 _SURROGATE = re.compile(rb"\\u[dD]")
 _STEP = 2**20
+"""Bytes that are weighed in a few milliseconds. More go to a thread."""
 _SMALL = 2**18
 """Up to here, assuming the worst of escapes costs less than looking at them."""
-"""Bytes that are weighed in a few milliseconds. More go to a thread."""
 _FULL = "Other requests take all the memory for bodies (limits.in_flight_mb); try again."
 _MAX_WAITING = 128
 """The server has read ahead for each of them, up to about a megabyte."""

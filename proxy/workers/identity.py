@@ -14,10 +14,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from proxy.config.models import ModelSettings
+from proxy.core.collector import COLLECTOR
 from proxy.core.errors import ConfigError, ProxyError
 from proxy.model import Model
 from proxy.model.files import ModelFiles
-from proxy.model.model import release_memory, spell
+from proxy.model.model import spell
 from proxy.workers.adapter import Adapter, WorkerInfo
 
 _SPARE = re.compile(r"\d\W*$|pad|unk|^.{0,2}$", re.IGNORECASE)
@@ -105,7 +106,7 @@ class Identity:
         except (ConfigError, OSError):
             return False
         finally:
-            release_memory()  # That of the worker's files too, which came in one piece.
+            COLLECTOR.release_memory()  # The worker's files too, which came in one piece.
         self._compare(self._sample, reading)
         return True
 
