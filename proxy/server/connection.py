@@ -5,9 +5,9 @@ responses notice one only while streaming, and cancel the clean-up as well.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias
 
 from starlette.types import Receive, Send
 
@@ -16,7 +16,6 @@ from proxy.core.errors import ProxyError, Refused
 from proxy.core.pace import interval
 from proxy.server.budget import FREE_BYTES, Share
 
-T = TypeVar("T")
 HangUp: TypeAlias = Callable[[], "asyncio.Future[None]"]
 """Gives a future that is done once the client has gone. A task that waits for that would add 6% to
 a short request's instructions."""
@@ -51,6 +50,9 @@ async def discard(receive: Receive) -> None:
 
 
 class ClientConnection:
+    """It belongs to the task that makes it. Within `with connection`, that task can be interrupted:
+    it is cancelled, and the block raises the reason."""
+
     def __init__(
         self, receive: Receive, send: Send, request_id: str, server: ServerSettings, limits: Limits
     ) -> None:
@@ -73,10 +75,12 @@ class ClientConnection:
         self._read_by = self._quiet_from + limits.receive_timeout
         self._reading = False
         """The client's time for the body is running."""
-        self._work: asyncio.Task[Any] | None = None
-        """The task that `interrupt` ends."""
-        self._ending: asyncio.Task[Any] | None = None
-        """The one that writes the stream's last bytes, which only a stalled reader ends."""
+        self._task = asyncio.current_task(self._loop)
+        self._interruptible = False
+        self._ending = False
+        """The last bytes are being written, which only a stalled reader interrupts."""
+        self._gone: asyncio.Future[None] | None = None
+        self._listener: asyncio.Task[None] | None = None
         self._interruption: ProxyError | None = None
         self.streamed = False
         """Set once the reply is known to be a stream, which lets keep-alives begin."""
@@ -85,23 +89,23 @@ class ClientConnection:
         self.committed = False
         """The stream's status has gone out."""
 
-    async def read(self, declared: str, share: Share) -> bytes:
-        self._work = task = asyncio.current_task(self._loop)
-        self._reading = True
-        try:
-            data = await self._gather(declared, share)
-            self._reading = False
-            if len(data) > FREE_BYTES and not await share.complete(data):
-                await share.wait()
-            return data
-        except asyncio.CancelledError:
-            if self._interruption is None or (task and task.uncancel()):
-                raise
-            raise self._interruption from None
-        finally:
-            self._work, self._reading = None, False
+    def __enter__(self) -> None:
+        self._interruptible = True
 
-    async def _gather(self, declared: str, share: Share) -> bytes:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._interruptible = self._reading = False
+        if self._gone is not None:
+            self._gone.remove_done_callback(self._hung_up)
+            self._gone = None
+        if self._listener is not None:
+            self._listener.cancel()
+        if (reason := self._interruption) is not None:
+            self._interruption = None
+            if self._task and not self._task.uncancel() and kind is asyncio.CancelledError:
+                raise reason from None
+
+    async def read(self, declared: str, share: Share) -> bytes:
+        self._reading = True
         limit = self._limits.body_mb * 2**20
         expected = float(declared) if declared.isdecimal() else 0
         parts, size = [], 0
@@ -115,7 +119,12 @@ class ClientConnection:
         if self._unread or size > limit:
             message = f"The body is over {self._limits.body_mb:g} MB (limits.body_mb)."
             raise Refused(413, "request_too_large", message)
-        return b"".join(parts)
+        self._reading = False
+        data = b"".join(parts)
+        parts.clear()
+        if size > FREE_BYTES and not await share.complete(data):
+            await share.wait()
+        return data
 
     async def _next_part(self) -> bytes:
         message = await self._receive()
@@ -124,36 +133,27 @@ class ClientConnection:
             raise ClientGone("The client hung up.")
         return bytes(message.get("body", b""))
 
-    async def watch(self, work: Coroutine[Any, Any, T], hang_up: HangUp | None = None) -> T:
-        """Do work that `interrupt` can end, with that error raised from here.
-
-        It has a task of its own, so that a token does not resume every caller above it.
-        """
-        task = self._loop.create_task(work)
-        self._work = task
-        gone = hang_up() if hang_up else self._loop.create_task(discard(self._receive))
-        gone.add_done_callback(self._hung_up)
-        try:
-            return await task
-        except asyncio.CancelledError:
-            if self._interruption is None:
-                raise
-            raise self._interruption from None
-        finally:
-            self._work = None
-            gone.remove_done_callback(self._hung_up)
-            if not hang_up:
-                gone.cancel()
+    def watch(self, hang_up: HangUp | None) -> None:
+        """For the rest of the block, a client that hangs up interrupts it."""
+        if hang_up:
+            self._gone = hang_up()
+        else:
+            self._gone = self._listener = self._loop.create_task(discard(self._receive))
+        self._gone.add_done_callback(self._hung_up)
 
     def close(self) -> None:
         """Drop what waits to be sent. `end` must come first: a cancelled write loses its bytes."""
         if self._flusher:
             self._flusher.cancel()
 
-    def interrupt(self, error: ProxyError) -> None:
-        if self._work is not None and self._interruption is None:
-            self._interruption = error
-            self._work.cancel()
+    def interrupt(self, reason: ProxyError) -> None:
+        if not self._ending:
+            self._cancel(reason)
+
+    def _cancel(self, reason: ProxyError) -> None:
+        if self._task and self._interruptible and self._interruption is None:
+            self._interruption = reason
+            self._task.cancel()
 
     def _hung_up(self, _: object) -> None:
         self.interrupt(ClientGone("The client hung up."))
@@ -169,11 +169,8 @@ class ClientConnection:
                 self.interrupt(Refused(408, "request_timeout", message))
         elif self._sending:
             if silence > self._limits.send_timeout:
-                self.interrupt(ClientGone("The client stopped reading."))
-                if ending := self._ending:
-                    self._ending = None
-                    ending.cancel()
-        elif self._work and self.streamed and silence >= self._server.keep_alive_interval:
+                self._cancel(ClientGone("The client stopped reading."))
+        elif self._interruptible and self.streamed and silence >= self._server.keep_alive_interval:
             self._pending += (self.keep_alive and self.keep_alive()) or b": keep-alive\n\n"
             self._flush_later()
 
@@ -234,12 +231,9 @@ class ClientConnection:
     async def end(self, data: bytes) -> None:
         """Send the end of the stream."""
         self._pending += data
-        self._ending = task = asyncio.current_task(self._loop)
-        try:
+        self._ending = True
+        with suppress(ClientGone), self:
             await self.flush(more=False)
-        except asyncio.CancelledError:
-            if self._ending or (task and task.uncancel()):
-                raise
 
     async def reply(self, status: int, body: bytes, *, retry: bool = True, after: int = 1) -> None:
         """Send a whole JSON reply."""
@@ -254,8 +248,10 @@ class ClientConnection:
         elif status == 401:
             headers.append((b"www-authenticate", b"Bearer"))
         more = self._unread
-        with suppress(TimeoutError):
-            async with asyncio.timeout(self._limits.send_timeout):
+        self._ending = self._sending = True
+        self._quiet_from = 0.0
+        with suppress(ClientGone, TimeoutError):
+            with self:
                 await self._start(status, headers)
                 await self._send({"type": "http.response.body", "body": body, "more_body": more})
             if more:

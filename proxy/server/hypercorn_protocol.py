@@ -1,13 +1,16 @@
 """hypercorn's connections, mended, and a listener for them.
 
 hypercorn keeps a connection that the client has closed until it has also been idle, takes a socket
-that timed out for a fault of the application, and stops by cancelling its tasks.
+that timed out for a fault of the application, stops by cancelling its tasks, and starts two tasks
+to time each pause between requests.
 """
 
 import asyncio
 import socket
 import ssl
+from collections.abc import Awaitable
 from contextlib import suppress
+from contextvars import Context
 from functools import partial
 from typing import Any
 
@@ -18,13 +21,18 @@ from hypercorn.config import Config
 from hypercorn.events import Closed, Event, RawData, Updated
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from proxy.server.connection import TRANSPORT, discard
+from proxy.server.connection import HANG_UP, TRANSPORT, discard
 from proxy.server.sockets import BACKLOG, LAST_SECONDS
 
 
 class _Connection(TCPServer):
-    _ended = False
-    """The client will send no more."""
+    _idle: asyncio.TimerHandle | None = None
+
+    async def run(self) -> None:
+        self._gone: asyncio.Future[None] = self.loop.create_future()
+        """The client will send no more."""
+        self.state |= {TRANSPORT: self.writer.transport, HANG_UP: lambda: self._gone}
+        await super().run()
 
     async def protocol_send(self, event: Event) -> None:
         if isinstance(event, RawData):
@@ -33,13 +41,38 @@ class _Connection(TCPServer):
                     self.writer.write(event.data)
                     await self.writer.drain()
                 except (OSError, RuntimeError):
+                    self._lose()
                     await self.protocol.handle(Closed())
-        elif not (self._ended and isinstance(event, Updated)):
+        elif not isinstance(event, Updated):
             await super().protocol_send(event)
+        elif event.idle and not self._gone.done():
+            seconds = 0 if self.context.terminated.is_set() else self.config.keep_alive_timeout
+            self._stop_clock()
+            self._idle = self.loop.call_later(seconds, self.close_if_idle, context=Context())
+        else:
+            self._stop_clock()
+            await self.idle_task.stop()  # It times the wait for the first request.
+
+    def close_if_idle(self) -> None:
+        if self._idle:
+            self._stop_clock()
+            self._task_group.spawn(self._initiate_server_close)
+
+    def _stop_clock(self) -> None:
+        if self._idle:
+            self._idle.cancel()
+            self._idle = None
+
+    def _lose(self) -> None:
+        self._stop_clock()
+        if not self._gone.done():
+            self._gone.set_result(None)
 
     async def _read_data(self) -> None:
-        await super()._read_data()
-        self._ended = True
+        try:
+            await super()._read_data()
+        finally:
+            self._lose()
         await self.idle_task.stop()
 
     async def _close(self) -> None:
@@ -48,13 +81,14 @@ class _Connection(TCPServer):
 
 
 def _mended(app: ASGIApp) -> Any:
-    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+    def serve(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         if scope.get("method") == "POST":  # It goes to the responder, which reads its body.
-            await app(scope, receive, send)
-        elif scope["type"] == "websocket":
-            await _as_http(app, scope, send)
-        else:
-            await app(scope, receive, partial(_send_and_discard, receive, send))
+            if scope["http_version"] == "1.1":  # In HTTP/2, one stream can end alone.
+                scope[HANG_UP] = scope["state"][HANG_UP]
+            return app(scope, receive, send)
+        if scope["type"] == "websocket":
+            return _as_http(app, scope, send)
+        return app(scope, receive, partial(_send_and_discard, receive, send))
 
     return serve
 
@@ -90,17 +124,16 @@ async def serve(
 ) -> None:
     loop, context = asyncio.get_running_loop(), WorkerContext(None)
     wrapped = ASGIWrapper(_mended(app))
-    connections: dict[asyncio.Task[Any], asyncio.StreamWriter] = {}
+    connections: dict[asyncio.Task[Any], _Connection] = {}
 
     async def connected(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         task = asyncio.current_task()
         assert task
-        connections[task] = writer
-        state = {TRANSPORT: writer.transport}
+        connections[task] = made = _Connection(wrapped, loop, config, context, {}, reader, writer)
         try:
             # Python 3.11 logs an error if this task ends as cancelled.
             with suppress(asyncio.CancelledError):
-                await _Connection(wrapped, loop, config, context, state, reader, writer)
+                await made.run()
         finally:
             del connections[task]
 
@@ -112,10 +145,12 @@ async def serve(
     finally:
         listener.close()
     await context.terminated.set()
+    for connection in connections.values():
+        connection.close_if_idle()
     if connections:
         await asyncio.wait(connections, timeout=LAST_SECONDS)
-    for writer in connections.values():
-        writer.transport.abort()
+    for connection in connections.values():
+        connection.writer.transport.abort()
     if connections:
         await asyncio.wait(connections, timeout=LAST_SECONDS)
     for task in connections:

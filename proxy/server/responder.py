@@ -19,7 +19,7 @@ from proxy.api.operation import Errand, Exchange, Incoming, Operation, encode
 from proxy.app.fan_out import merge
 from proxy.app.gateway import Gateway
 from proxy.config.server import ServerSettings
-from proxy.core.aside import HEAVY, aside
+from proxy.core.aside import aside
 from proxy.core.errors import ProxyError, Unavailable
 from proxy.core.events import Choice, Event, Finish, McpCall, Started
 from proxy.core.patrol import Patrol
@@ -118,21 +118,22 @@ class _Handling:
 
     async def send(self, request_id: str, caller: Caller, scope: Scope) -> None:
         connection, limits = self.connection, self.gateway.settings.limits
-        data = await connection.read(caller.headers.get("content-length", ""), self.share)
-        HEAVY.set(False)  # A WebSocket's requests share a context.
-        body.note_weight(data, most_values=self.share.values)
-        posted = self.operation.method == "POST"
-        parse = self.operation.parse
-        parsed = await aside(repeats.parse, parse, data, limits, caller.id) if posted else {}
-        query = QueryParams(scope["query_string"]) if scope["query_string"] else {}
-        path, mcp = scope.get("path_params", {}), self.gateway.settings.mcp
-        if mcp.servers or mcp.allowed_urls:
-            caller = replace(caller, body=await body.likeness(data))
-        work = self._handle(Incoming(request_id, caller, parsed, path, query))
-        if caller.name and (callers := self.gateway.callers) and posted:
-            work = callers.limit(caller.name, request_id, work)
-        del data, parsed  # A long stream need not keep its body.
-        last = await connection.watch(work, scope.get(HANG_UP))
+        with connection:
+            data = await connection.read(caller.headers.get("content-length", ""), self.share)
+            body.note_weight(data, most_values=self.share.values)
+            posted = self.operation.method == "POST"
+            parse = self.operation.parse
+            parsed = await aside(repeats.parse, parse, data, limits, caller.id) if posted else {}
+            query = QueryParams(scope["query_string"]) if scope["query_string"] else {}
+            path, mcp = scope.get("path_params", {}), self.gateway.settings.mcp
+            if mcp.servers or mcp.allowed_urls:
+                caller = replace(caller, body=await body.likeness(data))
+            work = self._handle(Incoming(request_id, caller, parsed, path, query))
+            if caller.name and (callers := self.gateway.callers) and posted:
+                work = callers.limit(caller.name, request_id, work)
+            del data, parsed  # A long stream need not keep its body.
+            connection.watch(scope.get(HANG_UP))
+            last = await work
         await (connection.end(last) if connection.streamed else connection.reply(200, last))
 
     async def _handle(self, incoming: Incoming) -> bytes:

@@ -1,13 +1,14 @@
 """The Starlette application."""
 
 import asyncio
+from collections.abc import Awaitable
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route, Router, compile_path
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from proxy.api import chat, completions, messages, models, passthrough, responses
 from proxy.api.openai import error_body
@@ -47,7 +48,16 @@ def application(gateway: Gateway, responder: Responder) -> ASGIApp:
         Route("/{path:path}", OperationApp(responder, _fallback(known))),
     ]
     # The responder handles every error, and Starlette's own handlers would wrap each write.
-    app = Router(routes, redirect_slashes=False)
+    router = Router(routes, redirect_slashes=False)
+    posts = {op.path: op for op in reversed(known) if op.method == "POST" and "{" not in op.path}
+
+    def app(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        """Each token resumes, and each open stream keeps, every coroutine above the responder. So
+        generations go round the router's four."""
+        if scope["method"] == "POST" and (operation := posts.get(scope["path"])):
+            return responder.respond(operation, scope, receive, send)
+        return router(scope, receive, send)
+
     if not (origins := gateway.settings.server.cors_origins):
         return app
     return CORSMiddleware(

@@ -81,6 +81,7 @@ def _uvicorn(
         access_log=False,
         proxy_headers=False,
         server_header=False,
+        reset_contextvars=True,
         backlog=BACKLOG,
         timeout_keep_alive=settings.limits.idle_timeout,
         timeout_graceful_shutdown=1,

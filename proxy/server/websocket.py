@@ -117,8 +117,9 @@ class _Session:
         generation = self._service.current
         turn = Turn(self._lanes, generation.gateway)
         bridge = _Bridge(self._frames, turn)
-        await generation.responder.respond(
-            turn.operation(), self._scope, bridge.receive, bridge.send
+        # As over HTTP, each request has a task of its own, and so its own context variables.
+        await asyncio.create_task(
+            generation.responder.respond(turn.operation(), self._scope, bridge.receive, bridge.send)
         )
         if bridge.status in (401, 403) and not turn.parsed:
             return CloseReason.POLICY_VIOLATION, "The handshake's headers are no longer accepted."

@@ -17,14 +17,11 @@ async def test_a_write_that_waits_for_the_reader_is_not_lost_at_the_end():
     server = ServerSettings(flush_interval=0.5)
     connection = ClientConnection(asyncio.Queue().get, send, "id", server, Limits())
 
-    async def work():
-        connection.add(b"first ")
-        await connection.flush()
-        connection.add(b"second ")
-        assert not connection.due()
-        await waiting.wait()
-
-    await connection.watch(work())
+    connection.add(b"first ")
+    await connection.flush()
+    connection.add(b"second ")
+    assert not connection.due()
+    await waiting.wait()
     room.set()
     await connection.end(b"last")
     assert b"".join(sent) == b"first second last"
