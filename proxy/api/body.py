@@ -70,7 +70,9 @@ def parse(data: bytes, limits: Limits) -> Json:
             raise _over(key, key, getattr(limits, key), field)
     if _deeper_than(body, limits.nesting):
         raise _over("levels of nesting", "nesting", limits.nesting)
-    return {key: value for key, value in body.items() if value is not None}
+    if None in body.values():
+        return {key: value for key, value in body.items() if value is not None}
+    return body
 
 
 async def parse_stored(*lists: bytes) -> list[Json]:

@@ -144,23 +144,24 @@ class ChunkEncoder:
 
 def _add(values: list[Any], field: str = "") -> Any:
     """Add up one field's pieces: text and lists are joined, and calls merge by their `index`."""
-    values = [value for value in values if value is not None]
-    match values:
-        case []:
-            return None
-        case [only]:
-            return only
-        case [str(), *_]:
-            return "".join(values)
-        case [dict(), *_]:
-            keys = dict.fromkeys(key for value in values for key in value)
-            return {key: _add([value.get(key) for value in values], key) for key in keys}
-        case [list(), *_]:
-            members = [member for value in values for member in value]
-            if field not in _INDEXED:
-                return members
-            groups: dict[int, list[Json]] = {}
-            for member in members:
-                groups.setdefault(member["index"], []).append(member)
-            return [_add(group) for group in groups.values()]
-    return values[-1]
+    if len(values) == 1:
+        return values[0]
+    if isinstance(first := values[0], str):
+        return "".join(values)
+    if isinstance(first, dict):
+        fields: dict[str, list[Any]] = {}
+        for value in values:
+            for key, member in value.items():
+                given = fields.setdefault(key, [])
+                if member is not None:
+                    given.append(member)
+        return {key: _add(given, key) if given else None for key, given in fields.items()}
+    if not isinstance(first, list):
+        return values[-1]
+    members = [member for value in values for member in value]
+    if field not in _INDEXED:
+        return members
+    groups: dict[int, list[Json]] = {}
+    for member in members:
+        groups.setdefault(member["index"], []).append(member)
+    return [_add(group) for group in groups.values()]

@@ -62,6 +62,8 @@ def paired(items: Iterable[Item], param: str) -> Iterator[Item]:
 
 def answerable(items: tuple[Item, ...], param: str, warnings: list[str]) -> tuple[Item, ...]:
     """Without a last thought that led to nothing, which a template would close as an empty turn."""
+    if not (items and is_assistants(items[-1])):
+        return items
     end = len(items)
     while end and (type(items[end - 1]) is Thought or items[end - 1] == Text("assistant", "")):
         end -= 1

@@ -9,7 +9,7 @@ from proxy.api.body import invalid
 from proxy.api.piecewise import Piecewise
 from proxy.api.serving import ServingBody
 from proxy.core.events import Usage
-from proxy.core.request import Constraint, Json, Sampling
+from proxy.core.request import Constraint, Json, Sampling, new_sampling
 
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
 Length = Annotated[int, Meta(ge=0, lt=2**31)]
@@ -82,7 +82,7 @@ class SharedBody(ServingBody, kw_only=True):
         return bool(self.stream and options and options.continuous_usage_stats)
 
     def sampling(self, max_tokens: int | None, logprobs: int | None) -> Sampling:
-        return Sampling(
+        return new_sampling(
             max_tokens=max_tokens,
             min_tokens=self.min_tokens,
             temperature=self.temperature,

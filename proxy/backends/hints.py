@@ -1,6 +1,7 @@
 """What a pool is told of a round, so that it can choose a worker."""
 
 from collections.abc import Callable, Hashable
+from functools import partial
 
 from proxy.core.items import Result, Text
 from proxy.core.request import Request
@@ -14,12 +15,9 @@ _BLOCK = 128
 
 def hint(request: Request) -> Hint:
     previous, grammar = request.round.previous, request.grammar
-    serving, pieces = request.serving, _pieces(request)
-    if pieces and (serving.adapter or serving.salt):  # No other's cache is of use to it.
-        pieces[0] = serving.adapter, serving.salt, pieces[0]
-    fits = suits(serving)
+    fits = suits(request.serving)
     return Hint(
-        pieces,
+        partial(_pieces, request),
         previous.worker if previous else None,
         grammar.kind if grammar else None,
         request.round.resumed,
@@ -33,6 +31,13 @@ def _seeing(fits: Callable[[Worker], bool] | None) -> Callable[[Worker], bool]:
 
 
 def _pieces(request: Request) -> list[Hashable]:
+    serving, pieces = request.serving, _inputs(request)
+    if pieces and (serving.adapter or serving.salt):  # No other's cache is of use to it.
+        pieces[0] = serving.adapter, serving.salt, pieces[0]
+    return pieces
+
+
+def _inputs(request: Request) -> list[Hashable]:
     if (raw := request.raw) is not None:
         return [raw[end - _BLOCK : end] for end in range(_BLOCK, len(raw) + 1, _BLOCK)]
     # Clients rewrite the assistant's turns, for one by dropping thoughts. Inputs stay.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import Literal, TypeAlias
 
 Role: TypeAlias = Literal["system", "developer", "user", "assistant"]
@@ -73,14 +74,11 @@ class Turn:
 
 
 def is_assistants(item: object) -> bool:
-    return item.role == "assistant" if isinstance(item, Text) else isinstance(item, Thought | Call)
+    return item.role == "assistant" if isinstance(item, Text) else isinstance(item, (Call, Thought))
 
 
 def has_media(items: Iterable[Item]) -> bool:
-    for item in items:  # noqa: SIM110 (every request asks, and `any` takes twice as long)
-        if getattr(item, "media", None):
-            return True
-    return False
+    return any(map(getattr, items, repeat("media"), repeat(None)))
 
 
 def turns(items: Iterable[Item]) -> Iterator[Text | Result | Turn]:

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeAlias, TypeVar, cast
 
 from proxy.core.items import Item, Turn
 
@@ -235,10 +236,26 @@ ADAPTER_FIELDS = ("lora_path", "lora")
 """The keys of `Request.extra` with which engines choose an adapter."""
 
 
-@dataclass(frozen=True, slots=True)
+class _Late:
+    """A field of text that may be given as a function, which is called when it is first read."""
+
+    def __get__(self, instance: object, _: type) -> str:
+        if instance is None:
+            return ""  # That is how a dataclass asks for the default.
+        held = vars(instance)
+        if not isinstance(text := held["_text"], str):
+            text = held["_text"] = text()
+        return str(text)
+
+    def __set__(self, instance: object, text: str | Callable[[], str]) -> None:
+        vars(instance)["_text"] = text
+
+
+@dataclass(frozen=True)
 class Prompt:
     ids: Sequence[int]
-    text: str = ""
+    text: _Late = _Late()
+    """Workers take the ids, so a conversation's text is put together only if someone reads it."""
     opening: str = ""
     """The end of `text` that belongs to the reply: the generation prompt and any prefill."""
     start: Literal["open", "undecided", "closed"] | None = None
@@ -323,14 +340,24 @@ class Request:
     @property
     def head(self) -> tuple[Tool, ...]:
         """The tools that the template lists."""
-        return tuple(tool for tool in self.tools if not tool.deferred)
+        return self.tools and tuple([tool for tool in self.tools if not tool.deferred])
 
 
 _Wide = TypeVar("_Wide", Request, Sampling)
+_Fields = ParamSpec("_Fields")
 
 
 def amended(value: _Wide, **changes: object) -> _Wide:
     """`dataclasses.replace` at a tenth of its cost, for the stages that every request passes."""
     copy = object.__new__(type(value))
-    vars(copy).update(vars(value), **changes)
+    object.__setattr__(copy, "__dict__", {**vars(value), **changes})
     return copy
+
+
+def _quick(_: Callable[_Fields, _Wide], blank: _Wide) -> Callable[_Fields, _Wide]:
+    """The class's constructor, for keywords only. A frozen dataclass's own makes a call for each of
+    its fields. The dictionaries of `blank` must be given anew, or callers would share them."""
+    return cast("Callable[_Fields, _Wide]", partial(amended, amended(blank)))
+
+
+new_request, new_sampling = _quick(Request, Request("", "")), _quick(Sampling, Sampling())

@@ -93,7 +93,8 @@ class Stream:
     def _finish(self, events: list[Event]) -> list[Event]:
         for transform in self._transforms:
             events = transform.feed(events)
-            events = [*events[:-1], *transform.finish(), events[-1]]
+            if held := transform.finish():
+                events = [*events[:-1], *held, events[-1]]
         for observer in self._observers:
             observer(cast(Finish, events[-1]))
         return events

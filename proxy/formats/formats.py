@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import countOf
 
 from proxy.core.items import Call, Turn
 from proxy.core.request import Prompt, Request, Tool
@@ -48,7 +49,7 @@ class Formats:
     def scanner_for(self, request: Request) -> Scanner:
         """The scanner for the output that follows this request's prompt."""
         prompt, grammar = request.prompt or Prompt(()), request.grammar
-        calls = sum(type(item) is Call for item in request.items)
+        calls = countOf(map(type, request.items), Call) if request.tools else 0
         tool_format = grammar.tool_format if grammar else None
         return self.scanner(prompt.opening, request.tools, calls, tool_format, prompt.start)
 

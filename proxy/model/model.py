@@ -54,7 +54,10 @@ class ChatTemplate:
     def choose(self, tools: Sequence[Tool]) -> Template:
         if self.missing:
             raise InvalidRequest(_NO_TEMPLATE, param="model", code="no_chat_template")
-        return self.with_tools if any(not tool.deferred for tool in tools) else self.plain
+        for tool in tools:
+            if not tool.deferred:
+                return self.with_tools
+        return self.plain
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,6 @@
 It stops between two pieces, once the prompt is known not to fit or nobody waits for it.
 """
 
-import threading
 from contextvars import ContextVar
 
 from proxy.core.errors import ContextOverflow, ProxyError
@@ -14,8 +13,15 @@ EXACT = 2**20
 the number to decide how much of their history to drop."""
 _MOST_TOKENS = 2**22
 """It stands in for a context length that is not known."""
-ABANDONED: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
-"""In a thread that works on a prompt: set once its request has ended."""
+
+
+class Waiter:
+    """The request that a thread's work on a prompt is for."""
+
+    gone = False
+
+
+WAITER: ContextVar[Waiter | None] = ContextVar("waiter", default=None)
 
 
 class Counter:
@@ -44,7 +50,7 @@ class Counter:
         self._tokens -= len(ids)
 
     def _check(self) -> None:
-        if (abandoned := ABANDONED.get()) and abandoned.is_set():
+        if (waiter := WAITER.get()) and waiter.gone:
             raise ProxyError("The request has ended.")
         if self._tokens > self._most and self._chars >= EXACT:
             bound = (

@@ -10,8 +10,10 @@ import re
 from collections.abc import Iterator, Mapping
 from functools import partial
 from sys import getsizeof
-from typing import NamedTuple
 
+from msgspec import Struct
+
+from proxy.core.request import Prompt
 from proxy.model.escape import Escaper, unescape
 from proxy.model.tokenizer import Tokenizer
 from proxy.prompt.counter import Counter
@@ -33,13 +35,24 @@ def well_formed(text: str) -> str:
     return text
 
 
-class Segment(NamedTuple):
+class Segment(Struct, gc=False):
     escaped: str
     ids: TokenIds
+    size: int = 0
+    """The bytes of memory that it takes."""
 
-    @property
-    def size(self) -> int:
-        return getsizeof(self.escaped) + 4 * len(self.ids.array) + len(self.ids.varints) + 300
+    def __post_init__(self) -> None:
+        self.size = getsizeof(self.escaped) + 4 * len(self.ids.array) + len(self.ids.varints) + 300
+
+
+def prompt_of(segments: list[Segment], opening: str) -> Prompt:
+    """`opening` is escaped."""
+    ids = TokenIds.join([segment.ids for segment in segments])
+    return Prompt(ids, partial(_text_of, segments), unescape(opening))
+
+
+def _text_of(segments: list[Segment]) -> str:
+    return well_formed(unescape("".join(segment.escaped for segment in segments)))
 
 
 class PromptEncoder:
@@ -60,6 +73,8 @@ class PromptEncoder:
     def encode(self, escaped: str, salt: str | None, counter: Counter | None) -> list[Segment]:
         """A hit is quicker than a miss, which tells of others' prompts, so a salt counts here.
         A short text needs no `counter`."""
+        if len(escaped) < _MIN_SEGMENT:
+            return [self._new_segment(escaped, counter)]
         return [self._encode_segment(each, salt, counter) for each in self._segments(escaped)]
 
     def encode_rest(self, escaped: str, counter: Counter | None = None) -> TokenIds:
@@ -75,19 +90,25 @@ class PromptEncoder:
         yield escaped[start:]
 
     def _encode_segment(self, text: str, salt: str | None, counter: Counter | None) -> Segment:
-        key, cached = (salt, text) if salt else text, len(text) >= _MIN_SEGMENT
-        if not (cached and (segment := self._cache.get(key))):
-            segment = Segment(text, TokenIds.of(self._encode_uncached(well_formed(text), counter)))
-            if cached:  # The cache counts a key that is the text itself.
-                self._cache.put(key, segment, segment.size + (len(salt) if salt else -len(text)))
+        if len(text) < _MIN_SEGMENT:
+            return self._new_segment(text, counter)
+        if (segment := self._cache.get(key := (salt, text) if salt else text)) is None:
+            segment = self._new_segment(text, counter)
+            # The cache counts a key that is the text itself.
+            self._cache.put(key, segment, segment.size + (len(salt) if salt else -len(text)))
         return segment
 
+    def _new_segment(self, text: str, counter: Counter | None) -> Segment:
+        return Segment(text, TokenIds.of(self._encode_uncached(well_formed(text), counter)))
+
     def _encode_uncached(self, escaped: str, counter: Counter | None) -> list[int]:
-        text, own = unescape(escaped), self._control.findall(escaped)
-        if len(text) == len(escaped) or self._control.findall(text) == own:
+        text, controls = unescape(escaped), self._control.findall
+        if len(text) == len(escaped) or controls(text) == controls(escaped):
             ids = counter.encode(self._plain, text) if counter else self._plain(text)
             # A token that is matched after normalizing can be typed in look-alike characters.
-            if not self._contextual or sum(map(self._control_ids.__contains__, ids)) <= len(own):
+            if not self._contextual:
+                return ids
+            if sum(map(self._control_ids.__contains__, ids)) <= len(controls(escaped)):
                 return ids
             if counter:
                 counter.take_back(text, ids)

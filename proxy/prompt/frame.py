@@ -1,7 +1,6 @@
 """All that shapes a prompt besides its conversation, in digests, so that two can be compared."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from datetime import date
 from random import getrandbits
 from typing import Literal, Self, TypeAlias
@@ -25,8 +24,7 @@ Miss: TypeAlias = Literal[
 """Why a prompt does not extend the conversation's last."""
 
 
-@dataclass(slots=True)
-class Frame:
+class Frame(msgspec.Struct, gc=False):
     tools: tuple[tuple[str, int], ...]
     """Those in the prompt's head, by name."""
     system: int
@@ -40,8 +38,8 @@ class Frame:
         """`dated` says that the template writes today's date."""
         thinking, keep = request.thinking, bool(request.thinking.keep)
         return cls(
-            tuple((tool.name, _digest(tool)) for tool in request.head),
-            hash(tuple(item.text for item in head(request.items))),
+            tuple([(x.name, _digest(x)) for x in request.head]) if request.tools else (),
+            hash(tuple([item.text for item in head(request.items)])),
             _digest((request.template_args, thinking.enabled, thinking.effort, keep)),
             date.today() if dated else None,
             _digest(request.constraint) if shows_schema else 0,

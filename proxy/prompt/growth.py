@@ -2,26 +2,26 @@
 what is new. Anything else is a miss, which costs a fresh render and is counted under its cause."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+
+from msgspec import Struct, structs
 
 from proxy.core.errors import InvalidRequest
 from proxy.core.events import Finish
-from proxy.core.items import Item, Result, Text, Thought, has_media, is_assistants
+from proxy.core.items import Item, Result, Text, Thought, Turn, has_media, is_assistants
 from proxy.core.request import Prompt, Request
-from proxy.model.escape import unescape
 from proxy.model.model import Model
 from proxy.model.template.kept import drops_thoughts
 from proxy.model.template.messages import images_of
-from proxy.prompt.encoder import Segment, well_formed
+from proxy.prompt.encoder import Segment, prompt_of
 from proxy.prompt.extend import extension
 from proxy.prompt.frame import Frame, Miss
 from proxy.prompt.ids import TokenIds
 from proxy.prompt.images import has_places
-from proxy.prompt.replies import Link, Recalled, Replies, owner
+from proxy.prompt.replies import Link, Recalled, Replies, as_turn, owner
 
 
-@dataclass(slots=True)
-class Grown:
+class Grown(Struct):
     prompt: Prompt
     recalled: Recalled
     link: Link
@@ -50,8 +50,9 @@ class Growth:
         finished = self._finished(request)
         dated = self._model.template.choose(request.tools).dated
         frame = Frame.of(request, dated, shows_schema=finished is not request)
-        miss = self._unknown(request, recalled, frame)
-        if chain := self._replies.chain(recalled.link):
+        stranger = recalled.stranger
+        miss = self._unknown(request, as_turn(stranger), recalled, frame) if stranger else None
+        if recalled.link is not None and (chain := self._replies.chain(recalled.link)):
             grown = self._extend(request, finished, recalled, frame, chain)
             if isinstance(grown, Grown) and self._add_images(grown, request):
                 grown.miss = miss
@@ -82,17 +83,16 @@ class Growth:
         edited = request.prompt is not grown.prompt
         # Bare JSON in the place of its own calls would teach the model to write more of that.
         foreign = request.grammar is not None and request.grammar.tool_format is not None
-        stops = set(request.sampling.stop_token_ids).difference(self._model.eos_ids)
-        cut = request.sampling.ignore_eos or not stops.isdisjoint(round.ids[-1:])
+        sampling, last = request.sampling, round.ids[-1] if round.ids else None
+        stopped = last in sampling.stop_token_ids and last not in self._model.eos_ids
+        cut = sampling.ignore_eos or stopped
         useless = edited or foreign or cut or request.round.aside
         if reply and (reply.text.strip() or reply.calls) and not useless:
             self._replies.remember(owner(request), grown.recalled, grown.link, round.ids, reply)
 
-    def _unknown(self, request: Request, recalled: Recalled, frame: Frame) -> Miss | None:
+    def _unknown(self, request: Request, reply: Turn, recalled: Recalled, frame: Frame) -> Miss:
         """Why the history's last reply is not known."""
-        if recalled.stranger is None:
-            return None
-        if earlier := self._replies.frame_of(owner(request), recalled.stranger):
+        if earlier := self._replies.frame_of(owner(request), reply):
             return frame.differs(earlier, request) or "edited_item"
         return "edited_item" if recalled.answered else "unknown_reply"
 
@@ -123,12 +123,9 @@ class Growth:
             return "template"
         ids = TokenIds.join([TokenIds.of(more.output), self._encode(more.rest)])
         added = Segment(model.tokenizer.decode(more.output) + more.rest, ids)
-        link = Link(last.serial, [added], replace(frame, tools=last.frame.tools))
-        segments = [segment for each in (*chain, link) for segment in each.added]
-        whole = TokenIds.join(segment.ids for segment in segments)
-        text = well_formed(unescape("".join(segment.escaped for segment in segments)))
-        prompt = Prompt(whole, text, unescape(more.opening))
-        return Grown(prompt, recalled, link, len(whole) - len(ids) + len(more.output))
+        link = Link(last.serial, [added], structs.replace(frame, tools=last.frame.tools))
+        prompt = prompt_of([x for each in (*chain, link) for x in each.added], more.opening)
+        return Grown(prompt, recalled, link, len(prompt.ids) - len(ids) + len(more.output))
 
     def _has_thought(self, items: Sequence[Item]) -> bool:
         """Since the user last spoke. It is in the text if the client asked for it there."""

@@ -7,12 +7,13 @@ tokens are stored as what it added to an earlier reply's, so a conversation take
 
 from array import array
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
 from hashlib import blake2s
 from itertools import count, groupby
+from operator import attrgetter
 from sys import getsizeof
 
 import msgspec
+from msgspec import Struct, field
 
 from proxy.core.items import Call, Item, Thought, Turn, is_assistants
 from proxy.core.request import Request
@@ -25,12 +26,12 @@ _decode = msgspec.json.Decoder(
     float_hook=lambda x: int(y) if (y := float(x)) == int(y) else y
 ).decode
 _encode = msgspec.json.Encoder(order="sorted").encode
+_SIZE = attrgetter("size")
 _LONGEST_DECODED = 2**19
 """Longer arguments must come back as they were written: decoding would hold the GIL too long."""
 
 
-@dataclass(slots=True)
-class Link:
+class Link(Struct):
     """One round: what its prompt added to that of its `parent`, and its output."""
 
     parent: int | None
@@ -41,8 +42,7 @@ class Link:
     serial: int = field(default_factory=count().__next__)
 
 
-@dataclass(slots=True)
-class _Known:
+class _Known(Struct):
     thought: str
     link: int
     after: int
@@ -54,15 +54,14 @@ _CLEARED = Thought("")
 """It stands where an edit took a thought out, which is then not put back."""
 
 
-@dataclass(slots=True)
-class Recalled:
+class Recalled(Struct):
     """What is known of one request's history."""
 
     items: list[Item]
     """With the thoughts that the client left out."""
     key: int
     """Of all that comes before the new reply."""
-    begun: Turn
+    begun: Sequence[Item] = ()
     """The start of the new reply, which a prefill gives."""
     thoughts: int = 0
     """A digest of the known replies' thoughts, which `key` leaves out."""
@@ -71,7 +70,7 @@ class Recalled:
     link: int | None = None
     span: tuple[int, int] = (0, 0)
     """The latest known reply, and its place in `items`."""
-    stranger: Turn | None = None
+    stranger: Sequence[Item] = ()
     """The last reply, if it is not known."""
     answered: bool = False
     """A reply to what comes before the stranger is known, though."""
@@ -84,41 +83,37 @@ class Replies:
     def recall(self, request: Request) -> Recalled:
         caller, get = owner(request), self._cache.peek
         runs = [(own, [*run]) for own, run in groupby(request.items, is_assistants)]
-        prefill = runs.pop()[1] if runs and runs[-1][0] else []
-        found = Recalled([], 0, as_turn(prefill))
+        found = Recalled([], 0, runs.pop()[1] if runs and runs[-1][0] else ())
         # No client has had a say in this reply's own rounds, so a missing thought is an edit.
         rounds_from = len(runs) - 2 * request.round.index
         has_sent = False
         for at, (own, run) in enumerate(runs):
-            if not own:
-                found.key = hash((found.key, *run))
-                found.items += run
-                continue
-            turn, start = as_turn(run), len(found.items)
+            if own:
+                found.stranger, found.answered = run, get((caller, found.key)) is not None
             # Most histories come from elsewhere, and their JSON need not be parsed to learn that.
-            found.answered = get((caller, found.key)) is not None
-            key = hash((found.key, _kept(turn))) if found.answered else 0
-            sent = turn.thought.strip()
-            known = get((caller, key, hash(sent))) if key else None
-            if (
-                isinstance(known, _Known)
-                and not (
-                    known.thought and not turn.thought and (at >= rounds_from or _CLEARED in run)
-                )
-                # Two conversations may differ in nothing but an earlier thought.
-                and not (has_sent and known.after != found.thoughts)
-            ):
-                if known.thought and not turn.thought:
-                    found.items.append(Thought(known.thought))
-                    found.restored += len(known.thought)
-                has_sent = has_sent or bool(sent)
-                found.thoughts = hash((known.after, known.thought))
-                found.key, found.link, found.stranger = key, known.link, None
-                found.span = start, len(found.items) + len(run)
-            else:
-                found.key, found.stranger = hash((found.key, *run)), turn
+            if own and found.answered:
+                turn, start = as_turn(run), len(found.items)
+                key, sent = hash((found.key, _kept(turn))), turn.thought.strip()
+                known = get((caller, key, hash(sent)))
+                lacks = isinstance(known, _Known) and known.thought and not turn.thought
+                if (
+                    isinstance(known, _Known)
+                    and not (lacks and (at >= rounds_from or _CLEARED in run))
+                    # Two conversations may differ in nothing but an earlier thought.
+                    and not (has_sent and known.after != found.thoughts)
+                ):
+                    if lacks:
+                        found.items.append(Thought(known.thought))
+                        found.restored += len(known.thought)
+                    found.items += run
+                    has_sent = has_sent or bool(sent)
+                    found.thoughts = hash((known.after, known.thought))
+                    found.key, found.link, found.stranger = key, known.link, ()
+                    found.span = start, len(found.items)
+                    continue
+            found.key = hash((found.key, *run))
             found.items += run
-        found.items += prefill
+        found.items += found.begun
         return found
 
     def chain(self, serial: int | None) -> list[Link]:
@@ -139,15 +134,18 @@ class Replies:
     def remember(
         self, caller: Hashable, before: Recalled, link: Link, output: Sequence[int], reply: Turn
     ) -> None:
-        begun, put = before.begun, self._cache.put
-        thought = begun.thought + reply.thought
-        kept = _kept(Turn("", begun.text + reply.text, begun.calls + reply.calls))
+        if before.begun:
+            lead = as_turn(before.begun)
+            reply = Turn(
+                lead.thought + reply.thought, lead.text + reply.text, lead.calls + reply.calls
+            )
+        thought, kept, frame_size = reply.thought, _kept(reply), link.frame.size
         link.output = array("I", output)
-        size = 4 * len(output) + sum(segment.size for segment in link.added)
-        put(link.serial, link, size + link.frame.size)
-        put((caller, before.key), _ANSWERED, 0)
-        put((caller, hash(kept), None), link.frame, link.frame.size)
         key, known = hash((before.key, kept)), _Known(thought, link.serial, before.thoughts)
+        put = self._cache.put
+        put(link.serial, link, 4 * len(output) + sum(map(_SIZE, link.added)) + frame_size)
+        put((caller, before.key), _ANSWERED, 0)
+        put((caller, hash(kept), None), link.frame, frame_size)
         for sent_back in {thought.strip(), ""}:
             put((caller, key, hash(sent_back)), known, getsizeof(thought))
 
@@ -181,7 +179,11 @@ def _digest(salt: str | None) -> bytes:
 
 
 def _kept(turn: Turn) -> Hashable:
-    return turn.text.strip(), *((x.id, x.name, _canonical(x.arguments)) for x in turn.calls)
+    return turn.text.strip(), *map(_kept_call, turn.calls)
+
+
+def _kept_call(call: Call) -> Hashable:
+    return call.id, call.name, _canonical(call.arguments)
 
 
 def _canonical(arguments: str) -> str | bytes:

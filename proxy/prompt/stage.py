@@ -1,7 +1,6 @@
 """The stage that sets `Request.prompt`, and remembers the reply for the next."""
 
 import asyncio
-import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -18,14 +17,13 @@ from proxy.core.errors import InvalidRequest
 from proxy.core.items import Call, Item, Result, Text, Thought
 from proxy.core.request import Prompt, Request, amended
 from proxy.core.stream import Next, Stream
-from proxy.model.escape import unescape
 from proxy.model.model import Model
 from proxy.model.pieces import PIECE
 from proxy.model.template.kept import with_thoughts
 from proxy.model.template.thinking import settle
 from proxy.prompt.answer import with_schema
-from proxy.prompt.counter import ABANDONED, EXACT, Counter
-from proxy.prompt.encoder import PromptEncoder, Segment, well_formed
+from proxy.prompt.counter import EXACT, WAITER, Counter, Waiter
+from proxy.prompt.encoder import PromptEncoder, Segment, prompt_of, well_formed
 from proxy.prompt.growth import Grown, Growth
 from proxy.prompt.ids import TokenIds
 from proxy.telemetry import metrics, tracing
@@ -85,17 +83,19 @@ class PromptStage:
         if self._keeps and request.thinking.keep is None:
             request = replace(request, thinking=replace(request.thinking, keep=True))
         # A template that loses parts of tools is tried on each new one, which takes long.
-        slow = bool(request.head) and self._model.template.with_tools.listing.lossy
-        if slow or not _is_short(request):
-            return await _in_thread(request, self._checked, request)
+        slow = request.tools and self._model.template.with_tools.listing.lossy and request.head
+        size = _size(request)
+        if slow or not _is_short(request, size):
+            return await _in_thread(size, partial(self._checked, request), size)
         recalled = self._growth.recall(request)
         if recalled.restored > _INLINE_SIZE:  # A short history may stand for long thoughts.
-            return await _in_thread(request, partial(self._growth.grow, request), recalled)
+            return await _in_thread(size, partial(self._growth.grow, request), recalled)
         return self._growth.grow(request, recalled)
 
-    def _checked(self, request: Request) -> Grown:
+    def _checked(self, request: Request, size: int) -> Grown:
         # Rendering copies a text several times, and escaping can make it fifteen times as long.
-        self._refuse_huge([_text(x) for x in request.items if type(x) is not Thought], slack=0)
+        if size > EXACT:
+            self._refuse_huge([_text(x) for x in request.items if type(x) is not Thought], slack=0)
         if HEAVY.get():
             self._refuse_huge([*_asides(request)], slack=EXACT)
         return self._growth.grow(request, self._growth.recall(request))
@@ -107,10 +107,8 @@ class PromptStage:
             escaped, opening = with_thoughts(template, request, model.formats, model.escaper)
         else:
             escaped, opening = template.render(request)
-        text = well_formed(unescape(escaped))
         segments = self._encoder.encode(escaped, request.serving.salt, self._counter(escaped))
-        ids = TokenIds.join(segment.ids for segment in segments)
-        return Prompt(ids, text, unescape(opening)), segments
+        return prompt_of(segments, opening), segments
 
     def _rest(self, escaped: str) -> TokenIds:
         return self._encoder.encode_rest(escaped, self._counter(escaped))
@@ -180,20 +178,29 @@ class PromptStage:
 
 
 async def _run(request: Request, work: Callable[[A], T], argument: A) -> T:
-    return work(argument) if _is_short(request) else await _in_thread(request, work, argument)
+    size = _size(request)
+    return work(argument) if _is_short(request, size) else await _in_thread(size, work, argument)
 
 
-async def _in_thread(request: Request, work: Callable[[A], T], argument: A) -> T:
-    size = len(request.raw or ()) + sum(map(len, map(_text, request.items)))
-    size += sum(len(tool.description or "") for tool in request.tools)
+async def _in_thread(size: int, work: Callable[[A], T], argument: A) -> T:
     threads = _SLOW_LANE if size > 4 * EXACT else _THREADS
-    context, abandoned = Context(), threading.Event()
-    context.run(ABANDONED.set, abandoned)
+    context, waiter = Context(), Waiter()
+    context.run(WAITER.set, waiter)
     context.run(HEAVY.set, HEAVY.get())
     try:
         return await asyncio.wrap_future(threads.submit(context.run, work, argument))
     finally:
-        abandoned.set()
+        waiter.gone = True
+
+
+def _size(request: Request) -> int:
+    """The characters of its texts."""
+    size = len(request.raw or ())
+    for item in request.items:
+        size += len(item.arguments if isinstance(item, Call) else item.text)
+    for tool in request.tools:
+        size += len(tool.description or "")
+    return size
 
 
 def _text(item: Item) -> str:
@@ -212,16 +219,14 @@ def _asides(request: Request) -> Iterator[str]:
         yield msgspec.json.encode((request.head, request.template_args)).decode()
 
 
-def _is_short(request: Request) -> bool:
-    if HEAVY.get():
+def _is_short(request: Request, size: int) -> bool:
+    size += _ITEM_SIZE * len(request.items)
+    if size > _INLINE_SIZE or HEAVY.get():
         return False
-    size = len(request.raw or ())
-    for item in request.items:
-        size += _ITEM_SIZE + len(_text(item))
-        if size > _INLINE_SIZE:
-            return False
-    if any(rest := (request.tools, request.template_args, request.constraint)):
+    if request.tools or request.template_args or request.constraint:
+        size -= sum(len(tool.description or "") for tool in request.tools)
         try:
+            rest = request.tools, request.template_args, request.constraint
             size += len(msgspec.json.encode(rest))
         except (RecursionError, UnicodeEncodeError):
             return False  # rendering says what is wrong

@@ -13,11 +13,8 @@ _QUOTED = re.compile(r"""(?<![^\W_])[bf]?(['"`]).*?(?:(?<!\\)\1(?!\w)|$)""")
 class Stopwatch:
     """Runs while anything is inside it, so parallel choices and calls do not count twice."""
 
-    __slots__ = ("_inside", "_since", "_total")
-
-    def __init__(self) -> None:
-        self._inside = 0
-        self._since = self._total = 0.0
+    _inside = 0
+    _since = _total = 0.0
 
     def start(self) -> float:
         now = perf_counter()

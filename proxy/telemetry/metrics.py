@@ -5,15 +5,16 @@ import os
 from collections.abc import Iterator
 
 import prometheus_client
-from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Metric
+from prometheus_client import REGISTRY, CollectorRegistry, Gauge, Metric
 from prometheus_client.multiprocess import MultiProcessCollector
 
-from proxy.telemetry.histogram import LocalHistogram
+from proxy.telemetry.local import LocalCounter, LocalHistogram
 
 prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
 
 _SHARED = "PROMETHEUS_MULTIPROC_DIR"
 """Set where several processes keep their figures in files."""
+Counter = prometheus_client.Counter if _SHARED in os.environ else LocalCounter
 Histogram = prometheus_client.Histogram if _SHARED in os.environ else LocalHistogram
 
 _SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)

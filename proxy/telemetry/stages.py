@@ -1,9 +1,10 @@
 """What the chain measures: each stage, each run, and each round of a run."""
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from time import perf_counter
 
+from msgspec import Struct
 from opentelemetry.trace import Tracer
 
 from proxy.core.events import Usage
@@ -18,24 +19,39 @@ def timed(name: str, stage: Middleware, call_next: Next) -> Next:
     if tracing.tracer:
         stage = partial(_traced, tracing.tracer, name, stage)
 
-    async def call(request: Request) -> Stream:
-        began = perf_counter()
-
-        def onward(request: Request) -> Awaitable[Stream]:
-            nonlocal began
-            if began:
-                observe(perf_counter() - began)
-                began = 0
-            return call_next(request)
-
+    def call(request: Request) -> Awaitable[Stream]:
+        lap = _Lap(observe, call_next, perf_counter())
         try:
-            return await stage(request, onward)
-        finally:
-            if began:
-                observe(perf_counter() - began)
-                began = 0
+            answer = stage(request, lap.onward)
+        except BaseException:
+            lap.stop()
+            raise
+        # A stage that has nothing to do has passed the request on already, and adds no coroutine.
+        return lap.around(answer) if lap.began else answer
 
     return call
+
+
+class _Lap(Struct):
+    observe: Callable[[float], None]
+    call_next: Next
+    began: float
+    """0 once it has stopped."""
+
+    def stop(self) -> None:
+        if self.began:
+            self.observe(perf_counter() - self.began)
+            self.began = 0
+
+    def onward(self, request: Request) -> Awaitable[Stream]:
+        self.stop()
+        return self.call_next(request)
+
+    async def around(self, answer: Awaitable[Stream]) -> Stream:
+        try:
+            return await answer
+        finally:
+            self.stop()
 
 
 async def _traced(
@@ -70,8 +86,9 @@ class Meter:
         self._first_token = metrics.TIME_TO_FIRST_TOKEN.labels(model)
         self._duration = metrics.REQUEST_DURATION.labels(model)
         self._per_token = metrics.TIME_PER_TOKEN.labels(model)
-        kinds = "input", "cached", "output", "reasoning"
-        self._tokens = [metrics.TOKENS.labels(model, kind) for kind in kinds]
+        self._input, self._cached, self._output, self._reasoning = (
+            metrics.TOKENS.labels(model, x) for x in ("input", "cached", "output", "reasoning")
+        )
 
     async def run(self, request: Request, call_next: Next) -> Stream:
         began = perf_counter()
@@ -85,9 +102,11 @@ class Meter:
         return stream.on_finish(lambda finish: self._count(finish.usage, perf_counter() - began))
 
     def _count(self, usage: Usage, seconds: float) -> None:
-        counts = usage.prompt, usage.cached, usage.completion, usage.reasoning
-        for counter, count in zip(self._tokens, counts, strict=True):
-            if count:
-                counter.inc(count)
+        self._input.inc(usage.prompt)
+        self._output.inc(usage.completion)
+        if usage.cached:
+            self._cached.inc(usage.cached)
+        if usage.reasoning:
+            self._reasoning.inc(usage.reasoning)
         if usage.completion > 1:
             self._per_token.observe(seconds / (usage.completion - 1))

@@ -24,8 +24,8 @@ tracer: trace.Tracer | None = None
 capture_content = False
 
 
-def caller_context(headers: Mapping[str, str]) -> context.Context:
-    return _propagator.extract(headers) if "traceparent" in headers else context.Context()
+def caller_context(headers: Mapping[str, str]) -> context.Context | None:
+    return _propagator.extract(headers) if "traceparent" in headers else None
 
 
 def trace_headers() -> dict[str, str]:

@@ -2,14 +2,13 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from time import perf_counter
 from typing import Any, Self
 
 import structlog
 from opentelemetry import context, trace
-from prometheus_client import Counter
 
 from proxy.core.errors import ProxyError
 from proxy.core.events import Usage
@@ -22,6 +21,8 @@ _SANE_ID = re.compile(r"\w[\w.:/+=@-]{0,127}", re.ASCII)
 
 
 class Visit(Account):
+    """Enter it in a task of the request's own: it leaves its ids in the context."""
+
     caller: str | None = None
     """The caller's name, if it has one."""
     error: ProxyError | None = None
@@ -50,17 +51,19 @@ class Visit(Account):
 
     def __enter__(self) -> Self:
         ids = {"request_id": self.id}
-        span = trace.get_current_span(self._context) if self._context else None
-        if span and (trace_id := span.get_span_context().trace_id):
-            ids["trace_id"] = f"{trace_id:032x}"
-        self._tokens = context.attach(self._context), logs.IDS.set(ids), ACCOUNT.set(self)
+        if self._context:
+            context.attach(self._context)
+            if trace_id := trace.get_current_span().get_span_context().trace_id:
+                ids["trace_id"] = f"{trace_id:032x}"
+        logs.IDS.set(ids)
+        ACCOUNT.set(self)
         return self
 
     def __exit__(self, *_: object) -> None:
         error = self.error
         status = error.status if error else 200
-        for counter in _counters(self._route, status, self.served):
-            counter.inc()
+        for count in _counters(self._route, status, self.served):
+            count()
         if span := self._span:
             span.set_attributes({f"proxy.{key}": value for key, value in self._facts().items()})
             span.set_attribute("http.response.status_code", status)
@@ -76,10 +79,6 @@ class Visit(Account):
                 fields["error"] = error.code
             seconds = round(perf_counter() - self.began, 4)
             log.log(level, "request", **fields, **self._facts(), seconds=seconds)
-        context.detach(self._tokens[0])
-        logs.IDS.reset(self._tokens[1])
-        ACCOUNT.reset(self._tokens[2])
-        del self._tokens
 
     def _facts(self) -> dict[str, Any]:
         """What the log line and the span share. What does not apply is left out."""
@@ -111,7 +110,7 @@ class Visit(Account):
 
 
 @cache
-def _counters(route: str, status: int, model: str | None) -> list[Counter]:
+def _counters(route: str, status: int, model: str | None) -> list[Callable[[], None]]:
     """Finding a series costs more than counting in it. The keys are as few as the series."""
-    by_model = [metrics.MODEL_REQUESTS.labels(model, route, status)] if model else []
-    return [metrics.REQUESTS.labels(route, status), *by_model]
+    by_model = [metrics.MODEL_REQUESTS.labels(model, route, status).inc] if model else []
+    return [metrics.REQUESTS.labels(route, status).inc, *by_model]

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol
 
+from msgspec import Struct
+
 from proxy.core.request import PLAIN, Grammar, GrammarKind, Json, Prompt, Sampling, Serving
 from proxy.model.sample import Sample
 from proxy.prompt.images import Speller
@@ -63,8 +65,7 @@ class WorkerInfo:
     max_images: int | None = None
 
 
-@dataclass(slots=True)
-class Job:
+class Job(Struct):
     id: str
     """Unique to this attempt."""
     prompt: Prompt
@@ -73,7 +74,7 @@ class Job:
     grammar: Grammar | None = None
     markers: Sequence[str] = ()
     """Special tokens that must show, for a protocol that returns text."""
-    headers: Mapping[str, str] = field(default_factory=dict)
+    headers: Mapping[str, str] = {}
     """Trace context, to send as headers or metadata."""
     begun: tuple[Grammar, str] | None = None
     """A grammar, and the end of the prompt that was written under it. An engine that can be fed
@@ -90,8 +91,7 @@ class TokenLogprob:
     top: Sequence[tuple[int, float]] = ()
 
 
-@dataclass(slots=True)
-class Chunk:
+class Chunk(Struct):
     """New output. Counts are totals, and 0 until the worker reports them."""
 
     ids: Sequence[int] = ()

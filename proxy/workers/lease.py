@@ -11,9 +11,10 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from time import monotonic
 from typing import Any, Generic, Protocol, Self, TypeAlias, TypeVar
+
+from msgspec import Struct
 
 from proxy.config.pool import PoolSettings
 from proxy.core.errors import ProxyError, Unavailable, WorkerTimeout
@@ -34,8 +35,7 @@ class Source(Protocol[Piece_co]):
     def cancel(self) -> None: ...
 
 
-@dataclass(slots=True)
-class Attempt(Generic[Piece]):
+class Attempt(Struct, Generic[Piece]):
     """A round that a stage has sent, and how to read it."""
 
     source: Source[Piece]
@@ -122,8 +122,9 @@ class Lease(Generic[Piece]):
             raise StopAsyncIteration
         try:
             if self._first:
-                events = [event for piece in self._first for event in attempt.decode(piece)]
-                self._first = []
+                events = []
+                while self._first:
+                    events += attempt.decode(self._first.pop(0))
             else:
                 backlog = attempt.backlog
                 if self._interval and self._shown and backlog and backlog.caught_up():

@@ -6,8 +6,9 @@ while conversations that merely open alike, with one system prompt, spread over 
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
 from itertools import count
+
+from msgspec import Struct
 
 from proxy.core.request import Caller, GrammarKind
 from proxy.workers.worker import Worker
@@ -15,18 +16,17 @@ from proxy.workers.worker import Worker
 _REMEMBERED = 32_768
 
 
-@dataclass(slots=True)
-class Hint:
+class Hint(Struct):
     """All that a pool knows of a round."""
 
-    pieces: Sequence[Hashable] = ()
-    """The prompt, cut wherever an earlier prompt may have ended."""
+    pieces: Callable[[], Sequence[Hashable]] = tuple
+    """Gives the prompt, cut wherever an earlier prompt may have ended."""
     home: str | None = None
     """The worker that is known to hold its start."""
     grammar: GrammarKind | None = None
     resumed: bool = False
     """Its tools have run or its output has begun, so it is not turned away from a full queue."""
-    lost: list[Worker] = field(default_factory=list)
+    lost: list[Worker] = []
     """The workers that failed while they had it. The pool adds to this."""
     suits: Callable[[Worker], bool] | None = None
     """Which workers can take it. If none can, any is chosen, and sending to it must say why."""
@@ -43,7 +43,7 @@ class Router:
         if len(workers) == 1:
             return workers[0]
         digest = 0
-        prefixes = [digest := hash((digest, piece)) for piece in hint.pieces]
+        prefixes = [digest := hash((digest, piece)) for piece in hint.pieces()]
         home = hint.home or next(filter(None, map(self._homes.get, reversed(prefixes))), None)
         chosen = min(workers, key=lambda worker: (worker.load, worker.turn))
         # A warm cache is worth a little imbalance, and no more.

@@ -5,16 +5,17 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from proxy.api.body import convert, invalid, unused
-from proxy.api.chat.history import Message, message_items
+from proxy.api.chat.history import Message, conversation
 from proxy.api.chat.tools import ChoiceObject, Tools, tool_choice
 from proxy.api.history import answerable
 from proxy.api.openai import Budget, Effort, harmless, thinking
 from proxy.api.operation import Incoming
 from proxy.api.sampling import Alternatives, Count, SharedBody
 from proxy.config.mcp import Activity
-from proxy.core.request import Json, Mcp, Request
+from proxy.core.request import Json, Mcp, Request, new_request
 
 _BUDGET = "thinking_token_budget"
+_RENAMED = ("functions", "tools"), ("function_call", "tool_choice")
 
 
 class ChatBody(SharedBody, kw_only=True):
@@ -37,7 +38,7 @@ class ChatBody(SharedBody, kw_only=True):
 
 def decode(body: ChatBody, incoming: Incoming, tools: Tools, warnings: list[str]) -> Request:
     extra = unused(incoming.body, ChatBody)
-    for old, new in ("functions", "tools"), ("function_call", "tool_choice"):
+    for old, new in _RENAMED if extra else ():
         if old in extra:
             raise invalid(old, f"This older field is not supported; use {new}.")
     if body.top_logprobs and not body.logprobs:
@@ -46,11 +47,7 @@ def decode(body: ChatBody, incoming: Incoming, tools: Tools, warnings: list[str]
         raise invalid("continue_final_message", "The last message must be the assistant's.")
     if body.add_generation_prompt == body.continue_final_message:
         raise invalid("add_generation_prompt", "It must be the opposite of continue_final_message.")
-    items = tuple(
-        item
-        for index, message in enumerate(body.messages)
-        for item in message_items(message, f"messages[{index}]", warnings)
-    )
+    items = conversation(body.messages, warnings)
     if not body.continue_final_message and not (items := answerable(items, "messages", warnings)):
         raise invalid("messages", "There is nothing to answer.")
     separate = body.separate_reasoning or not body.include_reasoning
@@ -58,9 +55,9 @@ def decode(body: ChatBody, incoming: Incoming, tools: Tools, warnings: list[str]
         warnings.append("token ids are not returned without the reasoning, which they would spell")
     # It stays among the extra fields too, since a chat upstream may know it.
     budget = convert(extra[_BUDGET], Budget, _BUDGET) if _BUDGET in extra else None
-    return Request(
-        incoming.id,
-        body.model,
+    return new_request(
+        id=incoming.id,
+        model=body.model,
         items=items,
         tools=tuple(tools.offered),
         tool_choice=tool_choice(body.tool_choice, body.parallel_tool_calls),
@@ -79,5 +76,5 @@ def decode(body: ChatBody, incoming: Incoming, tools: Tools, warnings: list[str]
         extra=extra,
         tally=body.tally,
         token_ids=body.return_token_ids and body.include_reasoning,
-        harmless=harmless(extra) | {_BUDGET},
+        harmless=harmless(extra) | {_BUDGET} if extra else Request.harmless,
     )

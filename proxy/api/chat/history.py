@@ -1,6 +1,5 @@
 """Chat Completions messages as a conversation."""
 
-from collections.abc import Iterator
 from typing import Literal
 
 from msgspec import Struct
@@ -48,43 +47,53 @@ class _Passage(Struct):
     text: str
 
 
-def message_items(message: Message, path: str, warnings: list[str]) -> Iterator[Item]:
-    thoughts: list[str] = []
-    media: tuple[Media, ...]
-    if not isinstance(message.content, list):
-        text, media = _said(message, message.content or ""), ()
-    else:
-        parts = []
-        for index, part in enumerate(message.content):
-            place = f"{path}.content[{index}]"
-            if message.role == "assistant" and part.get("type") in _THOUGHTS:
-                thoughts.append(_thought(part, place, warnings))
-            else:
-                parts.append(_part(part, place))
-        text, media = joined(_said(message, x) if isinstance(x, str) else x for x in parts)
-    if message.role == "tool":
-        if message.tool_call_id is None:
-            raise invalid(f"{path}.tool_call_id", "This field is required.")
-        yield Result(message.tool_call_id, text, media=media)
-    elif message.role != "assistant":
-        if message.content is None:
-            raise invalid(f"{path}.content", "This field is required.")
-        if message.tool_calls:
-            raise invalid(f"{path}.tool_calls", "Only the assistant makes calls.")
-        yield Text(message.role, text, media, message.name)
-    else:
-        # A client that sends both the field and the parts repeats one thought.
-        thought = message.reasoning_content or message.reasoning
-        if thought := without_activity(thought or "\n".join(filter(None, thoughts))):
-            yield Thought(thought)
-        if text or media or not (message.tool_calls or thought):
-            yield Text("assistant", text or message.refusal or "", media, message.name)
-        for index, call in enumerate(message.tool_calls or ()):
-            yield _call(call, f"{path}.tool_calls[{index}]")
+def conversation(messages: list[Message], warnings: list[str]) -> tuple[Item, ...]:
+    items: list[Item] = []
+    for index, message in enumerate(messages):
+        role, content = message.role, message.content
+        if isinstance(content, list):
+            text, media, thought = _parts(role, content, f"messages[{index}]", warnings)
+        else:
+            text, media, thought = _said(role, content or ""), (), ""
+        if role == "assistant":
+            # A client that sends both the field and the parts repeats one thought.
+            thought = message.reasoning_content or message.reasoning or thought
+            if thought := thought and without_activity(thought):
+                items.append(Thought(thought))
+            if text or media or not (message.tool_calls or thought):
+                items.append(Text(role, text or message.refusal or "", media, message.name))
+            for at, call in enumerate(message.tool_calls or ()):
+                items.append(_call(call, f"messages[{index}].tool_calls[{at}]"))
+        elif role == "tool":
+            if message.tool_call_id is None:
+                raise invalid(f"messages[{index}].tool_call_id", "This field is required.")
+            items.append(Result(message.tool_call_id, text, False, media))
+        elif content is None:
+            raise invalid(f"messages[{index}].content", "This field is required.")
+        elif message.tool_calls:
+            raise invalid(f"messages[{index}].tool_calls", "Only the assistant makes calls.")
+        else:
+            items.append(Text(role, text, media, message.name))
+    return tuple(items)
 
 
-def _said(message: Message, text: str) -> str:
-    return without_activity(text) if message.role == "assistant" else text
+def _parts(
+    role: str, content: list[Json], path: str, warnings: list[str]
+) -> tuple[str, tuple[Media, ...], str]:
+    """A message's text, attachments and thought."""
+    thoughts, parts = [], []
+    for index, part in enumerate(content):
+        place = f"{path}.content[{index}]"
+        if role == "assistant" and part.get("type") in _THOUGHTS:
+            thoughts.append(_thought(part, place, warnings))
+        else:
+            parts.append(_part(part, place))
+    text, media = joined(_said(role, x) if isinstance(x, str) else x for x in parts)
+    return text, media, "\n".join(filter(None, thoughts))
+
+
+def _said(role: str, text: str) -> str:
+    return without_activity(text) if role == "assistant" else text
 
 
 def _part(part: Json, path: str) -> str | Media:

@@ -19,6 +19,7 @@ from proxy.core.events import (
     McpCall,
     McpResult,
     RoundBreak,
+    Started,
     TextDelta,
     ThoughtDelta,
 )
@@ -43,6 +44,10 @@ class ChatWriter:
             delta["content"] = event.text
         elif type(event) is ThoughtDelta and self._reasoning_field:
             delta[self._reasoning_field] = event.text
+        elif type(event) is Finish:
+            piece["finish_reason"] = event.reason
+        elif type(event) is Started:
+            return []
         elif self._reader and isinstance(event, CallDelta | CallEnd):
             reader = self._reader
             text = (
@@ -66,8 +71,6 @@ class ChatWriter:
             delta["mcp_calls"] = [{"index": self._mcp_indexes.pop(event.call_id), **result}]
         elif type(event) is Logprobs:
             piece["logprobs"] = {"content": written(event.tokens), "refusal": None}
-        elif type(event) is Finish:
-            piece["finish_reason"] = event.reason
         elif type(event) is not Choice:
             return []
         if self._opened:

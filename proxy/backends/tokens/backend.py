@@ -11,7 +11,7 @@ from proxy.config.models import ModelSettings
 from proxy.context import ModelFacts
 from proxy.core.errors import ContextOverflow, InvalidRequest
 from proxy.core.events import Finish, Usage
-from proxy.core.request import Request, Sampling, amended
+from proxy.core.request import Request, Sampling
 from proxy.core.stream import Middleware, Stream, replay, usage_of
 from proxy.model import Model
 from proxy.model.template.messages import NO_PLACE
@@ -61,14 +61,17 @@ class TokenBackend:
         if request.purpose == "count":
             count = await self._measure(request) if prompt.images else len(prompt.ids)
             return replay([Finish("stop", Usage(count))])
-        sampling.check_ids(request.sampling, self._vocabulary)
-        sampling.check_adapter(request)
-        asked = with_defaults(request.sampling, self._defaults)
+        if request.extra:
+            sampling.check_adapter(request)
+        asked = request.sampling
+        if asked.logit_bias or asked.stop_token_ids:
+            sampling.check_ids(asked, self._vocabulary)
+        if self._defaults:
+            asked = with_defaults(asked, self._defaults)
         ends = frozenset() if asked.ignore_eos else self._eos
         if asked.stop_token_ids:
             ends = ends.union(asked.stop_token_ids)
         model, raw = self._model, request.raw is not None
-        asked = amended(asked, stop_token_ids=tuple(sorted(ends)))
         job = Job(request.id, prompt, asked, request.grammar, () if raw else self._markers)
         if prompt.images and (placeholder := model.template.choose(request.tools).placeholder()):
             job.speller = Speller(model, placeholder)
@@ -79,8 +82,10 @@ class TokenBackend:
         await round.start()
         stream = Stream(round)
         stream.caught_up, stream.steering = round.caught_up, round
-        stream.warnings += sampling.ignored(request, round.lease.worker.info)
-        stream.warnings += unmet(request.serving, round.lease.worker)
+        worker = round.lease.worker
+        if request.extra or worker.info.unsupported:
+            stream.warnings += sampling.ignored(request, worker.info)
+        stream.warnings += unmet(request.serving, worker)
         return stream
 
     async def _measure(self, request: Request) -> int:
@@ -95,5 +100,7 @@ class TokenBackend:
 
     def _context(self, info: WorkerInfo) -> int | None:
         """The worker's word counts above the model's files, since engines stretch or shrink it."""
-        known = filter(None, (self._settings.context_length, info.context_length))
-        return min(known, default=self._model.context_length)
+        ours, theirs = self._settings.context_length, info.context_length
+        if ours and theirs:
+            return min(ours, theirs)
+        return ours or theirs or self._model.context_length

@@ -40,7 +40,7 @@ class TokenDecoder:
         """`ends` are the ids that end the round, and `hidden` those that show only in arguments.
         `encode` gives the ids of text that follows other tokens."""
         self._request, self._tokenizer, self._encode = request, tokenizer, encode
-        self._ends, self._hidden = ends, hidden
+        self.ends, self._hidden = ends, hidden
         self.prompt = len(request.prompt.ids) if request.prompt else 0
         """Its length. With images, the worker's count takes the place of this."""
         self.limit = self.count = self.reasoning = 0
@@ -64,10 +64,10 @@ class TokenDecoder:
         if scanner and not bound:
             self._closers = self._tokenizer.added_in(scanner.spelling.ends)
             scanner.spelling.tokens = self._closers.values()
-        self._notable = {*self._ends, *self._closers}
+        self._notable = {*self.ends, *self._closers}
 
         sampling = self._request.sampling
-        stops = [*filter(None, sampling.stop)]
+        stops = sampling.stop and [*filter(None, sampling.stop)]
         self._stops = Stops(stops, sampling.min_tokens or 0) if stops else None
         # A stop string is traced to its token, so then no run of tokens is scanned as one.
         self._is_plain = scanner.is_plain if scanner and not stops else None
@@ -105,10 +105,12 @@ class TokenDecoder:
         if chunk.cached_tokens and not self._continued:  # A later lease finds the first one's.
             self._cached = chunk.cached_tokens
         before = self.count
-        if chunk.text is None:
-            over = self._take_ids(chunk, events)
-        else:
+        if chunk.text is not None:
             over = self._take_text(chunk, events)
+        elif before or len(chunk.ids) < 3:
+            over = self._take_ids(chunk.ids, events)
+        else:  # Nothing is known to be plain until the scanner has seen how the output begins.
+            over = self._take_ids(chunk.ids[:1], events) or self._take_ids(chunk.ids[1:], events)
         if len(events) > 1:
             events = _merged(events)
         if last := over or chunk.finish:
@@ -119,9 +121,8 @@ class TokenDecoder:
             events.append(self._finish(chunk))
         return events
 
-    def _take_ids(self, chunk: Chunk, events: list[Event]) -> bool:
+    def _take_ids(self, ids: Sequence[int], events: list[Event]) -> bool:
         """True if the proxy must end the round, because the worker would go on."""
-        ids = chunk.ids
         if is_plain := self._is_plain if len(ids) > 1 else None:
             ids = self._after_plain(ids, is_plain, events)
         run: list[str] = []
@@ -133,7 +134,7 @@ class TokenDecoder:
             self.ids.append(token)
             self.count += 1
             if token in self._notable:
-                if token in self._ends:
+                if token in self.ends:
                     self.end = "stop"
                     continue
                 # The scanner must have all that comes before, to know where the token stands.
@@ -179,7 +180,7 @@ class TokenDecoder:
         self.count += tokens
         self.exact = self.exact and tokens == len(chunk.ids)
         self.ids += chunk.ids if tokens == len(chunk.ids) or not text else self._encode(text)
-        if chunk.ids and chunk.ids[-1] in self._ends:
+        if chunk.ids and chunk.ids[-1] in self.ends:
             self.end = "stop"
         # Such a chunk is one token, after any that ended inside a character. Its id may be missing.
         if not chunk.ids or chunk.ids[-1] in self._closers:
@@ -228,7 +229,7 @@ class TokenDecoder:
         tokens = [
             Logprob(spell(one.id), one.logprob, tuple(Logprob(spell(i), p) for i, p in one.top))
             for one in entries
-            if one.id not in self._ends
+            if one.id not in self.ends
         ]
         return [Logprobs(tokens)] if tokens else []
 
@@ -255,7 +256,7 @@ def _merged(events: list[Event]) -> list[Event]:
 
 
 def _join(first: Event, second: Event) -> Event | None:
-    if isinstance(first, TextDelta | ThoughtDelta | CallDelta) and type(second) is type(first):
+    if isinstance(first, (TextDelta, ThoughtDelta, CallDelta)) and type(second) is type(first):
         return type(first)(first.text + second.text)
     if (
         type(first) is Span

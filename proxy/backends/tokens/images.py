@@ -2,7 +2,9 @@
 the context is checked when it first answers, which is still before the client is answered."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+
+from msgspec import structs
 
 from proxy.backends.tokens.sampling import reply_length
 from proxy.core.errors import ContextOverflow, InvalidRequest
@@ -48,7 +50,7 @@ async def _begun(attempt: Attempt[Chunk]) -> tuple[Attempt[Chunk], Chunk]:
     except BaseException:
         attempt.source.cancel()
         raise
-    return replace(attempt, source=_Unread(first, attempt.source)), first
+    return structs.replace(attempt, source=_Unread(first, attempt.source)), first
 
 
 @dataclass(slots=True)

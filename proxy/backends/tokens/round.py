@@ -9,12 +9,13 @@ import random
 import sys
 from bisect import insort
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
 from typing import Self
 
 import structlog
+from msgspec import structs
 
 from proxy.backends.hints import hint
 from proxy.backends.tokens.decoder import TokenDecoder
@@ -255,13 +256,14 @@ class TokenRound:
         room = (self._site.context(worker.info) or _NEVER) - self._decoder.prompt - len(ids)
         length = max(min(self._decoder.limit - written, room), 1)
         least = min((job.sampling.min_tokens or 0) - written, length)
-        job = replace(job, prompt=prompt, grammar=grammar)
+        job = structs.replace(job, prompt=prompt, grammar=grammar)
         if self._origin and not grammar:
             job.begun = self._origin, self._site.model.tokenizer.decode(ids[self._origin_from :])
         return self._send(worker, job, length, least if least > 0 else None)
 
     async def _send(self, worker: Worker, job: Job, most: int, least: int | None) -> Attempt[Chunk]:
-        sampling = amended(job.sampling, max_tokens=most, min_tokens=least)
+        ends = tuple(sorted(self._decoder.ends))
+        sampling = amended(job.sampling, max_tokens=most, min_tokens=least, stop_token_ids=ends)
         id = f"{job.id}-{random.getrandbits(32):08x}"
         headers, serving = trace_headers(), fitted(self._request.serving, worker)
         sent = Job(id, job.prompt, sampling, job.grammar, job.markers, headers, job.begun, serving)
@@ -275,7 +277,8 @@ class TokenRound:
         elif self._watched is not _NEVER:
             room = max(self._watched - self._decoder.count, 1)
             if len(chunk.ids) > room:
-                self._unread = replace(chunk, ids=chunk.ids[room:], logprobs=chunk.logprobs[room:])
+                ids, logprobs = chunk.ids[room:], chunk.logprobs[room:]
+                self._unread = structs.replace(chunk, ids=ids, logprobs=logprobs)
                 chunk = Chunk(chunk.ids[:room], None, chunk.logprobs[:room], chunk.cached_tokens)
         return self._decoder.decode(chunk)
 

@@ -4,6 +4,7 @@ A call that breaks its tool's schema is counted and traced, and still goes to th
 which can then correct the model. With `repair`, the model first writes it again.
 """
 
+from collections.abc import Awaitable
 from dataclasses import replace
 
 import structlog
@@ -37,13 +38,20 @@ class ToolCalls:
 
     def __init__(self, settings: ToolCallsSettings, context: Context) -> None:
         self._attempts = settings.repair_attempts
+        self._models = context.models
         self._grammars = None
         if settings.repair:
             if not (constraints := context.config.middleware.constraints).enabled:
                 raise ConfigError("middleware.tool_calls.repair needs middleware.constraints")
             self._grammars = Constraints(constraints, context)
 
-    async def __call__(self, request: Request, call_next: Next) -> Stream:
+    def __call__(self, request: Request, call_next: Next) -> Awaitable[Stream]:
+        # Only a chat upstream makes calls when no tool is on offer.
+        if request.tools or self._models[request.model].chat:
+            return self._extract(request, call_next)
+        return call_next(request)
+
+    async def _extract(self, request: Request, call_next: Next) -> Stream:
         stream = await call_next(request)
         if self._grammars and request.tools and request.purpose == "generate":
             model = self._grammars.models[request.model]

@@ -17,6 +17,7 @@ from proxy.core.errors import ConfigError
 from proxy.core.request import Json
 
 _DICT_NAMES = frozenset(dir(dict))
+_USUAL_JSON = json.JSONEncoder(ensure_ascii=False)
 
 
 class Refusal(Exception):
@@ -56,9 +57,11 @@ def _tojson(
     options = ensure_ascii, indent, separators, sort_keys
     if type(value) is Lasting and (written := value.written)[0] == options:
         return written[1]
-    encoder = json.JSONEncoder(
-        ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
+    encoder = _USUAL_JSON
+    if any(options) or indent is not None:
+        encoder = json.JSONEncoder(
+            ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+        )
     # `encode` is one call in C, during which the event loop cannot run.
     text = "".join(encoder.iterencode(value)) if HEAVY.get() else encoder.encode(value)
     if type(value) is Lasting and not indent:

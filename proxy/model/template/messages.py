@@ -58,19 +58,18 @@ class Conversation:
 
     def messages(self, items: Iterable[Item], preamble: str = "") -> list[Json]:
         """`preamble` is escaped text to add to the system message."""
-        grouped = list(_in_order(items))
-        answers = (n for n, (x, _) in enumerate(grouped) if isinstance(x, Turn) and not x.calls)
-        answered = max(answers, default=-1)
+        grouped, answered = _in_order(items)
         messages: list[Json] = []
         for index, (entry, results) in enumerate(grouped):
-            if isinstance(entry, Turn):
-                messages += self._turn(entry, results, old=index < answered)
-            elif isinstance(entry, Result):
-                messages.append(self._result(entry, self._quirks.stray_results))
-            else:
+            if isinstance(entry, Text):
                 role = "user" if entry.role == "user" else "system"
-                name = {"name": self._escaper.data(entry.name)} if entry.name else {}
-                messages.append(say(role, self._text(entry), **name))
+                messages.append({"role": role, "content": self._text(entry)})
+                if entry.name:
+                    messages[-1]["name"] = self._escaper.data(entry.name)
+            elif isinstance(entry, Turn):
+                messages += self._turn(entry, results, index < answered)
+            else:
+                messages.append(self._result(entry, self._quirks.stray_results))
         messages = self._take_turns(self._place_system(messages, preamble))
         if self._quirks.thought == THOUGHT_PART:
             for message in messages:
@@ -95,7 +94,8 @@ class Conversation:
 
     def own_text(self, text: str) -> str:
         """Escape an assistant's text, but for the markup that the model itself writes."""
-        parts = self._own.split(text)
+        if len(parts := self._own.split(text)) == 1:
+            return self._escaper.text(text)
         parts[::2] = map(self._escaper.text, parts[::2])
         return "".join(parts)
 
@@ -109,14 +109,14 @@ class Conversation:
 
     def _turn(self, turn: Turn, results: list[Result], old: bool) -> Iterator[Json]:
         quirks = self._quirks
-        text, thought = self.own_text(turn.text), self._escaper.text(turn.thought)
-        calls = [self._call(call) for call in turn.calls]
+        text, thought = self.own_text(turn.text), turn.thought and self._escaper.text(turn.thought)
+        calls = [*map(self._call, turn.calls)]
         if not calls or not quirks.calls:
             if calls:
                 dumped = [replace(call, arguments=dump(arguments)) for call, arguments in calls]
                 text = _join(text, write_calls(dumped, self._formats), separator="\n")
             yield self._assistant(text or quirks.silence, thought)
-            yield from (self._result(result) for result in results)
+            yield from map(self._result, results)
             return
 
         written = [
@@ -134,18 +134,19 @@ class Conversation:
         opening = self._assistant(text, thought)
         if quirks.parallel:
             yield opening | {"tool_calls": written}
-            yield from (self._result(result) for result in results)
+            yield from map(self._result, results)
             return
         waiting = list(reversed(results))
         for index, (call, one) in enumerate(zip(turn.calls, written, strict=True)):
             yield (say("assistant", "") if index else opening) | {"tool_calls": [one]}
             if waiting and waiting[-1].call_id == call.id:
                 yield self._result(waiting.pop())
-        yield from (self._result(result) for result in reversed(waiting))
+        yield from map(self._result, reversed(waiting))
 
     def _assistant(self, text: str, thought: str) -> Json:
         key = self._quirks.thought
-        return say("assistant", text) | ({key: thought} if key and thought else {})
+        message = {"role": "assistant", "content": text}
+        return message | {key: thought} if key and thought else message
 
     def _call(self, call: Call) -> tuple[Call, Json]:
         id = self._formats.history_id(call, self._count)
@@ -167,8 +168,8 @@ class Conversation:
         if not (native and self._quirks.results):
             return say("user", f"<tool_response>\n{text}\n</tool_response>")
         call = call or Call(self._escaper.text(result.call_id), "", "")
-        name = {"name": call.name} if self._quirks.result_needs_name else {}
-        return say("tool", text, tool_call_id=call.id, **name)
+        message = {"role": "tool", "content": text, "tool_call_id": call.id}
+        return message | {"name": call.name} if self._quirks.result_needs_name else message
 
     def _hold(self, mark: str, text: str) -> str:
         self._held.append(text)
@@ -176,7 +177,9 @@ class Conversation:
 
     def _place_system(self, messages: list[Json], preamble: str) -> list[Json]:
         quirks = self._quirks
-        count = next((n for n, m in enumerate(messages) if m["role"] != "system"), len(messages))
+        count = 0
+        while count < len(messages) and messages[count]["role"] == "system":
+            count += 1
         head, body = messages[:count], messages[count:]
         if not quirks.late_system:
             body = [m | {"role": "user"} if m["role"] == "system" else m for m in body]
@@ -195,6 +198,8 @@ class Conversation:
 
     def _take_turns(self, messages: list[Json]) -> list[Json]:
         quirks = self._quirks
+        if quirks.repeats and quirks.assistant_first and quirks.user_after_calls:
+            return messages
         taken: list[Json] = []
         for message in messages:
             role, last = message["role"], taken[-1] if taken else say("system", "")
@@ -219,26 +224,32 @@ def _decoded(arguments: str) -> object:
     return msgspec.json.decode(arguments.strip() or "{}")
 
 
-def _in_order(items: Iterable[Item]) -> Iterator[tuple[Text | Result | Turn, list[Result]]]:
-    """Give each turn its results in the order of its calls, since most templates show no ids."""
-    entries: list[tuple[Text | Result | Turn, list[tuple[int, Result]]]] = []
-    waiting: dict[str, tuple[int, list[tuple[int, Result]]]] = {}
+def _in_order(items: Iterable[Item]) -> tuple[list[tuple[Text | Result | Turn, list[Result]]], int]:
+    """Give each turn its results in the order of its calls, since most templates show no ids.
+    Also gives the place of the last turn without calls, or -1."""
+    entries: list[tuple[Text | Result | Turn, list[Result]]] = []
+    waiting: dict[str, list[Result]] = {}
+    answered = -1
     for entry in turns(items):
         if isinstance(entry, Result) and entry.call_id in waiting:
-            place, results = waiting[entry.call_id]
-            results.append((place, entry))
+            waiting[entry.call_id].append(entry)
             continue
-        entries.append((entry, results := []))
+        results: list[Result] = []
+        entries.append((entry, results))
         if isinstance(entry, Turn):
-            for place, call in reversed(list(enumerate(entry.calls))):
-                waiting[call.id] = (place, results)
+            answered = answered if entry.calls else len(entries) - 1
+            for call in entry.calls:
+                waiting[call.id] = results
     for entry, results in entries:
-        yield entry, [result for _, result in sorted(results, key=lambda pair: pair[0])]
+        if len(results) > 1 and isinstance(entry, Turn):
+            places = {call.id: at for at, call in reversed([*enumerate(entry.calls)])}
+            results.sort(key=lambda result: places[result.call_id])
+    return entries, answered
 
 
 def images_of(items: Iterable[Item]) -> Iterator[str]:
     """The URLs, in the order of the prompt."""
-    for entry, results in _in_order(items):
+    for entry, results in _in_order(items)[0]:
         for item in results if isinstance(entry, Turn) else [entry]:
             for media in item.media:
                 match media.part:

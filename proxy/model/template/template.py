@@ -125,20 +125,22 @@ class Template:
 
     def _render(self, request: Request, prompt: bool = True) -> tuple[str, str]:
         """The text, and the role of its last message."""
-        if reserved := self._jinja.reserved.intersection(request.template_args):
+        args = request.template_args
+        if args and (reserved := self._jinja.reserved.intersection(args)):
             raise InvalidRequest(
                 f"template arguments cannot set {', '.join(sorted(reserved))}",
                 param="template_args",
             )
-        thinking = settle(request.thinking, request.template_args)
+        thinking = settle(request.thinking, args)
         command = self.switches.command(self._thinking if thinking.enabled is None else thinking)
 
         def attempt(tools: Json, preamble: str) -> tuple[str, str]:
-            asked = self.switches.variables(thinking) | request.template_args
-            escaped = {name: self._escaper.data(value) for name, value in asked.items()}
+            variables = self._variables | tools
+            if args or thinking.enabled is not None or thinking.effort:
+                asked = self.switches.variables(thinking) | args
+                variables |= {name: self._escaper.data(value) for name, value in asked.items()}
             conversation = self._conversation()
             messages = conversation.messages(request.items, f"{preamble}\n{command}".strip())
-            variables = self._variables | escaped | tools
             text = self._jinja.render(self._complete(messages), variables, prompt=prompt)
             return conversation.restore(text), messages[-1]["role"]
 
