@@ -31,7 +31,7 @@ _LONGEST_DECODED = 2**19
 """Longer arguments must come back as they were written: decoding would hold the GIL too long."""
 
 
-class Link(Struct):
+class Link(Struct, gc=False):
     """One round: what its prompt added to that of its `parent`, and its output."""
 
     parent: int | None
@@ -42,7 +42,7 @@ class Link(Struct):
     serial: int = field(default_factory=count().__next__)
 
 
-class _Known(Struct):
+class _Known(Struct, gc=False):
     thought: str
     link: int
     after: int

@@ -45,7 +45,8 @@ class Cache(Generic[V]):
     def put(self, key: Hashable, value: V, value_bytes: int) -> None:
         size = sys.getsizeof(key) + value_bytes + _ENTRY_BYTES
         with self._lock:
-            self._bytes -= self._entries.pop(key, (None, 0))[1]
+            if key in self._entries:
+                self._bytes -= self._entries.pop(key)[1]
             if size > self._max_bytes:
                 return
             self._entries[key] = (value, size)

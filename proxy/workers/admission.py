@@ -127,7 +127,7 @@ class RetryBudget:
         self._balance = self._FULL
 
     def earn(self) -> None:
-        self._balance = min(self._balance + 1, self._FULL)
+        self._balance += self._balance < self._FULL
 
     def spend(self) -> bool:
         if self._balance < self._COST:

@@ -104,8 +104,8 @@ class Jinja:
             raise ConfigError(
                 f"the chat template is not valid Jinja, at line {error.lineno}: {error.message}"
             ) from None
-        # Jinja would copy its chain of globals, slowly, for each rendering.
-        self._template.globals = dict(self._template.globals)
+        self._globals = {**self._template.globals, **tokens}
+        self._template.globals = {}  # Jinja would walk and copy them for each rendering.
         self.reserved = {"messages", "tools", "add_generation_prompt", "chat_template"}
         """The variables that a request may not set."""
         self.reserved.update(tokens, _ENVIRONMENT.globals)
@@ -114,7 +114,7 @@ class Jinja:
         """Raises `Refusal`, or whatever else the template's own code runs into."""
         if self._mutates:
             messages, variables = deepcopy((messages, variables))
-        text = self._template.render(
-            {**self.tokens, **variables}, messages=messages, add_generation_prompt=prompt
-        )
+        given = {"messages": messages, "add_generation_prompt": prompt}
+        context = self._template.new_context(self._globals | variables | given, shared=True)
+        text = "".join(self._template.root_render_func(context))
         return text if text.startswith(self._lead) else self._lead + text

@@ -35,7 +35,9 @@ def given(sampling: Sampling, *same: str, **renamed: str) -> dict[str, Any]:
 def _in_range(name: str, value: float) -> float:
     if name == "seed":
         return value % (_INT32 + 1)  # 31 bits fit every engine, and avoid the -1 that means random.
-    return min(max(value, _LEAST.get(name, value)), _INT32)
+    if name in _LEAST and value < _LEAST[name]:
+        return _LEAST[name]
+    return _INT32 if value > _INT32 else value
 
 
 def prompt_ids(prompt: Prompt) -> list[int]:

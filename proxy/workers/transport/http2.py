@@ -31,9 +31,11 @@ _REFUSED, _CANCEL = 7, 8
 _FRAME_SIZE = 16_384
 _LARGEST = 2**31 - 1
 _NAP = 0.01
+_NOTHING = memoryview(b"")
 _HEAD = struct.Struct(">IBI")  # The length and the type share the first word.
 _WORD = struct.Struct(">I")
 _PREFIX = struct.Struct(">BI")
+_HEAD_AND_PREFIX = struct.Struct(">IBIBI")
 
 
 def _frame(kind: int, flags: int, stream: int, payload: bytes | memoryview = b"") -> bytes:
@@ -105,7 +107,7 @@ class LeanStream(Inbox):
         self.pauses = iter(PAUSES)
         self.connection: _Connection | None = None
         self.id = 0
-        self.unsent = memoryview(b"")
+        self.unsent = _NOTHING
         self.window = 0
         self.headers: dict[str, str] = {}
         self._partial = bytearray()
@@ -114,16 +116,23 @@ class LeanStream(Inbox):
         if not self._ended:
             self._fail(Unavailable("The call was cancelled."))
 
+    def take(self, message: bytes) -> bool:
+        """A whole message, without its prefix. False if it needs the care of `receive`."""
+        if self._partial or (owed := self._owed + len(message) + 5) > NEARLY_FULL:
+            return False
+        self._owed = owed
+        self.waiting.append(message)
+        if self._reader is not None and not self._resting:
+            self._wake()
+        return True
+
     def receive(self, data: bytes, cost: int) -> None:
         self._owed += cost
         if self._owed > WINDOW:
             self._fail(WorkerFailed("The worker ignored HTTP/2's flow control."))
             return
-        if not self._partial and len(data) >= 5 and _PREFIX.unpack_from(data) == (0, len(data) - 5):
-            self.waiting.append(data[5:])
-        else:
-            self._reassemble(data)
-        if self._reader is not None and (not self._resting or self._owed > NEARLY_FULL):
+        self._reassemble(data)
+        if not self._resting or self._owed > NEARLY_FULL:
             self._wake()
 
     def _reassemble(self, data: bytes) -> None:
@@ -282,13 +291,13 @@ class _Connection(asyncio.Protocol):
             else:
                 out += self._open(call)
         for call in list(self._sending.values()):
-            while (size := min(len(call.unsent), call.window, self._window, _FRAME_SIZE)) > 0:
-                piece, call.unsent = call.unsent[:size], call.unsent[size:]
+            while call.unsent and (room := min(call.window, self._window, _FRAME_SIZE)) > 0:
+                piece, call.unsent = call.unsent[:room], call.unsent[room:]
                 out.append(_frame(_DATA, 0 if call.unsent else _END_STREAM, call.id, piece))
-                call.window -= size
-                self._window -= size
+                call.window -= len(piece)
+                self._window -= len(piece)
             if not call.unsent:
-                call.unsent = memoryview(b"")
+                call.unsent = _NOTHING
                 del self._sending[call.id]
         if out:
             self.write(b"".join(out))
@@ -313,7 +322,7 @@ class _Connection(asyncio.Protocol):
             data = self._rest + data
         at, size = 0, len(data)
         try:
-            while size - at >= 9:
+            while size - (at := self._take_messages(data, at)) >= 9:
                 word, flags, stream = _HEAD.unpack_from(data, at)
                 length = word >> 8
                 if length > _FRAME_SIZE:
@@ -340,6 +349,20 @@ class _Connection(asyncio.Protocol):
         if self._owed > _LARGEST // 2:
             self.write(_frame(_WINDOW, 0, 0, _WORD.pack(self._owed)))
             self._owed = 0
+
+    def _take_messages(self, data: bytes, at: int) -> int:
+        """Nearly every frame is one whole message. Hand those on, and give where they end."""
+        last = len(data) - 14
+        while at <= last:
+            word, flags, stream, compressed, size = _HEAD_AND_PREFIX.unpack_from(data, at)
+            if word != size + 5 << 8 or flags or compressed or at + size > last:
+                break
+            call, end = self._calls.get(stream), at + 14 + size
+            if call is None or not call.take(data[at + 14 : end]):
+                break
+            self._owed += size + 5
+            at = end
+        return at
 
     def _on_control(self, kind: int, flags: int, stream: int, payload: bytes) -> None:
         call = self._calls.get(stream)
