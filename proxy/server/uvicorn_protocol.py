@@ -9,6 +9,7 @@ import asyncio
 from typing import cast
 
 import httptools
+from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from proxy.server.connection import HANG_UP, TRANSPORT
@@ -47,6 +48,8 @@ class BoundedProtocol(HttpToolsProtocol):
             return
         if self.cycle is None or self.cycle.response_complete:
             self._start_clock()
+        elif self.cycle.more_body and len(self.cycle.body) > HIGH_WATER_LIMIT:
+            self.flow.pause_reading()
         if self._head is not None:
             self._head += len(data)
             if self._head > (self.config.h11_max_incomplete_event_size or 0):
@@ -87,6 +90,12 @@ class BoundedProtocol(HttpToolsProtocol):
         super().on_headers_complete()
         if self.scope["method"] == "POST":
             self.cycle.transport = cast(asyncio.Transport, _Corked(self.cycle))
+
+    def on_body(self, body: bytes) -> None:
+        """uvicorn would pause reading here, which is two system calls lost if the body is whole."""
+        if not self.cycle.response_complete:
+            self.cycle.body += body
+            self.cycle.message_event.set()
 
     def on_message_complete(self) -> None:
         if not self._offer:
