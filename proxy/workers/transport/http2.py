@@ -5,8 +5,9 @@ proxy does for a token, and so do the state machines of the HTTP/2 libraries. So
 here; only header compression is left to a library.
 
 A stream's window reopens only once its messages have been read, so a slow reader holds its worker
-back. A call that the server did not process is sent again, on a new connection if need be. While
-all its streams rest, a connection is read only now and then: most of a token's cost is the wake-up.
+back. A call that the server did not process is sent again, on a new connection if need be. A
+connection with many streams that all rest is read only now and then, since most of a token's cost
+is the wake-up.
 """
 
 from __future__ import annotations
@@ -31,6 +32,8 @@ _REFUSED, _CANCEL = 7, 8
 _FRAME_SIZE = 16_384
 _LARGEST = 2**31 - 1
 _NAP = 0.01
+_CROWD = 8
+"""With fewer streams a nap saves hardly a wake-up, and it holds back the end of each reply."""
 _NOTHING = memoryview(b"")
 _HEAD = struct.Struct(">IBI")  # The length and the type share the first word.
 _WORD = struct.Struct(">I")
@@ -342,7 +345,7 @@ class _Connection(asyncio.Protocol):
             self.abort(Unavailable("The worker does not speak valid HTTP/2."))
             return
         self._rest = data[at:]
-        all_rest = 0 < len(self._resting) == len(self._calls) and not self._queued
+        all_rest = _CROWD <= len(self._resting) == len(self._calls) and not self._queued
         if all_rest and size < _FRAME_SIZE and self._transport and self._nap is None:
             self._transport.pause_reading()
             self._nap = self._loop.call_later(_NAP, self._listen)
