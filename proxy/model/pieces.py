@@ -30,7 +30,9 @@ def in_pieces(encode: Encode, text: str, size: int = PIECE) -> Iterator[tuple[in
         last = len(text) - start <= size
         end, before, known = (len(text), 0, []) if last else _cut(encode, text, start, size)
         ids = encode(text[behind:end])
-        yield end, ids[len(lead) :] if ids[: len(lead)] == lead else encode(text[start:end])
+        if lead:
+            ids = ids[len(lead) :] if ids[: len(lead)] == lead else encode(text[start:end])
+        yield end, ids
         if last:
             return
         start, behind, lead = end, before, known

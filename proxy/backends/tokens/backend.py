@@ -75,9 +75,8 @@ class TokenBackend:
         job = Job(request.id, prompt, asked, request.grammar, () if raw else self._markers)
         if prompt.images and (placeholder := model.template.choose(request.tools).placeholder()):
             job.speller = Speller(model, placeholder)
-        scanner = None if raw else model.formats.scanner_for(request)
         hidden = self._special if raw else self._hidden
-        decoder = TokenDecoder(request, model.tokenizer, self._site.encode, scanner, ends, hidden)
+        decoder = TokenDecoder(request, model.tokenizer, self._site.encode, ends, hidden)
         round = TokenRound(self._site, request, job, decoder)
         await round.start()
         stream = Stream(round)

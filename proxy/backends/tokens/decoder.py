@@ -33,12 +33,11 @@ class TokenDecoder:
         request: Request,
         tokenizer: Tokenizer,
         encode: Callable[[str], Sequence[int]],
-        scanner: Scanner | None,
         ends: Set[int],
         hidden: Set[int],
     ) -> None:
         """`ends` are the ids that end the round, and `hidden` those that show only in arguments.
-        `encode` gives the ids of text that follows other tokens."""
+        `encode` gives the ids of text that follows other tokens. `read_with` must follow."""
         self._request, self._tokenizer, self._encode = request, tokenizer, encode
         self.ends, self._hidden = ends, hidden
         self.prompt = len(request.prompt.ids) if request.prompt else 0
@@ -51,7 +50,6 @@ class TokenDecoder:
         self._worker = ""
         self._before = self._cached = 0
         self._started = self._continued = False
-        self.read_with(scanner, bound=request.grammar is not None)
 
     def read_with(self, scanner: Scanner | None, bound: bool) -> None:
         """Read what comes next with this scanner. `bound` says that a grammar shapes it."""

@@ -201,8 +201,7 @@ class TokenRound:
             raise error from None
         if anew:
             decoder.rewind(ids)
-            raw, formats = self._request.raw is not None, self._site.model.formats
-            decoder.read_with(None if raw else formats.scanner_for(self._request), True)
+            self._read_from_the_start()
         decoder.written_by(self.lease.worker.key)
         return []
 
@@ -227,13 +226,21 @@ class TokenRound:
         CONTINUATIONS.labels(self._request.model, cause).inc()
         note("continued", cause=cause, tokens=written, worker=self.lease.worker.key)
 
-    def _send_first(self, worker: Worker) -> Awaitable[Attempt[Chunk]]:
+    async def _send_first(self, worker: Worker) -> Attempt[Chunk]:
         job, context = self._job, self._site.context(worker.info)
         if job.prompt.images:
-            return self._send_measured(worker, context)
-        length = reply_length(self._request, job.sampling, len(job.prompt.ids), context)
-        self._decoder.limit = length
-        return self._send(worker, job, length, job.sampling.min_tokens)
+            attempt = await self._send_measured(worker, context)
+        else:
+            length = reply_length(self._request, job.sampling, len(job.prompt.ids), context)
+            self._decoder.limit = length
+            attempt = await self._send(worker, job, length, job.sampling.min_tokens)
+        self._read_from_the_start()  # Here it costs the first token no time.
+        return attempt
+
+    def _read_from_the_start(self) -> None:
+        request, formats = self._request, self._site.model.formats
+        scanner = formats.scanner_for(request) if request.raw is None else None
+        self._decoder.read_with(scanner, bound=request.grammar is not None)
 
     async def _send_measured(self, worker: Worker, context: int | None) -> Attempt[Chunk]:
         if worker.info.blind:

@@ -249,7 +249,7 @@ class _Connection(asyncio.Protocol):
 
     def _flush(self) -> None:
         frames, self._unwritten = self._unwritten, []
-        if self._transport and not self._transport.is_closing():
+        if frames and self._transport and not self._transport.is_closing():
             self._transport.write(b"".join(frames))
 
     def enqueue(self, call: LeanStream) -> None:
@@ -257,6 +257,8 @@ class _Connection(asyncio.Protocol):
         self._queued[call] = None
         self._listen()
         self._advance()
+        if len(self._calls) == 1:  # Its worker can begin while the rest of the round is set up.
+            self._flush()
 
     def expect(self, call: LeanStream, *, resting: bool) -> None:
         if not resting:

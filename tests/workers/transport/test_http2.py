@@ -128,20 +128,21 @@ async def test_more_clients_than_the_server_has_streams_are_all_served(reader):
 @both
 async def test_a_new_call_is_heard_while_the_others_rest(reader):
     async def drip(request, _):
-        for _ in range(3 if request else 10_000):
+        for _ in range(3 if request else 9000):
             yield b"x"
             await asyncio.sleep(0.002)
 
     async with serving(reader, drip) as call, asyncio.timeout(60):
-        resting = call()
-        await resting.read()
-        rest = asyncio.create_task(resting.rest(3600))
+        resting = [call() for _ in range(12)]
+        await asyncio.gather(*(each.read() for each in resting))
+        rests = [asyncio.create_task(each.rest(3600)) for each in resting]
         for _ in range(5):
             assert await answers(call(b"short")) == [b"x"] * 3
-        assert not rest.done()
-        resting.cancel()
-        await rest
-        assert len(resting.waiting) > 1
+        assert not any(rest.done() for rest in rests)
+        for each in resting:
+            each.cancel()
+        await asyncio.gather(*rests)
+        assert all(each.waiting for each in resting)
 
 
 @both
