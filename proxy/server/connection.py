@@ -189,9 +189,10 @@ class ClientConnection:
         if untold:
             self._headers.append((b"x-proxy-warning", b"%d more did not fit here" % untold))
 
-    def add(self, data: bytes) -> None:
-        """Add to the stream's next write."""
+    def add(self, data: bytes) -> int:
+        """Add to the stream's next write. Gives the bytes added."""
         self._pending += data
+        return len(data)
 
     def due(self) -> bool:
         """Whether to `flush` now. If not, what was added goes out after the flush interval."""

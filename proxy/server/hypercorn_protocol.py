@@ -31,7 +31,7 @@ class _Connection(TCPServer):
     async def run(self) -> None:
         self._gone: asyncio.Future[None] = self.loop.create_future()
         """The client will send no more."""
-        self.state |= {TRANSPORT: self.writer.transport, HANG_UP: lambda: self._gone}
+        self.state |= {TRANSPORT: self.writer.transport, HANG_UP: self._hang_up}
         await super().run()
 
     async def protocol_send(self, event: Event) -> None:
@@ -52,6 +52,9 @@ class _Connection(TCPServer):
         else:
             self._stop_clock()
             await self.idle_task.stop()  # It times the wait for the first request.
+
+    def _hang_up(self) -> asyncio.Future[None]:
+        return self._gone
 
     def close_if_idle(self) -> None:
         if self._idle:

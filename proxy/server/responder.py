@@ -8,6 +8,7 @@ import asyncio
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 import structlog
 from starlette.datastructures import QueryParams
@@ -81,7 +82,7 @@ class Responder:
     ) -> None:
         settings = self._settings
         request_id = secrets.token_hex(16)
-        headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in scope["headers"]}
+        headers = {_name(k): v.decode("latin-1") for k, v in scope["headers"]}
         with Visit(request_id, operation.method, operation.path, headers) as visit:
             connection = ClientConnection(receive, send, visit.id, settings.server, settings.limits)
             self._open.add(connection)
@@ -154,8 +155,8 @@ class _Handling:
         connection.warn(exchange.warnings)
         first, *others = exchange.requests
         generate = exchange.generate or self.gateway.generate
-        answer = merge(exchange.requests, generate, first.n) if others else generate(first)
-        async with await answer as stream:
+        stream = await (merge(exchange.requests, generate, first.n) if others else generate(first))
+        async with stream:
             connection.warn(told := stream.warnings.copy())
             interval, most = connection.interval, _HELD
             if first.sampling.logprobs is not None and exchange.copies:
@@ -172,12 +173,12 @@ class _Handling:
                         encoder.hold(self.held)
                         self.called, self.held = self._has_called(), []
                 else:
-                    connection.add(data := encoder.feed(events))
+                    written = connection.add(encoder.feed(events))
                     if type(last) is Finish and type(events[0]) is not Choice:
                         continue  # It shares the last write.
                     if unseen or not interval or stream.caught_up() or connection.due():
                         await connection.flush()
-                        unseen = unseen and (not data or type(last) is Started)
+                        unseen = unseen and (not written or type(last) is Started)
         if stream.warnings != told:  # A later round's.
             connection.warn([text for text in stream.warnings if text not in told])
         if exchange.streamed:
@@ -216,6 +217,12 @@ class OperationApp:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self.responder.respond(self.operation, scope, receive, send)
+
+
+@lru_cache(64)
+def _name(header: bytes) -> str:
+    """Open streams share the names of their headers."""
+    return header.decode("latin-1")
 
 
 def _untrace(error: BaseException | None) -> None:

@@ -17,15 +17,17 @@ from proxy.server.sockets import LAST_SECONDS
 
 
 class BoundedProtocol(HttpToolsProtocol):
-    _deadline: asyncio.TimerHandle | None = None
-    _head: int | None = None
-    """The bytes read while the current request's headers were unfinished."""
-    _offer = False
-    """The request offers an upgrade, and will be read again without."""
-    _websocket = False
-    """The offer was of a WebSocket, so the application may take the connection over."""
+    # Past 30 attributes, each instance would get a dictionary of its own, of 1.6 KB.
+    __slots__ = ("_deadline", "_head", "_lost", "_offer", "_websocket", "headers", "scope", "url")
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        self._deadline: asyncio.TimerHandle | None = None
+        self._head: int | None = None
+        """The bytes read while the current request's headers were unfinished."""
+        self._offer = False
+        """The request offers an upgrade, and will be read again without."""
+        self._websocket = False
+        """The offer was of a WebSocket, so the application may take the connection over."""
         super().connection_made(transport)
         self._lost: asyncio.Future[None] = self.loop.create_future()
         self._start_clock()

@@ -24,16 +24,16 @@ def operations(gateway: Gateway) -> list[Operation]:
         if form == "card" and request.constraint:  # The content must keep its shape.
             form = "status"
 
+        custom, streamed = tools.custom, body.stream  # The writer must not keep the whole body.
+
         def writer(_: int) -> Writer:
-            own = ChatWriter(field, tools.custom)
-            shown = own if form == "none" else ActivityWriter(own, form, body.stream)
+            own = ChatWriter(field, custom)
+            shown = own if form == "none" else ActivityWriter(own, form, streamed)
             return with_ids(request, shown)
 
         encoder = ChunkEncoder(request, writer, body.include_usage, notices=form != "none")
         fields = {"max_tokens": "max_completion_tokens"} if body.max_completion_tokens else {}
-        return Exchange(
-            [request], encoder, body.stream, warnings, fields, copies=int(not body.stream)
-        )
+        return Exchange([request], encoder, streamed, warnings, fields, copies=int(not streamed))
 
     names = {
         "items": "messages",

@@ -4,7 +4,7 @@ Calls that the proxy ran itself go in `mcp_calls`, never in `tool_calls`. Its me
 `index` like those of `tool_calls`, so the SDKs' stream helpers add them up the same way.
 """
 
-from collections.abc import Set
+from collections.abc import Container
 
 from proxy.api.custom import InputReader
 from proxy.api.logprobs import written
@@ -27,7 +27,7 @@ from proxy.core.request import Json
 
 
 class ChatWriter:
-    def __init__(self, reasoning_field: str | None, custom: Set[str]) -> None:
+    def __init__(self, reasoning_field: str | None, custom: Container[str]) -> None:
         """Without a `reasoning_field` thoughts are left out. `custom` names the custom tools."""
         self._reasoning_field = reasoning_field
         self._custom = custom

@@ -6,6 +6,7 @@ is counted, but never shown.
 """
 
 from collections.abc import Callable, Sequence, Set
+from functools import lru_cache
 
 from proxy.backends.tokens.stops import Stops
 from proxy.core.events import (
@@ -33,7 +34,7 @@ class TokenDecoder:
         request: Request,
         tokenizer: Tokenizer,
         encode: Callable[[str], Sequence[int]],
-        ends: Set[int],
+        ends: frozenset[int],
         hidden: Set[int],
     ) -> None:
         """`ends` are the ids that end the round, and `hidden` those that show only in arguments.
@@ -62,7 +63,7 @@ class TokenDecoder:
         if scanner and not bound:
             self._closers = self._tokenizer.added_in(scanner.spelling.ends)
             scanner.spelling.tokens = self._closers.values()
-        self._notable = {*self.ends, *self._closers}
+        self._notable = _union(self.ends, *self._closers)
 
         sampling = self._request.sampling
         stops = sampling.stop and [*filter(None, sampling.stop)]
@@ -240,6 +241,12 @@ class TokenDecoder:
         exact = len(self.ids) == count
         generation = Generation(self._request, self.ids, self._worker) if exact else None
         return Finish(self.end or chunk.finish or "stop", usage, generation=generation)
+
+
+@lru_cache(64)
+def _union(ids: frozenset[int], *more: int) -> frozenset[int]:
+    """Nearly all rounds have the same."""
+    return ids.union(more)
 
 
 def _merged(events: list[Event]) -> list[Event]:

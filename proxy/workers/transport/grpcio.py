@@ -8,7 +8,7 @@ import asyncio
 import re
 import ssl
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -54,6 +54,7 @@ class Channel:
             self._channel = grpc.aio.secure_channel(target, _credentials(endpoint), options)
         else:
             self._channel = grpc.aio.insecure_channel(target, options)
+        self._method = cache(self._channel.unary_stream)
 
     @property
     def dropped(self) -> bool:
@@ -64,7 +65,7 @@ class Channel:
         self, method: str, request: bytes, headers: Mapping[str, str], joinable: bytes
     ) -> Inbox:
         metadata = (*self._metadata, *headers.items())
-        start = partial(self._channel.unary_stream(method), request, metadata=metadata)
+        start = partial(self._method(method), request, metadata=metadata)
         return _Stream(start, self._verdict, joinable)
 
     async def aclose(self) -> None:

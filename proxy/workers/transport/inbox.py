@@ -5,7 +5,6 @@ It holds `WINDOW` bytes, so a slow client holds its worker back.
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
@@ -26,7 +25,7 @@ _MAX_JOINED = 64
 class Inbox(ABC):
     def __init__(self, joinable: bytes) -> None:
         """Waiting messages that start with `joinable` are read as one, which protobuf merges."""
-        self.waiting: deque[bytes] = deque()
+        self.waiting: list[bytes] = []
         self._joinable = joinable
         self._owed = 0
         """The bytes that have arrived since the window was last reopened."""
@@ -44,14 +43,16 @@ class Inbox(ABC):
             self._reopen()
             self._reader = self._loop.create_future()
             await self._reader
-        waiting = self.waiting
-        message = waiting.popleft()
-        if waiting and (head := self._joinable) and message.startswith(head):
-            for _ in range(min(len(waiting), _MAX_JOINED)):
-                if not waiting[0].startswith(head):
-                    break
-                message += waiting.popleft()
-        return message
+        waiting, head = self.waiting, self._joinable
+        if len(waiting) == 1 or not (head and waiting[0].startswith(head)):
+            return waiting.pop(0)
+        run = []
+        for message in waiting[:_MAX_JOINED]:
+            if not message.startswith(head):
+                break
+            run.append(message)
+        del waiting[: len(run)]
+        return b"".join(run)
 
     async def rest(self, seconds: float) -> None:
         if self._ended:
