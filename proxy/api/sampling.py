@@ -150,14 +150,15 @@ def _structured(wire: _StructuredOutputs) -> list[Constraint]:
 
 def usage_body(usages: dict[int, Usage], n: int) -> Json:
     """Sum the choices' usage. A prompt counts once, however many choices it has."""
-    total = Usage()
+    prompt = cached = completion = reasoning = 0
     for index, usage in usages.items():
-        first = index % n == 0
-        total += usage if first else Usage(completion=usage.completion, reasoning=usage.reasoning)
+        completion, reasoning = completion + usage.completion, reasoning + usage.reasoning
+        if index % n == 0:
+            prompt, cached = prompt + usage.prompt, cached + usage.cached
     return {
-        "prompt_tokens": total.prompt,
-        "completion_tokens": total.completion,
-        "total_tokens": total.prompt + total.completion,
-        "prompt_tokens_details": {"cached_tokens": total.cached},
-        "completion_tokens_details": {"reasoning_tokens": total.reasoning},
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": cached},
+        "completion_tokens_details": {"reasoning_tokens": reasoning},
     }

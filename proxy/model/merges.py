@@ -6,8 +6,9 @@ though only one can fire: when a token forms, no merge has crossed its edges, so
 as it would alone. For SmolLM3 all this saves 42 MiB.
 """
 
-from collections.abc import Mapping
-from itertools import chain
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import chain, count
 from typing import TypeAlias
 
 import msgspec
@@ -37,7 +38,9 @@ def shrink(model: msgspec.Raw) -> msgspec.Raw | Mapping[str, object]:
         ]
     except ValueError:
         return model
-    parts = set(chain.from_iterable(merges))
+    numbers = defaultdict[str, int](count().__next__)
+    halves = [*map(numbers.__getitem__, chain.from_iterable(merges))]
+    parts = [*numbers]
     if not (
         bpe.dropout
         or bpe.continuing_subword_prefix
@@ -45,7 +48,9 @@ def shrink(model: msgspec.Raw) -> msgspec.Raw | Mapping[str, object]:
         # A word may start out with these whole, and not as their characters.
         or any(part == bpe.unk_token or part.startswith("<0x") for part in parts)
     ):
-        merges = _prune(merges, {part for part in parts if len(part) == 1})
+        tokens = [*map(numbers.__getitem__, map("".join, merges))]
+        letters = [len(text) == 1 for text in numbers]
+        merges = [merges[rank] for rank in _firing(halves[::2], halves[1::2], tokens, letters)]
     # The library allocates room for four strings to read a pair, and for two to read a line.
     lines = not any(" " in part or part.startswith(_COMMENT) for part in parts)
     fields = msgspec.json.decode(model, type=dict[str, msgspec.Raw])
@@ -57,33 +62,37 @@ def _split(line: str) -> Merge:
     return left, right
 
 
-def _prune(merges: list[Merge], letters: set[str]) -> list[Merge]:
-    """Without the merges that are proved never to fire.
+def _firing(
+    lefts: list[int], rights: list[int], tokens: list[int], letters: list[bool]
+) -> Sequence[int]:
+    """The ranks of the merges, but for those that are proved never to fire. Each merge's halves and
+    its token are given as numbers, which are quicker to look up than texts.
 
     A merge fires if its halves form side by side, with no merge across the seam coming first. To
     see that, the halves are taken apart along the seam, the later one first.
     """
+    width = len(letters)
+    pairs = [left * width + right for left, right in zip(lefts, rights, strict=True)]
     # A repeated merge counts at its last rank, and the proof goes through them in order.
-    if len({*map("".join, merges)}) == len(merges) or len({*merges}) < len(merges):
-        return merges
-    formed = dict.fromkeys(letters, -1)  # The rank of the merge that is known to form each token.
-    kept: dict[Merge, int] = {}
-    for rank, merge in enumerate(merges):
-        left, right = merge
-        if (token := left + right) in formed:
+    if len({*tokens}) == len(tokens) or len({*pairs}) < len(pairs):
+        return range(len(tokens))
+    formed = [-1 if letter else None for letter in letters]
+    """The rank of the merge that is known to form each token."""
+    kept: dict[int, int] = {}
+    for rank, token in enumerate(tokens):
+        if formed[token] is not None:
             continue
-        if left not in formed or right not in formed:
-            kept[merge] = rank  # Undecided, unless a later merge turns out to form the token.
-            continue
-        while True:
-            left_rank, right_rank = formed[left], formed[right]
+        left, right = lefts[rank], rights[rank]
+        while (left_rank := formed[left]) is not None and (right_rank := formed[right]) is not None:
             if left_rank > right_rank:
-                left, before = merges[left_rank][1], left_rank
+                left, before = rights[left_rank], left_rank
             elif right_rank >= 0:
-                right, before = merges[right_rank][0], right_rank + 1  # A tie goes to the left.
+                right, before = lefts[right_rank], right_rank + 1  # A tie goes to the left.
             else:
-                formed[token] = kept[merge] = rank
+                formed[token] = kept[pairs[rank]] = rank
                 break
-            if kept.get((left, right), rank) < before:
+            if kept.get(left * width + right, rank) < before:
                 break
-    return [merge for merge, rank in kept.items() if formed.get("".join(merge), rank) == rank]
+        else:
+            kept[pairs[rank]] = rank  # Undecided, unless a later merge turns out to form the token.
+    return [rank for rank in kept.values() if formed[tokens[rank]] in (None, rank)]

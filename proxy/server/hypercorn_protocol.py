@@ -27,6 +27,9 @@ from proxy.server.sockets import BACKLOG, LAST_SECONDS
 
 class _Connection(TCPServer):
     _idle: asyncio.TimerHandle | None = None
+    _first = True
+    _head = b""
+    """A reply's headers wait for the first of its body, which follows at once, to save a write."""
 
     async def run(self) -> None:
         self._gone: asyncio.Future[None] = self.loop.create_future()
@@ -36,13 +39,11 @@ class _Connection(TCPServer):
 
     async def protocol_send(self, event: Event) -> None:
         if isinstance(event, RawData):
-            async with self.send_lock:
-                try:
-                    self.writer.write(event.data)
-                    await self.writer.drain()
-                except (OSError, RuntimeError):
-                    self._lose()
-                    await self.protocol.handle(Closed())
+            if not self._head and event.data.startswith(b"HTTP/1.1 200 "):
+                self._head = event.data
+            elif data := self._head + event.data:
+                self._head = b""
+                await self._write(data)
         elif not isinstance(event, Updated):
             await super().protocol_send(event)
         elif event.idle and not self._gone.done():
@@ -51,7 +52,18 @@ class _Connection(TCPServer):
             self._idle = self.loop.call_later(seconds, self.close_if_idle, context=Context())
         else:
             self._stop_clock()
-            await self.idle_task.stop()  # It times the wait for the first request.
+            if self._first:
+                self._first = False
+                await self.idle_task.stop()  # It times the wait for the first request.
+
+    async def _write(self, data: bytes) -> None:
+        async with self.send_lock:
+            try:
+                self.writer.write(data)
+                await self.writer.drain()
+            except (OSError, RuntimeError):
+                self._lose()
+                await self.protocol.handle(Closed())
 
     def _hang_up(self) -> asyncio.Future[None]:
         return self._gone
