@@ -18,6 +18,8 @@ def defaults(settings: ModelSettings, *fallbacks: Mapping[str, Any]) -> dict[str
 
 
 def with_defaults(sampling: Sampling, values: Mapping[str, Any]) -> Sampling:
+    if not values:
+        return sampling
     unset = {name: value for name, value in values.items() if getattr(sampling, name) is None}
     if "max_tokens" in unset:
         # The client did not choose this length, so it is not refused for it.

@@ -7,7 +7,7 @@ inside it are shared, and never changed.
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import MISSING, dataclass, field, fields
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeAlias, TypeVar, cast
 
@@ -236,25 +236,25 @@ ADAPTER_FIELDS = ("lora_path", "lora")
 """The keys of `Request.extra` with which engines choose an adapter."""
 
 
-class _Late:
-    """A field of text that may be given as a function, which is called when it is first read."""
+class _LateText:
+    """A `str` field that may be given as a function, which is called when it is first read."""
 
-    def __get__(self, instance: object, _: type) -> str:
-        if instance is None:
+    def __get__(self, prompt: Prompt | None, _: type) -> str:
+        if prompt is None:
             return ""  # That is how a dataclass asks for the default.
-        held = vars(instance)
-        if not isinstance(text := held["_text"], str):
-            text = held["_text"] = text()
-        return str(text)
+        held = vars(prompt)
+        if callable(held["text"]):
+            held["text"] = held["text"]()
+        return str(held["text"])
 
-    def __set__(self, instance: object, text: str | Callable[[], str]) -> None:
-        vars(instance)["_text"] = text
+    def __set__(self, prompt: Prompt, text: str | Callable[[], str]) -> None:
+        vars(prompt)["text"] = text
 
 
 @dataclass(frozen=True)
 class Prompt:
     ids: Sequence[int]
-    text: _Late = _Late()
+    text: _LateText = _LateText()
     """Workers take the ids, so a conversation's text is put together only if someone reads it."""
     opening: str = ""
     """The end of `text` that belongs to the reply: the generation prompt and any prefill."""
@@ -354,10 +354,12 @@ def amended(value: _Wide, **changes: object) -> _Wide:
     return copy
 
 
-def _quick(_: Callable[_Fields, _Wide], blank: _Wide) -> Callable[_Fields, _Wide]:
-    """The class's constructor, for keywords only. A frozen dataclass's own makes a call for each of
-    its fields. The dictionaries of `blank` must be given anew, or callers would share them."""
+def _quick(kind: Callable[_Fields, _Wide]) -> Callable[_Fields, _Wide]:
+    """A constructor that takes keywords, and spares the call that a frozen dataclass makes for each
+    field. It must be given every field that has no constant default, dictionaries too."""
+    blank = object.__new__(cast(Any, kind))
+    vars(blank).update({x.name: x.default for x in fields(blank) if x.default is not MISSING})
     return cast("Callable[_Fields, _Wide]", partial(amended, amended(blank)))
 
 
-new_request, new_sampling = _quick(Request, Request("", "")), _quick(Sampling, Sampling())
+new_request, new_sampling = _quick(Request), _quick(Sampling)

@@ -88,30 +88,32 @@ class Replies:
         rounds_from = len(runs) - 2 * request.round.index
         has_sent = False
         for at, (own, run) in enumerate(runs):
+            known = None
             if own:
-                found.stranger, found.answered = run, get((caller, found.key)) is not None
-            # Most histories come from elsewhere, and their JSON need not be parsed to learn that.
-            if own and found.answered:
-                turn, start = as_turn(run), len(found.items)
-                key, sent = hash((found.key, _kept(turn))), turn.thought.strip()
-                known = get((caller, key, hash(sent)))
-                lacks = isinstance(known, _Known) and known.thought and not turn.thought
-                if (
-                    isinstance(known, _Known)
-                    and not (lacks and (at >= rounds_from or _CLEARED in run))
-                    # Two conversations may differ in nothing but an earlier thought.
-                    and not (has_sent and known.after != found.thoughts)
-                ):
-                    if lacks:
-                        found.items.append(Thought(known.thought))
-                        found.restored += len(known.thought)
-                    found.items += run
-                    has_sent = has_sent or bool(sent)
-                    found.thoughts = hash((known.after, known.thought))
-                    found.key, found.link, found.stranger = key, known.link, ()
-                    found.span = start, len(found.items)
-                    continue
-            found.key = hash((found.key, *run))
+                # Most histories come from elsewhere, which shows without parsing their JSON.
+                found.answered = get((caller, found.key)) is not None
+                if found.answered:
+                    turn = as_turn(run)
+                    key, sent = hash((found.key, _kept(turn))), turn.thought.strip()
+                    known = get((caller, key, hash(sent)))
+            if (
+                isinstance(known, _Known)
+                and not (
+                    known.thought and not turn.thought and (at >= rounds_from or _CLEARED in run)
+                )
+                # Two conversations may differ in nothing but an earlier thought.
+                and not (has_sent and known.after != found.thoughts)
+            ):
+                start = len(found.items)
+                if known.thought and not turn.thought:
+                    found.items.append(Thought(known.thought))
+                    found.restored += len(known.thought)
+                has_sent = has_sent or bool(sent)
+                found.thoughts = hash((known.after, known.thought))
+                found.key, found.link, found.stranger = key, known.link, ()
+                found.span = start, len(found.items) + len(run)
+            else:
+                found.key, found.stranger = hash((found.key, *run)), run if own else found.stranger
             found.items += run
         found.items += found.begun
         return found

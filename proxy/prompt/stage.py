@@ -86,15 +86,15 @@ class PromptStage:
         slow = request.tools and self._model.template.with_tools.listing.lossy and request.head
         size = _size(request)
         if slow or not _is_short(request, size):
-            return await _in_thread(size, partial(self._checked, request), size)
+            return await _in_thread(size, partial(self._checked, huge=size > EXACT), request)
         recalled = self._growth.recall(request)
         if recalled.restored > _INLINE_SIZE:  # A short history may stand for long thoughts.
             return await _in_thread(size, partial(self._growth.grow, request), recalled)
         return self._growth.grow(request, recalled)
 
-    def _checked(self, request: Request, size: int) -> Grown:
+    def _checked(self, request: Request, huge: bool) -> Grown:
         # Rendering copies a text several times, and escaping can make it fifteen times as long.
-        if size > EXACT:
+        if huge:
             self._refuse_huge([_text(x) for x in request.items if type(x) is not Thought], slack=0)
         if HEAVY.get():
             self._refuse_huge([*_asides(request)], slack=EXACT)
@@ -224,9 +224,9 @@ def _is_short(request: Request, size: int) -> bool:
     if size > _INLINE_SIZE or HEAVY.get():
         return False
     if request.tools or request.template_args or request.constraint:
-        size -= sum(len(tool.description or "") for tool in request.tools)
         try:
-            rest = request.tools, request.template_args, request.constraint
+            schemas = [(tool.name, tool.parameters) for tool in request.tools]
+            rest = schemas, request.template_args, request.constraint
             size += len(msgspec.json.encode(rest))
         except (RecursionError, UnicodeEncodeError):
             return False  # rendering says what is wrong

@@ -22,7 +22,8 @@ FREE_BYTES = 16 * 1024
 # Measured peaks, for each byte of a body and each JSON value in it. Python stores a whole text in
 # two bytes a character if one of them is beyond Latin-1, and in four if one is an emoji.
 _PLAIN, _WIDE, _WIDEST, _VALUE = 4, 6, 10, 200
-_UNTELLING = bytes(set(range(0xF0)) - set(b",[{"))
+_FOUR_BYTES = range(0xF0, 0xF5)
+"""What such a character begins with in UTF-8."""
 _SURROGATE = re.compile(rb"\\u[dD]")
 _STEP = 2**20
 """Bytes that are weighed in a few milliseconds. More go to a thread."""
@@ -34,14 +35,18 @@ _MAX_WAITING = 128
 
 
 def weigh(data: bytes, limits: Limits) -> tuple[int, int]:
-    """The memory that a request with this JSON may take, and the most values that it can have."""
+    """The memory that a request with this JSON may take, and the most values that it can have,
+    which are counted no further than the limit needs."""
     factor, values = _PLAIN, 0
     for at in range(0, len(data), _STEP):
-        marks = data[at : at + _STEP].translate(None, _UNTELLING)
-        values += len(marks)
+        piece = data[at : at + _STEP]
+        for mark in (b",", b"[", b"{") if values <= limits.values else ():
+            # Where marks are few, as in text, this is several times as fast as `count`.
+            values += len(piece) - len(piece.replace(mark, b""))
+        emoji = not piece.isascii() and any(lead in piece for lead in _FOUR_BYTES)
         piece = data[at : at + _STEP + 2]  # An escape may lie across two steps.
         escapes = b"\\" in piece and b"\\u" in piece
-        if not marks.isascii() or (escapes and (len(data) <= _SMALL or _SURROGATE.search(piece))):
+        if emoji or (escapes and (len(data) <= _SMALL or _SURROGATE.search(piece))):
             factor = _WIDEST
         elif escapes or not piece.isascii():
             factor = max(factor, _WIDE)

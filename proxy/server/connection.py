@@ -99,10 +99,13 @@ class ClientConnection:
             self._gone = None
         if self._listener is not None:
             self._listener.cancel()
-        if (reason := self._interruption) is not None:
-            self._interruption = None
-            if self._task and not self._task.uncancel() and kind is asyncio.CancelledError:
-                raise reason from None
+        if self._interruption is not None and self._task:
+            self._task.uncancel()
+            try:
+                if kind is asyncio.CancelledError:
+                    raise self._interruption from None
+            finally:
+                self._interruption = None
 
     async def read(self, declared: str, share: Share) -> bytes:
         self._reading = True

@@ -8,6 +8,7 @@ loopback in place of keys answers only to loopback's names.
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 from proxy.config.callers import CallerSettings
 from proxy.config.server import ServerSettings, is_loopback
@@ -101,5 +102,6 @@ def _named(callers: Sequence[CallerSettings]) -> dict[str, Caller]:
     return named
 
 
+@lru_cache(64)
 def _digest(key: bytes) -> str:
     return hashlib.sha256(b"proxy caller\0" + key).hexdigest()

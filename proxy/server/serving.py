@@ -5,6 +5,7 @@ import logging
 import socket
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import aclosing, asynccontextmanager, nullcontext
+from contextvars import Context
 from typing import Any
 
 from proxy.app.gateway import Gateway
@@ -32,7 +33,9 @@ async def running(
     prepare = _uvicorn if settings.server.http == "uvicorn" else _hypercorn
     async with aclosing(Service(await generation(settings, files), sock)) as service:
         listen(sock)
-        server = asyncio.create_task(prepare(service, settings, sock.dup(), stop))
+        server = asyncio.create_task(
+            prepare(service, settings, sock.dup(), stop), context=Context()
+        )
         try:
             yield service
         finally:
@@ -65,13 +68,13 @@ def _uvicorn(
     try:
         import uvicorn
 
-        from proxy.server.uvicorn_protocol import BoundedProtocol
+        from proxy.server.uvicorn_protocol import BoundedProtocol, with_writer
     except ImportError:
         sock.close()
         raise ConfigError('server.http = "uvicorn" needs the uvicorn extra installed') from None
 
     config = uvicorn.Config(
-        app,
+        with_writer(app),
         http=BoundedProtocol,
         h11_max_incomplete_event_size=HEADER_BYTES,
         interface="asgi3",

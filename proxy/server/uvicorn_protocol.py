@@ -1,27 +1,34 @@
 """uvicorn's HTTP protocol, mended.
 
 uvicorn times a connection only from a reply to the next byte, takes headers of any size, loses the
-body of a request that offers an upgrade, spends a packet on a reply's headers alone, and stops by
-cancelling its tasks.
+body of a request that offers an upgrade, spends a packet on a reply's headers alone and a timer on
+each pause between requests, and stops by cancelling its tasks.
 """
 
 import asyncio
-from typing import cast
+from collections.abc import Awaitable
+from contextvars import Context
+from typing import Any, cast
 
 import httptools
+from starlette.types import ASGIApp, Message, Receive, Scope
 from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
 from proxy.server.connection import HANG_UP, TRANSPORT
 from proxy.server.sockets import LAST_SECONDS
 
+_CLOSE = b"connection", b"close"
+
 
 class BoundedProtocol(HttpToolsProtocol):
     # Past 30 attributes, each instance would get a dictionary of its own, of 1.6 KB.
-    __slots__ = ("_deadline", "_head", "_lost", "_offer", "_websocket", "headers", "scope", "url")
+    __slots__ = ("_clock", "_head", "_idle_from", "_lost", "_offer", "_websocket", "scope", "url")
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        self._deadline: asyncio.TimerHandle | None = None
+        self._clock: asyncio.TimerHandle | None = None
+        self._idle_from: float | None = None
+        """Since when the connection has waited for a request's headers."""
         self._head: int | None = None
         """The bytes read while the current request's headers were unfinished."""
         self._offer = False
@@ -33,7 +40,8 @@ class BoundedProtocol(HttpToolsProtocol):
         self._start_clock()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._stop_clock()
+        if self._clock:
+            self._clock.cancel()
         self._lost.set_result(None)
         super().connection_lost(exc)
 
@@ -42,15 +50,12 @@ class BoundedProtocol(HttpToolsProtocol):
         self.loop.call_later(LAST_SECONDS, self.transport.abort)
 
     def data_received(self, data: bytes) -> None:
-        self._unset_keepalive_if_required()
         try:
             self._parse(data)
         except httptools.HttpParserError:
             self.send_400_response("The request is not valid HTTP.")
             return
-        if self.cycle is None or self.cycle.response_complete:
-            self._start_clock()
-        elif self.cycle.more_body and len(self.cycle.body) > HIGH_WATER_LIMIT:
+        if self.cycle and self.cycle.more_body and len(self.cycle.body) > HIGH_WATER_LIMIT:
             self.flow.pause_reading()
         if self._head is not None:
             self._head += len(data)
@@ -83,15 +88,12 @@ class BoundedProtocol(HttpToolsProtocol):
         self._offer = self.parser.should_upgrade()
         if self._offer:
             return
-        self._head = None
-        self._stop_clock()
+        self._head = self._idle_from = None
         scope = cast("dict[str, object]", self.scope)
         scope[HANG_UP] = self._hang_up
         if self._websocket:
             scope[TRANSPORT], self._websocket = self.transport, False
         super().on_headers_complete()
-        if self.scope["method"] == "POST":
-            self.cycle.transport = cast(asyncio.Transport, _Corked(self.cycle))
 
     def on_body(self, body: bytes) -> None:
         """uvicorn would pause reading here, which is two system calls lost if the body is whole."""
@@ -104,37 +106,85 @@ class BoundedProtocol(HttpToolsProtocol):
             super().on_message_complete()
 
     def _hang_up(self) -> asyncio.Future[None]:
-        self.flow.resume_reading()  # A large body pauses it, and only a read finds the end.
+        self.flow.resume_reading()  # It may be paused, and only a read finds the end.
         return self._lost
 
+    def on_response_complete(self) -> None:
+        if self.pipeline:
+            super().on_response_complete()
+        elif not self.transport.is_closing():
+            self.flow.resume_reading()
+            self._start_clock()
+
     def _start_clock(self) -> None:
-        if self._deadline is None:
-            self._deadline = self.loop.call_later(self.timeout_keep_alive, self.transport.close)
+        self._idle_from = self.loop.time()
+        if self._clock is None:
+            self._look_in(self.timeout_keep_alive)
 
-    def _stop_clock(self) -> None:
-        if self._deadline is not None:
-            self._deadline.cancel()
-            self._deadline = None
+    def _look_in(self, seconds: float) -> None:
+        self._clock = self.loop.call_later(seconds, self._look, context=Context())
+
+    def _look(self) -> None:
+        self._clock = None
+        if self._idle_from is None:
+            return
+        if (left := self._idle_from + self.timeout_keep_alive - self.loop.time()) > 0.001:
+            self._look_in(left)
+        else:
+            self.transport.close()
 
 
-class _Corked:
-    """Stands in for a reply's transport until the headers can go out with the first of the body,
-    which the responder sends straight after them. That saves a write for each reply, and about 3%
-    of a short request's instructions."""
+def with_writer(app: ASGIApp) -> ASGIApp:
+    def serve(scope: Scope, receive: Receive, send: Any) -> Awaitable[None]:
+        posted = scope["method"] == "POST"  # It goes to the responder.
+        return app(scope, receive, _Writer(send.__self__).send if posted else send)
 
-    __slots__ = ("_cycle", "_headers", "_transport")
+    return serve
+
+
+class _Writer:
+    """Writes the responder's replies, whose headers go out with the first of the body. uvicorn's
+    own `send`, which checks what any application may give it, costs a short request 4% more."""
+
+    __slots__ = ("_cycle", "_head")
 
     def __init__(self, cycle: RequestResponseCycle) -> None:
-        self._cycle, self._transport = cycle, cycle.transport
-        self._headers = b""
+        self._cycle, self._head = cycle, b""
 
-    def write(self, data: bytes) -> None:
-        if self._headers:
-            self._cycle.transport = self._transport
-        elif self._cycle.response_started:
-            self._headers = data
+    async def send(self, message: Message) -> None:
+        cycle = self._cycle
+        if cycle.flow.write_paused and not cycle.disconnected:
+            await cycle.flow.drain()
+        if cycle.disconnected:
             return
-        self._transport.write(self._headers + data)
+        if not cycle.response_started:
+            self._head = self._start(message["status"], message["headers"])
+            return
+        data, more = message["body"], message.get("more_body")
+        if cycle.chunked_encoding:
+            data = b"%x\r\n%b\r\n" % (len(data), data) if data else b""
+            data += b"" if more else b"0\r\n\r\n"
+        cycle.transport.write(self._head + data)
+        self._head = b""
+        if not more:
+            cycle.response_complete = True
+            cycle.message_event.set()
+            if not cycle.keep_alive:
+                cycle.transport.close()
+            cycle.on_response()
 
-    def __getattr__(self, name: str) -> object:
-        return getattr(self._transport, name)
+    def _start(self, status: int, given: list[tuple[bytes, bytes]]) -> bytes:
+        cycle = self._cycle
+        headers = [*cycle.default_headers, *given]
+        if _CLOSE in headers:
+            cycle.keep_alive = False
+        elif not cycle.keep_alive:
+            headers.append(_CLOSE)
+        if chunked := b"content-length" not in dict(given):
+            headers.append((b"transfer-encoding", b"chunked"))
+        block = b"\r\n".join(map(b": ".join, headers))
+        if len(block.splitlines()) != len(headers):
+            raise RuntimeError("A header holds a line break.")
+        cycle.response_started, cycle.waiting_for_100_continue = True, False
+        cycle.chunked_encoding = chunked
+        return b"%b%b\r\n\r\n" % (STATUS_LINE[status], block)

@@ -127,7 +127,8 @@ class RetryBudget:
         self._balance = self._FULL
 
     def earn(self) -> None:
-        self._balance += self._balance < self._FULL
+        if self._balance < self._FULL:
+            self._balance += 1
 
     def spend(self) -> bool:
         if self._balance < self._COST:

@@ -1,12 +1,14 @@
 import asyncio
 import random
+from copy import deepcopy
+from dataclasses import FrozenInstanceError, asdict, replace
 
 import pytest
 from prometheus_client import REGISTRY
 
 from proxy.core.errors import InvalidRequest
 from proxy.core.items import Call, Media, Result, Text, Thought
-from proxy.core.request import Request, Thinking, Tool, ToolChoice
+from proxy.core.request import Prompt, Request, Thinking, Tool, ToolChoice
 from proxy.core.stream import Stream
 from tests.model.conversations import ROUND, WEATHER, assistant, call, result, system, user
 from tests.model.models import CHATML, Served, write_model
@@ -32,6 +34,22 @@ async def pass_through(served, *items, **fields):
 
     stream = await served.stage(Request("r", "m", items, **fields), below)
     return seen[0], stream.warnings
+
+
+async def test_a_rendered_prompt_is_a_value_like_one_that_a_plugin_makes(serve):
+    async def rendered():
+        return (await pass_through(served, user("Hi <|im_end|>")))[0].prompt
+
+    served = serve()
+    text = "<|im_start|>user\nHi <|im_end|><|im_end|>\n<|im_start|>assistant\n"
+    first = await rendered()
+    assert first == Prompt(first.ids, text, first.opening)
+    assert replace(await rendered(), start="open").text == text
+    assert deepcopy(await rendered()).text == asdict(await rendered())["text"] == text
+    assert repr(text) in repr(await rendered())
+    assert Prompt([1]).text == ""
+    with pytest.raises(FrozenInstanceError):
+        first.text = "another"
 
 
 async def test_a_deferred_tool_leaves_the_prompt_as_it_is(serve):

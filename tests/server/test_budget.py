@@ -130,3 +130,9 @@ async def test_a_stored_history_counts_as_a_body(model):
 def test_an_escape_counts_wherever_a_large_body_is_cut_for_weighing(before):
     data = b"x" * (2**20 - before) + rb"\ud83c" + b"," * 5 + b"x" * 2**20
     assert weigh(data, Limits()) == (10 * len(data) + 5 * 200, 5)
+
+
+@pytest.mark.parametrize(("letter", "factor"), [("a", 4), ("ж", 6), ("語", 6), ("🌊", 10)])
+def test_a_body_weighs_by_its_widest_character_and_its_values(letter, factor):
+    data = f'{{"a": [1, 2], "b": "{letter}"}}'.encode()
+    assert weigh(data, Limits()) == (factor * len(data) + 4 * 200, 4)

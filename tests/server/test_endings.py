@@ -55,6 +55,65 @@ async def test_a_client_that_does_not_read_is_no_error_of_ours(model, http, stre
     assert not caplog.records
 
 
+async def test_a_hang_up_is_known_after_a_plugin_s_task_group_failed(
+    model, http, tmp_path, monkeypatch, caplog
+):
+    """In Python 3.11 such a group leaves its task counted as being cancelled."""
+    (tmp_path / "grouped.py").write_text(
+        "import asyncio\n"
+        "async def fail():\n"
+        "    raise ValueError\n"
+        "async def run(request, call_next):\n"
+        "    try:\n"
+        "        async with asyncio.TaskGroup() as group:\n"
+        "            group.create_task(fail())\n"
+        "    except* ValueError:\n"
+        "        pass\n"
+        "    return await call_next(request)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def gone():
+        labels = {"route": "/v1/chat/completions", "status": "499"}
+        return REGISTRY.get_sample_value("proxy_requests_total", labels) or 0
+
+    async def counted():
+        return gone() > before
+
+    before, tables = gone(), {"server": {"http": http}, "plugins": [{"use": "grouped:run"}]}
+    async with stack(model, Reply("High water", hold_at=4), **tables) as proxy:
+        body = {"model": "m", "messages": ASK, "stream": True}
+        async with proxy.http.post("/v1/chat/completions", json=body) as reply:
+            await reply.content.readany()
+        await eventually(counted)
+    assert not caplog.records
+
+
+async def test_requests_on_one_connection_share_no_context(model, http, tmp_path, monkeypatch):
+    """And the connection is closed when it has been idle after them."""
+    (tmp_path / "marking.py").write_text(
+        "from contextvars import ContextVar\n"
+        "MARK = ContextVar('mark', default='clean')\n"
+        "async def run(request, call_next):\n"
+        "    stream = await call_next(request)\n"
+        "    stream.warnings.append(MARK.get())\n"
+        "    MARK.set('used')\n"
+        "    return stream\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    tables = {"server": {"http": http}, "plugins": [{"use": "marking:run"}]}
+    async with (
+        stack(model, "One.", "Two.", limits={"idle_timeout": 2}, **tables) as proxy,
+        connected(proxy) as (reader, writer),
+    ):
+        body = b'{"model": "m", "messages": [{"role": "user", "content": "Hi"}]}'
+        head = b"POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\n"
+        head += b"content-type: application/json\r\ncontent-length: %d\r\n\r\n" % len(body)
+        writer.write((head + body) * 2)
+        replies = await asyncio.wait_for(reader.read(), 60)
+    assert replies.count(b"x-proxy-warning: clean") == 2
+
+
 async def test_whole_headers_have_the_stated_limit(model, http):
     async with stack(model, server={"http": http}) as proxy:
         for size, statuses in (63_000, [b"200"]), (70_000, [b"431", b"400"]):

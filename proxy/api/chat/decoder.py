@@ -38,7 +38,7 @@ class ChatBody(SharedBody, kw_only=True):
 
 def decode(body: ChatBody, incoming: Incoming, tools: Tools, warnings: list[str]) -> Request:
     extra = unused(incoming.body, ChatBody)
-    for old, new in _RENAMED if extra else ():
+    for old, new in _RENAMED:
         if old in extra:
             raise invalid(old, f"This older field is not supported; use {new}.")
     if body.top_logprobs and not body.logprobs:

@@ -61,13 +61,9 @@ class TokenBackend:
         if request.purpose == "count":
             count = await self._measure(request) if prompt.images else len(prompt.ids)
             return replay([Finish("stop", Usage(count))])
-        if request.extra:
-            sampling.check_adapter(request)
-        asked = request.sampling
-        if asked.logit_bias or asked.stop_token_ids:
-            sampling.check_ids(asked, self._vocabulary)
-        if self._defaults:
-            asked = with_defaults(asked, self._defaults)
+        sampling.check_ids(request.sampling, self._vocabulary)
+        sampling.check_adapter(request)
+        asked = with_defaults(request.sampling, self._defaults)
         ends = frozenset() if asked.ignore_eos else self._eos
         if asked.stop_token_ids:
             ends = ends.union(asked.stop_token_ids)
@@ -82,9 +78,7 @@ class TokenBackend:
         stream = Stream(round)
         stream.caught_up, stream.steering = round.caught_up, round
         worker = round.lease.worker
-        if request.extra or worker.info.unsupported:
-            stream.warnings += sampling.ignored(request, worker.info)
-        stream.warnings += unmet(request.serving, worker)
+        stream.warnings += sampling.ignored(request, worker.info) + unmet(request.serving, worker)
         return stream
 
     async def _measure(self, request: Request) -> int:

@@ -1,5 +1,7 @@
 """From the sampling that a request asks for to the sampling that a worker is sent."""
 
+from itertools import filterfalse
+
 from proxy.core.errors import ContextOverflow, InvalidRequest
 from proxy.core.request import ADAPTER_FIELDS, Request, Sampling
 from proxy.workers.adapter import WorkerInfo
@@ -68,13 +70,12 @@ def check_adapter(request: Request) -> None:
 
 def ignored(request: Request, info: WorkerInfo) -> list[str]:
     """Warnings of what the request asks for and a token-level worker does not get."""
-    warnings = [
-        f"{name} was ignored: the {info.protocol} protocol cannot carry it"
-        for name in sorted(info.unsupported)
-        if name != "stop"
-        and getattr(request.sampling, name) not in (None, (), {}, _NEUTRAL.get(name))
-    ]
-    if unknown := [name for name in request.extra if name not in request.harmless]:
+    warnings = []
+    for name in sorted(info.unsupported):
+        asked = getattr(request.sampling, name)
+        if name != "stop" and asked not in (None, (), {}, _NEUTRAL.get(name)):
+            warnings.append(f"{name} was ignored: the {info.protocol} protocol cannot carry it")
+    if unknown := [*filterfalse(request.harmless.__contains__, request.extra)]:
         warnings.append(f"unknown fields were ignored: {', '.join(unknown)}")
     return warnings
 

@@ -154,7 +154,8 @@ class LeanStream(Inbox):
     def _reopen(self) -> None:
         if self.connection is None:
             return
-        self.connection.expect(self, resting=self._resting)
+        if self._resting or self.connection.resting:
+            self.connection.expect(self, resting=self._resting)
         if self._owed >= WINDOW // 2:
             self.connection.write(_frame(_WINDOW, 0, self.id, _WORD.pack(self._owed)))
             self._owed = 0
@@ -184,7 +185,7 @@ class _Connection(asyncio.Protocol):
         self._queued: dict[LeanStream, None] = {}
         self._calls: dict[int, LeanStream] = {}
         self._sending: dict[int, LeanStream] = {}
-        self._resting: set[int] = set()
+        self.resting: set[int] = set()
         """The calls that last chose to rest, and not to wait."""
         self._nap: asyncio.TimerHandle | None = None
         self._next_id = 1
@@ -262,10 +263,10 @@ class _Connection(asyncio.Protocol):
 
     def expect(self, call: LeanStream, *, resting: bool) -> None:
         if not resting:
-            self._resting.discard(call.id)
+            self.resting.discard(call.id)
             self._listen()
         elif call.id in self._calls:
-            self._resting.add(call.id)
+            self.resting.add(call.id)
 
     def _listen(self) -> None:
         if self._nap is not None:
@@ -276,7 +277,7 @@ class _Connection(asyncio.Protocol):
 
     def release(self, call: LeanStream, *, reset: bool) -> None:
         self._queued.pop(call, None)
-        self._resting.discard(call.id)
+        self.resting.discard(call.id)
         unfinished = self._sending.pop(call.id, None)
         if self._calls.pop(call.id, None) and (reset or unfinished):
             self.write(_frame(_RESET, 0, call.id, _WORD.pack(_CANCEL)))
@@ -347,7 +348,7 @@ class _Connection(asyncio.Protocol):
             self.abort(Unavailable("The worker does not speak valid HTTP/2."))
             return
         self._rest = data[at:]
-        all_rest = _CROWD <= len(self._resting) == len(self._calls) and not self._queued
+        all_rest = _CROWD <= len(self.resting) == len(self._calls) and not self._queued
         if all_rest and size < _FRAME_SIZE and self._transport and self._nap is None:
             self._transport.pause_reading()
             self._nap = self._loop.call_later(_NAP, self._listen)
@@ -357,13 +358,13 @@ class _Connection(asyncio.Protocol):
 
     def _take_messages(self, data: bytes, at: int) -> int:
         """Nearly every frame is one whole message. Hand those on, and give where they end."""
-        last = len(data) - 14
-        while at <= last:
+        heads, calls = _HEAD_AND_PREFIX.size, self._calls
+        while (start := at + heads) <= len(data):
             word, flags, stream, compressed, size = _HEAD_AND_PREFIX.unpack_from(data, at)
-            if word != size + 5 << 8 or flags or compressed or at + size > last:
+            if word != (size + 5) << 8 | _DATA or flags or compressed or size + 5 > _FRAME_SIZE:
                 break
-            call, end = self._calls.get(stream), at + 14 + size
-            if call is None or not call.take(data[at + 14 : end]):
+            call, end = calls.get(stream), start + size
+            if call is None or end > len(data) or not call.take(data[start:end]):
                 break
             self._owed += size + 5
             at = end
