@@ -13,7 +13,11 @@ from typing import Any, cast
 import httptools
 from starlette.types import ASGIApp, Message, Receive, Scope
 from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
+from uvicorn.protocols.http.httptools_impl import (
+    STATUS_LINE,
+    HttpToolsProtocol,
+    RequestResponseCycle,
+)
 
 from proxy.server.connection import HANG_UP, TRANSPORT
 from proxy.server.sockets import LAST_SECONDS
