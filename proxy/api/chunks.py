@@ -13,7 +13,16 @@ from proxy.api.operation import encode, sse
 from proxy.api.sampling import usage_body
 from proxy.core.aside import aside
 from proxy.core.errors import ProxyError
-from proxy.core.events import Choice, Event, Finish, Tally, Usage
+from proxy.core.events import (
+    CallDelta,
+    Choice,
+    Event,
+    Finish,
+    Tally,
+    TextDelta,
+    ThoughtDelta,
+    Usage,
+)
 from proxy.core.request import Json, Request
 
 PROMPT_IDS = "prompt_token_ids"
@@ -38,15 +47,25 @@ class Writer(Protocol):
 
 class ChunkEncoder:
     def __init__(
-        self, request: Request, writer: Callable[[int], Writer], usage: bool, notices: bool = False
+        self,
+        request: Request,
+        writer: Callable[[int], Writer],
+        usage: bool,
+        notices: bool = False,
+        uniform: bool = False,
     ) -> None:
-        """`usage` asks for a last chunk with the usage. With `notices`, pieces may have `EVENT`."""
+        """`usage` asks for a last chunk with the usage. With `notices`, pieces may have `EVENT`.
+        `uniform` says that the writer's deltas of one kind in a row differ only in their text."""
         prefix, self._whole, chunk = _CHAT if request.raw is None else _COMPLETION
         self._n = request.n
         self._new_writer = writer
         self._include_usage, self._tally = usage, request.tally
         self._lifts_ids = request.token_ids and request.raw is None
         self._plain = not (self._tally or self._lifts_ids or notices)
+        self._uniform = uniform and self._plain
+        self._repeating: type | None = None
+        self._frame: tuple[bytes, bytes, bytes] | None = None
+        """The chunk of such a delta, parted at its text."""
         self._envelope = {
             "id": f"{prefix}-{request.id}",
             "object": chunk,
@@ -90,6 +109,19 @@ class ChunkEncoder:
         return [x | {"index": at} for at in earlier for x in self._writer(at).pieces(Choice(at))]
 
     def feed(self, events: list[Event]) -> bytes:
+        last = events[-1]
+        if not (self._uniform and isinstance(last, (TextDelta, ThoughtDelta, CallDelta))):
+            self._repeating = None
+        elif type(last) is self._repeating and len(events) == 1:
+            # Most tokens come so, and this saves a tenth of their cost.
+            self._frame = self._frame or self._chunks([type(last)("\0")]).rpartition(b'"\\u0000"')
+            before, shown, after = self._frame
+            return shown and before + encode(last.text) + after
+        else:
+            self._repeating, self._frame = type(last), None
+        return self._chunks(events)
+
+    def _chunks(self, events: list[Event]) -> bytes:
         pieces = self._pieces(events)
         if self._lifts_ids and (told := [x.pop(PROMPT_IDS) for x in pieces if PROMPT_IDS in x]):
             pieces[0][PROMPT_IDS] = told[0]

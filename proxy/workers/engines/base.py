@@ -175,6 +175,9 @@ class DecodedChunks:
                     raise self._failure from None
                 break  # What came before the failure is still delivered.
             if chunk is not None:
+                if whole is None and not (messages.waiting or chunk.finish):
+                    self._unbroken = 0
+                    return chunk  # The proxy keeps up.
                 size = len(chunk.ids) + _SCORED * len(chunk.logprobs)
                 self._unbroken = self._unbroken + size if messages.waiting else 0
                 whole = chunk if whole is None else _joined(whole, chunk)
