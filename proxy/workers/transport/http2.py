@@ -187,6 +187,8 @@ class _Connection(asyncio.Protocol):
         self._sending: dict[int, LeanStream] = {}
         self.resting: set[int] = set()
         """The calls that last chose to rest, and not to wait."""
+        self._steady = False
+        """Since the last new call, one has rested twice in a row. So not all replies are short."""
         self._nap: asyncio.TimerHandle | None = None
         self._next_id = 1
         self._max_streams = _LARGEST
@@ -256,6 +258,7 @@ class _Connection(asyncio.Protocol):
     def enqueue(self, call: LeanStream) -> None:
         call.connection, call.id = self, 0
         self._queued[call] = None
+        self._steady = False
         self._listen()
         self._advance()
         if len(self._calls) == 1:  # Its worker can begin while the rest of the round is set up.
@@ -265,6 +268,8 @@ class _Connection(asyncio.Protocol):
         if not resting:
             self.resting.discard(call.id)
             self._listen()
+        elif call.id in self.resting:
+            self._steady = True
         elif call.id in self._calls:
             self.resting.add(call.id)
 
@@ -348,8 +353,8 @@ class _Connection(asyncio.Protocol):
             self.abort(Unavailable("The worker does not speak valid HTTP/2."))
             return
         self._rest = data[at:]
-        all_rest = _CROWD <= len(self.resting) == len(self._calls) and not self._queued
-        if all_rest and size < _FRAME_SIZE and self._transport and self._nap is None:
+        all_rest = self._steady and _CROWD <= len(self.resting) == len(self._calls)
+        if all_rest and size < _FRAME_SIZE and self._transport and not (self._nap or self._queued):
             self._transport.pause_reading()
             self._nap = self._loop.call_later(_NAP, self._listen)
         if self._owed > _LARGEST // 2:

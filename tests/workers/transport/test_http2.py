@@ -132,17 +132,24 @@ async def test_a_new_call_is_heard_while_the_others_rest(reader):
             yield b"x"
             await asyncio.sleep(0.002)
 
+    async def rest(stream):
+        while not done:
+            await stream.rest(0.02)
+            await asyncio.sleep(0)
+
+    done = False
     async with serving(reader, drip) as call, asyncio.timeout(60):
         resting = [call() for _ in range(12)]
         await asyncio.gather(*(each.read() for each in resting))
-        rests = [asyncio.create_task(each.rest(3600)) for each in resting]
+        rests = [asyncio.create_task(rest(each)) for each in resting]
         for _ in range(5):
+            await asyncio.sleep(0.05)
             assert await answers(call(b"short")) == [b"x"] * 3
-        assert not any(rest.done() for rest in rests)
+        done = True
+        await asyncio.gather(*rests)
+        assert all(len(each.waiting) > 1 for each in resting)
         for each in resting:
             each.cancel()
-        await asyncio.gather(*rests)
-        assert all(each.waiting for each in resting)
 
 
 @both
