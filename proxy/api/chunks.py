@@ -113,7 +113,7 @@ class ChunkEncoder:
         if not (self._uniform and isinstance(last, (TextDelta, ThoughtDelta, CallDelta))):
             self._repeating = None
         elif type(last) is self._repeating and len(events) == 1:
-            # Most tokens come so, and this saves a tenth of their cost.
+            # Most tokens come so, and need only their text encoded.
             self._frame = self._frame or self._chunks([type(last)("\0")]).rpartition(b'"\\u0000"')
             before, shown, after = self._frame
             return shown and before + encode(last.text) + after

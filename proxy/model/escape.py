@@ -64,7 +64,7 @@ class Escaper:
             cut = rest.start(1) + 1
             text = text[:cut] + _MARK + text[cut:]
         for start in self._starts:
-            if start in text:  # That takes a tenth of the time in which `replace` finds none.
+            if start in text:  # `replace` is far slower at finding none.
                 text = text.replace(start, start + _MARK)
         if self._wordlike:
             text = self._wordlike.sub(lambda token: token[0][0] + _MARK + token[0][1:], text)

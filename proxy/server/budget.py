@@ -41,7 +41,7 @@ def weigh(data: bytes, limits: Limits) -> tuple[int, int]:
     for at in range(0, len(data), _STEP):
         piece = data[at : at + _STEP]
         for mark in (b",", b"[", b"{") if values <= limits.values else ():
-            # Where marks are few, as in text, this is several times as fast as `count`.
+            # Where marks are few, as in text, this is faster than `count`.
             values += len(piece) - len(piece.replace(mark, b""))
         emoji = not piece.isascii() and any(lead in piece for lead in _FOUR_BYTES)
         piece = data[at : at + _STEP + 2]  # An escape may lie across two steps.

@@ -59,7 +59,9 @@ class BoundedProtocol(HttpToolsProtocol):
         except httptools.HttpParserError:
             self.send_400_response("The request is not valid HTTP.")
             return
-        if self.cycle and self.cycle.more_body and len(self.cycle.body) > HIGH_WATER_LIMIT:
+        cycle = self.cycle
+        unfinished = cycle and cycle.more_body and not cycle.response_complete
+        if unfinished and len(cycle.body) > HIGH_WATER_LIMIT:
             self.flow.pause_reading()
         if self._head is not None:
             self._head += len(data)
@@ -147,8 +149,8 @@ def with_writer(app: ASGIApp) -> ASGIApp:
 
 
 class _Writer:
-    """Writes the responder's replies, whose headers go out with the first of the body. uvicorn's
-    own `send`, which checks what any application may give it, costs a short request 4% more."""
+    """Writes the responder's replies, whose headers go out with the first of the body. It spares
+    them the checks that uvicorn's own `send` must make of any application's, header by header."""
 
     __slots__ = ("_cycle", "_head")
 

@@ -1,7 +1,7 @@
 """Counters and histograms for a server of one process.
 
 A request makes some sixteen observations. prometheus_client takes one or two locks for each, and
-walks a histogram's buckets, which would add 7% to a short request's instructions. The GIL makes
+walks a histogram's buckets, which would add over 5% to a short request's instructions. The GIL makes
 each addition here one step.
 """
 

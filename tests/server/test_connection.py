@@ -168,6 +168,16 @@ async def test_a_body_that_no_route_reads_does_not_hold_the_connection(model, ht
         assert (await reader.read()).startswith(b"HTTP/1.1 200")
 
 
+async def test_a_large_body_that_no_route_reads_does_not_block_the_next_request(model, http):
+    closes = (ConnectionError, asyncio.IncompleteReadError) if http == "hypercorn" else ()
+    async with stack(model, server={"http": http}) as proxy, connected(proxy) as (reader, writer):
+        writer.write(HEALTH[:-2] + b"content-length: 1000000\r\n\r\n" + b"x" * 1_000_000 + HEALTH)
+        with suppress(*closes):
+            for _ in range(2):
+                reply = await asyncio.wait_for(reader.readuntil(b'"ok"}'), 30)
+                assert reply.startswith(b"HTTP/1.1 200")
+
+
 async def test_a_reply_may_outlast_the_idle_timeout(model, http):
     reply = Reply("Noon.", pace=0.3)
     async with stack(model, reply, server={"http": http}, limits={"idle_timeout": 1}) as proxy:
