@@ -1,8 +1,8 @@
 """Counters and histograms for a server of one process.
 
 A request makes some sixteen observations. prometheus_client takes one or two locks for each, and
-walks a histogram's buckets, which would add over 5% to a short request's instructions. The GIL makes
-each addition here one step.
+walks a histogram's buckets, which would add over 5% to a short request's instructions. The GIL
+makes each addition here one step.
 """
 
 from bisect import bisect_left
