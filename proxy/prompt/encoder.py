@@ -73,8 +73,6 @@ class PromptEncoder:
     def encode(self, escaped: str, salt: str | None, counter: Counter | None) -> list[Segment]:
         """A hit is quicker than a miss, which tells of others' prompts, so a salt counts here.
         A short text needs no `counter`."""
-        if len(escaped) < _MIN_SEGMENT:
-            return [self._new_segment(escaped, counter)]
         return [self._encode_segment(each, salt, counter) for each in self._segments(escaped)]
 
     def encode_rest(self, escaped: str, counter: Counter | None = None) -> TokenIds:

@@ -52,7 +52,7 @@ class Growth:
         frame = Frame.of(request, dated, shows_schema=finished is not request)
         stranger = recalled.stranger
         miss = self._unknown(request, as_turn(stranger), recalled, frame) if stranger else None
-        if recalled.link is not None and (chain := self._replies.chain(recalled.link)):
+        if chain := self._replies.chain(recalled.link):
             grown = self._extend(request, finished, recalled, frame, chain)
             if isinstance(grown, Grown) and self._add_images(grown, request):
                 grown.miss = miss

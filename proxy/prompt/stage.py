@@ -83,7 +83,7 @@ class PromptStage:
         if self._keeps and request.thinking.keep is None:
             request = replace(request, thinking=replace(request.thinking, keep=True))
         # A template that loses parts of tools is tried on each new one, which takes long.
-        slow = request.tools and self._model.template.with_tools.listing.lossy and request.head
+        slow = self._model.template.with_tools.listing.lossy and bool(request.head)
         size = _size(request)
         if slow or not _is_short(request, size):
             return await _in_thread(size, partial(self._checked, huge=size > EXACT), request)
@@ -197,7 +197,7 @@ def _size(request: Request) -> int:
     """The characters of its texts."""
     size = len(request.raw or ())
     for item in request.items:
-        size += len(item.arguments if isinstance(item, Call) else item.text)
+        size += len(_text(item))
     for tool in request.tools:
         size += len(tool.description or "")
     return size

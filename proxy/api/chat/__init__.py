@@ -31,7 +31,9 @@ def operations(gateway: Gateway) -> list[Operation]:
             shown = own if form == "none" else ActivityWriter(own, form, streamed)
             return with_ids(request, shown)
 
-        encoder = ChunkEncoder(request, writer, body.include_usage, form != "none", not custom)
+        encoder = ChunkEncoder(
+            request, writer, body.include_usage, notices=form != "none", uniform=not custom
+        )
         fields = {"max_tokens": "max_completion_tokens"} if body.max_completion_tokens else {}
         return Exchange([request], encoder, streamed, warnings, fields, copies=int(not streamed))
 

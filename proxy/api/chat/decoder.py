@@ -15,7 +15,6 @@ from proxy.config.mcp import Activity
 from proxy.core.request import Json, Mcp, Request, new_request
 
 _BUDGET = "thinking_token_budget"
-_RENAMED = ("functions", "tools"), ("function_call", "tool_choice")
 
 
 class ChatBody(SharedBody, kw_only=True):
@@ -38,7 +37,7 @@ class ChatBody(SharedBody, kw_only=True):
 
 def decode(body: ChatBody, incoming: Incoming, tools: Tools, warnings: list[str]) -> Request:
     extra = unused(incoming.body, ChatBody)
-    for old, new in _RENAMED:
+    for old, new in ("functions", "tools"), ("function_call", "tool_choice"):
         if old in extra:
             raise invalid(old, f"This older field is not supported; use {new}.")
     if body.top_logprobs and not body.logprobs:

@@ -66,7 +66,7 @@ class Tools:
     def __init__(self, declared: tuple[Json, ...], warnings: list[str]) -> None:
         self.offered: list[Tool] = []
         self.sources: list[McpSource] = []
-        self.custom: dict[str, None] = {}
+        self.custom: set[str] = set()
         for index, tool in enumerate(declared):
             path = f"tools[{index}]"
             match tool.get("type", "function"):
@@ -88,7 +88,7 @@ class Tools:
             lines.append(custom.shown(wire.name, wire.format.grammar, warnings))
         description = "\n".join(filter(None, lines)) or None
         self.offered.append(Tool(wire.name, description, custom.PARAMETERS))
-        self.custom[wire.name] = None
+        self.custom.add(wire.name)
 
 
 @cache

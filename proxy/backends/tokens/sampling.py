@@ -1,7 +1,5 @@
 """From the sampling that a request asks for to the sampling that a worker is sent."""
 
-from itertools import filterfalse
-
 from proxy.core.errors import ContextOverflow, InvalidRequest
 from proxy.core.request import ADAPTER_FIELDS, Request, Sampling
 from proxy.workers.adapter import WorkerInfo
@@ -75,7 +73,7 @@ def ignored(request: Request, info: WorkerInfo) -> list[str]:
         asked = getattr(request.sampling, name)
         if name != "stop" and asked not in (None, (), {}, _NEUTRAL.get(name)):
             warnings.append(f"{name} was ignored: the {info.protocol} protocol cannot carry it")
-    if unknown := [*filterfalse(request.harmless.__contains__, request.extra)]:
+    if unknown := [name for name in request.extra if name not in request.harmless]:
         warnings.append(f"unknown fields were ignored: {', '.join(unknown)}")
     return warnings
 

@@ -63,7 +63,7 @@ class Conversation:
         for index, (entry, results) in enumerate(grouped):
             if isinstance(entry, Text):
                 role = "user" if entry.role == "user" else "system"
-                messages.append({"role": role, "content": self._text(entry)})
+                messages.append(say(role, self._text(entry)))
                 if entry.name:
                     messages[-1]["name"] = self._escaper.data(entry.name)
             elif isinstance(entry, Turn):
@@ -145,7 +145,7 @@ class Conversation:
 
     def _assistant(self, text: str, thought: str) -> Json:
         key = self._quirks.thought
-        message = {"role": "assistant", "content": text}
+        message = say("assistant", text)
         return message | {key: thought} if key and thought else message
 
     def _call(self, call: Call) -> tuple[Call, Json]:
@@ -168,7 +168,7 @@ class Conversation:
         if not (native and self._quirks.results):
             return say("user", f"<tool_response>\n{text}\n</tool_response>")
         call = call or Call(self._escaper.text(result.call_id), "", "")
-        message = {"role": "tool", "content": text, "tool_call_id": call.id}
+        message = say("tool", text, tool_call_id=call.id)
         return message | {"name": call.name} if self._quirks.result_needs_name else message
 
     def _hold(self, mark: str, text: str) -> str:
