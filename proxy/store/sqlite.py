@@ -1,6 +1,7 @@
 """Records in one SQLite file, which several processes may share.
 
-One thread owns the connection. Every operation is one transaction, synced before it returns.
+One thread owns the connection. Every operation is atomic, and synced before it returns. Writes that
+come together share a transaction, since the sync is most of their cost.
 Any failure drops the connection, so the next operation starts afresh.
 """
 
@@ -14,6 +15,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import TypeVar
 
+from proxy.store.batches import Batches
 from proxy.store.database import (
     SWEEP,
     VERSION,
@@ -71,20 +73,10 @@ class SqliteDatabase:
         self._db: sqlite3.Connection | None = None
         self._inode = 0
         self._has_erased = False
+        self._writes = Batches[tuple[Write, int], int | None](self._write_all)
 
     async def write(self, write: Write, capacity: int) -> int | None:
-        def work(db: sqlite3.Connection) -> int | None:
-            now = time.time()
-            if write.expected is not None:
-                value, tip = _record(db, write.name) or (b"", None)
-                if value != write.expected:
-                    return None
-                self._has_erased |= tip not in (None, write.base)
-            if not _put(db, write, now, capacity):
-                return None
-            return _make_room(db, write.name, now, capacity)
-
-        return await asyncio.wrap_future(self._thread.submit(self._transact, work, True))
+        return await self._writes.do((write, capacity))
 
     async def read(self, name: str, delete: bool) -> bytes | None:
         def read(db: sqlite3.Connection) -> bytes | None:
@@ -135,7 +127,29 @@ class SqliteDatabase:
         return await asyncio.wrap_future(self._thread.submit(look))
 
     async def aclose(self) -> None:
+        await self._writes.idle()
         await asyncio.wrap_future(self._thread.submit(self._disconnect))
+
+    async def _write_all(self, writes: list[tuple[Write, int]]) -> list[int | StoreFault | None]:
+        def work(db: sqlite3.Connection) -> list[int | StoreFault | None]:
+            return [self._write(db, *each) for each in writes]
+
+        return await asyncio.wrap_future(self._thread.submit(self._transact, work, True))
+
+    def _write(
+        self, db: sqlite3.Connection, write: Write, capacity: int
+    ) -> int | StoreFault | None:
+        now = time.time()
+        if write.expected is not None:
+            value, tip = _record(db, write.name) or (b"", None)
+            if value != write.expected:
+                return None
+            self._has_erased |= tip not in (None, write.base)
+        try:
+            is_put = _put(db, write, now, capacity)
+        except StoreFault as fault:  # It has changed nothing, so the others can go on.
+            return fault
+        return _make_room(db, write.name, now, capacity) if is_put else None
 
     def _transact(self, work: Callable[[sqlite3.Connection], T], writes: bool) -> T:
         try:

@@ -87,6 +87,36 @@ async def test_a_record_over_the_bound_is_refused_and_evicts_nothing(opened, pla
     assert await store.get("ann", "response", "small") == b"x"
 
 
+async def test_writes_that_come_together_each_have_their_own_fate(opened, place):
+    store = opened(**place, max_mb=32 * KB)
+    link = json.dumps("x" * 20_000).encode()
+    await store.put_chain("ann", "response", "first", b"", [link])
+    base = (await store.get_chain("ann", "response", "first"))[1].tip
+    outcomes = await asyncio.gather(
+        store.put_chain("ann", "response", "lock", b"a", (), expected=b""),
+        store.put_chain("ann", "response", "long", b"", [link], base=base),
+        store.put_chain("ann", "response", "lock", b"b", (), expected=b""),
+        store.put_chain("ann", "response", "last", b"z", ()),
+        return_exceptions=True,
+    )
+    assert sorted(outcomes[::2]) == [False, True] and outcomes[3] is True
+    assert isinstance(outcomes[1], Unavailable) and "store.max_mb" in outcomes[1].message
+    found = await store.get_many("ann", "response", ["lock", "long", "last"])
+    assert found == [b"a" if outcomes[0] else b"b", None, b"z"]
+
+
+async def test_a_write_that_is_given_up_leaves_the_others_alone(opened, place):
+    store = opened(**place)
+    for turns in range(6):
+        keys = [f"{turns}{letter}" for letter in "abc"]
+        puts = [asyncio.create_task(store.put("ann", "response", key, b"x")) for key in keys]
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        puts[0].cancel()
+        await asyncio.gather(*puts[1:])
+        assert await store.get_many("ann", "response", keys[1:]) == [b"x", b"x"]
+
+
 async def test_of_stores_that_start_and_take_together_one_gets_each_record(opened, place):
     stores = [opened(**place, timeout=60) for _ in range(6)]
     keys = [str(number) for number in range(30)]
