@@ -7,7 +7,7 @@ closed by one task, as the SDK demands; any task may call through it.
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import Any
 
@@ -15,6 +15,7 @@ import anyio
 import httpx2
 import mcp_types as types
 import structlog
+from anyio.abc import ObjectReceiveStream
 from mcp import Client
 from mcp.client import MCPMessage, SendNext
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
@@ -175,29 +176,37 @@ async def _screen(message: MCPMessage[Any], call_next: SendNext) -> Json:
 async def _watched(
     streams: AbstractAsyncContextManager[Streams], transport: Transport, on_end: Callable[[], None]
 ) -> AsyncIterator[Streams]:
-    """Put the held results back into the server's messages, and report the end of those, which
-    the SDK keeps quiet until the next call."""
-    sender, receiver = anyio.create_memory_object_stream[Any]()
+    async with streams as (source, sink):
+        yield _Watched(source, transport, on_end), sink
 
-    async def relay(source: Any) -> None:
-        with sender, suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
-            async for each in source:
-                message = getattr(each, "message", None)
-                if isinstance(message, types.JSONRPCResponse):
-                    transport.intake.restore(message)
-                elif isinstance(message, types.JSONRPCError):  # The SDK puts it in a span.
-                    message.error.message = transport.redact(message.error.message)
-                elif isinstance(message, types.JSONRPCRequest):
-                    # Each gets a task, which lasts until the server has read the answer.
-                    await asyncio.sleep(_REQUEST_GAP_SECONDS)
-                await sender.send(each)
-        on_end()
 
-    with sender, receiver:
-        async with streams as (source, sink), anyio.create_task_group() as tasks:
-            tasks.start_soon(relay, source)
-            yield receiver, sink
-            tasks.cancel_scope.cancel()
+@dataclass
+class _Watched(ObjectReceiveStream[Any]):
+    """A server's messages, with the held results put back. It reports their end, which the SDK
+    keeps quiet until the next call."""
+
+    source: AsyncIterator[Any]
+    transport: Transport
+    on_end: Callable[[], None]
+
+    async def receive(self) -> Any:
+        try:
+            each = await anext(self.source)
+        except (StopAsyncIteration, anyio.BrokenResourceError, anyio.ClosedResourceError):
+            self.on_end()
+            raise anyio.EndOfStream from None
+        message = getattr(each, "message", None)
+        if isinstance(message, types.JSONRPCResponse):
+            self.transport.intake.restore(message)
+        elif isinstance(message, types.JSONRPCError):  # The SDK puts it in a span.
+            message.error.message = self.transport.redact(message.error.message)
+        elif isinstance(message, types.JSONRPCRequest):
+            # Each gets a task, which lasts until the server has read the answer.
+            await asyncio.sleep(_REQUEST_GAP_SECONDS)
+        return each
+
+    async def aclose(self) -> None:
+        """The source is its transport's to close."""
 
 
 def _first(error: BaseException) -> BaseException:

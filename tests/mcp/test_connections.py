@@ -1,6 +1,7 @@
 import asyncio
 import json
 import os
+import signal
 import subprocess
 import sys
 
@@ -126,6 +127,30 @@ async def test_a_child_that_is_killed_or_writes_without_end_is_replaced(tool):
         assert (await run(hub, tool)).error == "connection_lost"
         second = await run(hub, "pid")
         assert second.error is None and second != first
+
+
+async def test_calls_that_start_together_each_get_their_own_result():
+    async with running_hub(old=old()) as hub:
+        calls = [run(hub, "add", numbers=[n, 1], padding="x" * 5000) for n in range(100)]
+        assert await asyncio.gather(*calls) == [Outcome(str(n + 1)) for n in range(100)]
+
+
+@posix
+async def test_a_call_that_is_given_up_while_the_child_reads_nothing_is_never_sent():
+    async def started(tool, **arguments):
+        task = asyncio.create_task(hub.call(offered[tool], arguments, 60))
+        for _ in range(100):
+            await asyncio.sleep(0)
+        return task
+
+    async with running_hub(old=old()) as hub:
+        pid, offered = await run(hub, "pid"), (await offer(hub)).offered
+        os.kill(int(pid.text), signal.SIGSTOP)
+        filling = await started("add", numbers=[2], padding="x" * 2**21)
+        (await started("die")).cancel()
+        last = await started("pid")
+        os.kill(int(pid.text), signal.SIGCONT)
+        assert (await filling, await last) == (Outcome("2"), pid)
 
 
 async def test_one_refused_listing_is_borne_but_a_session_that_only_refuses_is_replaced():
