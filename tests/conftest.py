@@ -7,6 +7,7 @@ from importlib.metadata import entry_points
 import httpcore2
 import pytest
 
+from proxy.cli import tune_grpcio
 from proxy.formats import registry
 from proxy.testing import write_model
 
@@ -51,8 +52,9 @@ def model(tmp_path_factory):
 
 def pytest_configure():
     """Importing the SDKs makes many objects that all live on, so collect as seldom as a
-    serving proxy does."""
+    serving proxy does. grpcio too should run as it does there."""
     gc.set_threshold(20_000)
+    tune_grpcio()
 
 
 def pytest_runtest_setup():

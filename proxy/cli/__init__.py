@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
     # Imports and requests leave few cycles, and each collection walks all that is under way.
     gc.set_threshold(20_000)
-    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Its own lines would break a JSON log.
+    tune_grpcio()
     if isinstance(sys.stdout, TextIOWrapper):  # A prompt may hold what the locale cannot show.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -55,6 +55,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # As under `| head`. Python would fail again as it flushes.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+
+
+def tune_grpcio() -> None:
+    """It reads its settings from the environment, once for the whole process."""
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Its own lines would break a JSON log.
+    # Without the event engine, one thread both reads a socket and hands its messages over, which
+    # saves an eighth of a request's cost. A later grpcio may lack the switch, and would complain.
+    if [*map(int, version("grpcio").split(".")[:2])] <= [1, 86]:
+        os.environ.setdefault("GRPC_EXPERIMENTS", "-event_engine_client")
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -69,6 +69,21 @@ async def test_a_worker_alone_is_enough(model, tmp_path):
     assert reply.choices[0].message.tool_calls[0].function.name == "get_tide"
 
 
+async def test_starting_a_child_leaves_the_connection_to_a_worker_whole(model, tmp_path):
+    """A fork must not disturb grpcio, which the command tunes."""
+    async with (
+        ScriptedWorker(model, *[call("die"), "It died."] * 2) as worker,
+        server(tmp_path, config=f"{model_table(worker, model)}{OLD}required = true") as served,
+        clients(served.url, worker) as proxy,
+    ):
+        for _ in range(2):
+            reply = await proxy.client.chat.completions.create(model="m", messages=ASK)
+            assert reply.choices[0].message.content == "It died."
+        lines = await served.stop()
+    calls = [line["outcome"] for line in lines if line["event"] == "mcp tool call"]
+    assert calls == ["connection_lost"] * 2
+
+
 async def test_check_reports_what_works_and_how_to_mend_the_rest(model, tmp_path):
     async with ScriptedWorker(model, "~", "~") as worker:
         good = model_table(worker, model) + OLD
