@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from proxy.core.items import Call, Item, Result, Text, Thought, Turn
-from proxy.core.request import Request, Tool
+from proxy.core.request import Request, Tool, amended
 from proxy.model.escape import new_mark
 from proxy.model.model import Model
 from proxy.model.template.kept import with_thoughts
@@ -48,7 +48,7 @@ def extension(
         return None
     system = [Text(item.role, _HEAD) for item in head(items)]
     before = [x for x in items[len(system) : span[0]] if not isinstance(x, Thought)]
-    request = replace(request, items=(*system, *before, *marked, *new), tools=offered)
+    request = amended(request, items=(*system, *before, *marked, *new), tools=offered)
     keeps = request.thinking.keep or request.round.aside
     if keeps and any(isinstance(item, Thought) for item in new):
         text, opening = with_thoughts(template, request, model.formats, model.escaper)

@@ -63,7 +63,8 @@ class McpLoop:
 
     async def _run(self, request: Request, call_next: Next) -> Stream:
         toolset = await self._hub.offer(request)
-        request = replace(request, tool_choice=_resolve_choice(request, toolset))
+        if (choice := _resolve_choice(request, toolset)) is not request.tool_choice:
+            request = replace(request, tool_choice=choice)
         searcher = None
         if toolset.groups or request.mcp.search:
             searcher = Searcher(request, toolset)
