@@ -363,15 +363,17 @@ class _Connection(asyncio.Protocol):
 
     def _take_messages(self, data: bytes, at: int) -> int:
         """Nearly every frame is one whole message. Hand those on, and give where they end."""
-        heads, calls = _HEAD_AND_PREFIX.size, self._calls
-        while (start := at + heads) <= len(data):
-            word, flags, stream, compressed, size = _HEAD_AND_PREFIX.unpack_from(data, at)
-            if word != (size + 5) << 8 | _DATA or flags or compressed or size + 5 > _FRAME_SIZE:
+        heads, unpack, calls = _HEAD_AND_PREFIX.size, _HEAD_AND_PREFIX.unpack_from, self._calls
+        length = len(data)
+        while (start := at + heads) <= length:
+            word, flags, stream, compressed, size = unpack(data, at)
+            framed, end = size + 5, start + size
+            # The type of a DATA frame is 0.
+            if word != framed << 8 or flags or compressed or framed > _FRAME_SIZE or end > length:
                 break
-            call, end = calls.get(stream), start + size
-            if call is None or end > len(data) or not call.take(data[start:end]):
+            if stream not in calls or not calls[stream].take(data[start:end]):
                 break
-            self._owed += size + 5
+            self._owed += framed
             at = end
         return at
 
