@@ -5,7 +5,6 @@ they do not know.
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import msgspec
 
@@ -120,8 +119,10 @@ def _tools(request: Request, dialect: Dialect) -> Json:
 
 
 def _tool(tool: Tool, dialect: Dialect) -> Json:
+    sent = as_sent(tool)
     parameters = tool.parameters or {"type": "object", "properties": {}}
-    return as_sent(replace(tool, name=dialect.tool_name(tool.name), parameters=parameters))
+    sent["function"] |= {"name": dialect.tool_name(tool.name), "parameters": parameters}
+    return sent
 
 
 def _message(entry: Text | Result | Turn, dialect: Dialect) -> Json:

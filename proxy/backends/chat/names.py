@@ -25,8 +25,8 @@ class Originals:
     """Gives the calls of a reply their own names back."""
 
     def __init__(self, request: Request) -> None:
-        names = [tool.name for tool in request.tools]
-        names += [item.name for item in request.items if type(item) is Call]
+        names = {tool.name for tool in request.tools}
+        names |= {item.name for item in request.items if type(item) is Call}
         self._names = {sent: name for name in names if (sent := allowed(name)) != name}
 
     def __call__(self, events: list[Event]) -> list[Event]:

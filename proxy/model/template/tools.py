@@ -9,8 +9,11 @@ from proxy.formats import Formats, ToolFormat
 
 
 def as_sent(tool: Tool) -> Json:
-    fields = {key: getattr(tool, key) for key in ("name", "description", "parameters", "strict")}
-    return {"type": "function", "function": {k: v for k, v in fields.items() if v is not None}}
+    function: Json = {"name": tool.name}
+    for key in ("description", "parameters", "strict"):
+        if (value := getattr(tool, key)) is not None:
+            function[key] = value
+    return {"type": "function", "function": function}
 
 
 def filled(tool: Tool) -> Json:
