@@ -137,20 +137,28 @@ async def test_calls_that_start_together_each_get_their_own_result():
 
 @posix
 async def test_a_call_that_is_given_up_while_the_child_reads_nothing_is_never_sent():
-    async def started(tool, **arguments):
-        task = asyncio.create_task(hub.call(offered[tool], arguments, 60))
+    async def started(*calls):
+        tasks = [asyncio.create_task(hub.call(offered[x], given, 60)) for x, given in calls]
         for _ in range(100):
             await asyncio.sleep(0)
-        return task
+        return tasks
 
     async with running_hub(old=old()) as hub:
         pid, offered = await run(hub, "pid"), (await offer(hub)).offered
         os.kill(int(pid.text), signal.SIGSTOP)
-        filling = await started("add", numbers=[2], padding="x" * 2**21)
-        (await started("die")).cancel()
-        last = await started("pid")
+        filling, deadly = await started(("add", {"numbers": [2], "pad": "x" * 2**21}), ("die", {}))
+        deadly.cancel()
+        [last] = await started(("pid", {}))
         os.kill(int(pid.text), signal.SIGCONT)
         assert (await filling, await last) == (Outcome("2"), pid)
+
+
+async def test_an_answer_counts_though_the_child_never_reads_the_calls_behind_it():
+    async with running_hub(old=old()) as hub:
+        large = {"numbers": [2], "pad": "x" * 2**20}
+        calls = run(hub, "add", **large), run(hub, "die"), run(hub, "add", **large)
+        first, second, _ = await asyncio.gather(*calls)
+        assert (first, second.error) == (Outcome("2"), "connection_lost")
 
 
 async def test_one_refused_listing_is_borne_but_a_session_that_only_refuses_is_replaced():
