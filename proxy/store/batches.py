@@ -6,23 +6,29 @@ before it was under way.
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Generic, TypeVar
+from typing import Generic, TypeAlias, TypeVar
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 
+Waiting: TypeAlias = list[tuple[Job, asyncio.Future[Result]]]
+"""Each job, with the future that is cancelled if it is given up."""
+
+
 class Batches(Generic[Job, Result]):
-    def __init__(self, run: Callable[[list[Job]], Awaitable[Sequence[Result | Exception]]]) -> None:
+    def __init__(
+        self, run: Callable[[Waiting[Job, Result]], Awaitable[Sequence[Result | Exception]]]
+    ) -> None:
         """`run` gives each job's result or error. If it raises, they all fail."""
         self._run = run
-        self._waiting: list[tuple[Job, asyncio.Future[Result]]] = []
+        self._waiting: Waiting[Job, Result] = []
         self._runner: asyncio.Task[None] | None = None
 
     async def do(self, job: Job) -> Result:
-        """A job that is cancelled before its batch begins is left out of it."""
         done: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
-        self._waiting.append((job, done))
+        # While a batch is stuck, the jobs that were given up must not pile up behind it.
+        self._waiting = [*(each for each in self._waiting if not each[1].done()), (job, done)]
         if self._runner is None or self._runner.done():
             self._runner = asyncio.create_task(self._work())
         return await done
@@ -32,10 +38,10 @@ class Batches(Generic[Job, Result]):
             await asyncio.wait([self._runner])
 
     async def _work(self) -> None:
-        while batch := [each for each in self._waiting if not each[1].done()]:
+        while batch := self._waiting:
             self._waiting = []
             try:
-                outcomes = await self._run([job for job, _ in batch])
+                outcomes = await self._run(batch)
             except Exception as error:
                 outcomes = [error] * len(batch)
             for (_, done), outcome in zip(batch, outcomes, strict=True):
@@ -45,4 +51,3 @@ class Batches(Generic[Job, Result]):
                     done.set_exception(outcome)
                 else:
                     done.set_result(outcome)
-        self._waiting = []

@@ -15,7 +15,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from proxy.store.batches import Batches
+from proxy.store.batches import Batches, Waiting
 from proxy.store.database import (
     SWEEP,
     VERSION,
@@ -130,9 +130,11 @@ class SqliteDatabase:
         await self._writes.idle()
         await asyncio.wrap_future(self._thread.submit(self._disconnect))
 
-    async def _write_all(self, writes: list[tuple[Write, int]]) -> list[int | StoreFault | None]:
+    async def _write_all(
+        self, writes: Waiting[tuple[Write, int], int | None]
+    ) -> list[int | StoreFault | None]:
         def work(db: sqlite3.Connection) -> list[int | StoreFault | None]:
-            return [self._write(db, *each) for each in writes]
+            return [None if done.cancelled() else self._write(db, *job) for job, done in writes]
 
         return await asyncio.wrap_future(self._thread.submit(self._transact, work, True))
 

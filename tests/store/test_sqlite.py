@@ -139,3 +139,18 @@ async def test_a_file_that_cannot_grow_fails_writes_until_it_can(opened, path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     await store.put("ann", "response", "b", bytes(2**23))
+
+
+async def test_a_write_that_is_given_up_while_the_file_is_locked_is_never_made(opened, path):
+    store = opened(path=path, timeout=60)
+    await store.put("ann", "response", "first", b"x")
+    with closing(sqlite3.connect(path, isolation_level=None)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        kept, dropped = (
+            asyncio.create_task(store.put("ann", "response", key, b"x")) for key in "ab"
+        )
+        for _ in range(10):
+            await asyncio.sleep(0)
+        dropped.cancel()
+    await kept
+    assert await store.get_many("ann", "response", ["a", "b"]) == [b"x", None]
