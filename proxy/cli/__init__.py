@@ -62,7 +62,8 @@ def tune_grpcio() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Its own lines would break a JSON log.
     # Without the event engine, one thread both reads a socket and hands its messages over, which
     # saves an eighth of a request's cost. A later grpcio may lack the switch, and would complain.
-    if [*map(int, version("grpcio").split(".")[:2])] <= [1, 86]:
+    # Without epoll, a channel would then take many seconds to reconnect.
+    if sys.platform == "linux" and [*map(int, version("grpcio").split(".")[:2])] <= [1, 86]:
         os.environ.setdefault("GRPC_EXPERIMENTS", "-event_engine_client")
 
 
