@@ -74,6 +74,8 @@ class CallReader:
         """How far `_later_head` has looked."""
         self.run: list[CallEnd] = []
         """The calls that the last `read` found."""
+        self.in_head = False
+        """Markup has opened a call, whose arguments have not begun."""
 
     def begin(self) -> Step[tuple[ToolFormat, Head] | None]:
         """Consume the start of a call in any spelling, or nothing."""
@@ -89,7 +91,10 @@ class CallReader:
                 opened, sure = bool(wrapped or form.lead), form.marked and bool(wrapped)
             else:
                 opened, sure = bool(listed or form.envelope or form.marked), form.marked
-            if opened and (head := (yield from self._head(form, sure))):
+            self.in_head = bool(opened and sure)
+            head = (yield from self._head(form, sure)) if opened else None
+            self.in_head = False
+            if head:
                 self._note("missing_opener", form.listed and not listed)
                 self._note("other_spelling", form.drifted or (listed and sure and not form.listed))
                 return form, head

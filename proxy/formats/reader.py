@@ -92,6 +92,12 @@ class Reader:
             self._held.clear()
         return text
 
+    def unclaimed(self, most: int) -> str | None:
+        """All that a parser may yet read or go back to, unless it may be longer than `most`."""
+        if len(self._held) > most or sum(map(len, self._held)) + len(self._text) > most:
+            return None
+        return "".join(self._held) + self._text[self._claimed :]
+
     @property
     def offset(self) -> int:
         return self._base + self._pos

@@ -20,6 +20,8 @@ from proxy.formats.syntax.base import escape
 from proxy.formats.syntax.json import copy_json
 from proxy.formats.syntax.values import Judge
 
+_MOST_SEARCHED = 1024
+
 
 class Plan:
     """What a scanner looks for, worked out once for all of a model's replies."""
@@ -44,6 +46,7 @@ class Plan:
         self.marked = tool.openers if tool else ()
         self.triggers = self.tool.triggers if self.tool else ()
         self.thinkers = (*reasoning.openers, *reasoning.garbled) if reasoning else ()
+        self.opener = exact(*self.thinkers).search
         self.framing = framing = (*wrapper.templates, *wrapper.garbled) if wrapper else ()
         framed = ["{newline}" + x[1:] for x in framing if x.startswith("\n")]
         # A template writes its own line breaks before a call, so they are not the text's.
@@ -92,6 +95,16 @@ class Scanner:
     def in_arguments(self) -> bool:
         """Whether the output so far ends inside a call's arguments, where every token is data."""
         return self._reader.in_arguments
+
+    @property
+    def in_head(self) -> bool:
+        """Whether the output so far ends between a call's opener and its arguments."""
+        return self._calls is not None and self._calls.in_head
+
+    def is_thoughtless(self, text: str) -> bool:
+        """Whether it is known that no thought is open anywhere in `text`."""
+        held = None if self.thinking else self._reader.unclaimed(_MOST_SEARCHED)
+        return held is not None and not self._plan.opener(held + text)
 
     def is_plain(self, text: str) -> bool:
         """Whether `text` is known to pass through and leave the scanner's state as it is."""

@@ -4,7 +4,8 @@ The worker is freed as soon as the round finishes, fails or is closed. Silence i
 a read is waiting, so a slow client is never the worker's fault.
 
 With a flush interval, a lease that has caught up with its worker rests before it reads again.
-Tokens cost far less in batches than one by one. The first output that shows never waits.
+Tokens cost far less in batches than one by one. The first text or thought never waits. A call
+may, since it is of no use until it is whole, and the round's end cuts a rest short.
 """
 
 from __future__ import annotations
@@ -46,6 +47,8 @@ class Attempt(Struct, Generic[Piece]):
     backlog: Backlog | None = None
     movable: bool = False
     """It can go on at another worker even after its first output."""
+    in_call: Callable[[], bool] = lambda: False
+    """What has been decoded ends in the start of a call."""
 
 
 Send: TypeAlias = Callable[[Worker], Awaitable[Attempt[Piece]]]
@@ -142,7 +145,7 @@ class Lease(Generic[Piece]):
             self.worker.failures = 0
             self._end()
         elif self._interval and not self._shown:
-            self._shown = any(
+            self._shown = attempt.in_call() or any(
                 type(e) is TextDelta or (type(e) is Span and e.events) for e in events
             )
         return events

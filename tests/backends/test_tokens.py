@@ -9,7 +9,16 @@ from proxy import Round
 from proxy.backends.tokens.backend import TokenBackend
 from proxy.config.models import ModelSettings
 from proxy.core.errors import InvalidRequest
-from proxy.core.events import Finish, Logprobs, Span, Started, TextDelta, ThoughtDelta, Usage
+from proxy.core.events import (
+    CallEnd,
+    Finish,
+    Logprobs,
+    Span,
+    Started,
+    TextDelta,
+    ThoughtDelta,
+    Usage,
+)
 from proxy.core.request import Prompt, Tool
 from proxy.formats import Formats, OpaqueFormat
 from proxy.testing import Reply, ScriptedWorker, write_model
@@ -52,6 +61,26 @@ async def test_no_batching_changes_the_labels_or_the_count_of_thought(stage, one
             readings.append((spelled(events), content(events), events[-1].usage.reasoning))
         assert readings[0][0] == text
         assert readings[1:] == readings[:2], text
+
+
+async def test_a_thought_between_calls_counts_the_same_wherever_a_batch_ends(stage, one):
+    text, counts = f"{CALL}\n<think>some more</think>{CALL}", set()
+    for per_chunk in range(1, 30):
+        one.queue(Reply(text, per_chunk=per_chunk))
+        events = await stage.run("Hello", request=TOOLS)
+        inner = [each for event in events if type(event) is Span for each in event.events]
+        assert [x.call.arguments for x in inner if type(x) is CallEnd] == ['{"a": "END"}'] * 2
+        counts.add(events[-1].usage.reasoning)
+    assert counts == {len("some more") + 2}
+
+
+async def test_an_opener_in_several_tokens_counts_the_same_wherever_a_batch_ends(stage, one):
+    ids = [*one.encode("<thi"), *one.encode("nk>some thought</think>text")]
+    counts = set()
+    for per_chunk in range(1, 12):
+        one.queue(Reply(ids=ids, per_chunk=per_chunk))
+        counts.add((await stage.run("Hello", request=TOOLS))[-1].usage.reasoning)
+    assert counts == {len("some thought") + 2}
 
 
 async def test_many_ids_in_a_chunk_give_one_merged_batch(stage, one):

@@ -8,7 +8,7 @@ from proxy import ConfigError
 from proxy.config.load import validate
 from proxy.core import pace
 from proxy.testing import Reply
-from tests.harness import stack
+from tests.harness import TIDE, call, stack
 
 MODEL = {"name": "m", "workers": ["grpc://127.0.0.1:1"]}
 
@@ -43,6 +43,16 @@ async def test_a_busy_proxy_gathers_tokens_but_not_the_first(model, reader, monk
     pieces = [text for chunk in chunks if (text := chunk.choices[0].delta.content)]
     assert "".join(pieces) == "abcdefghij"
     assert len(pieces) <= 3
+
+
+async def test_a_call_that_a_busy_proxy_gathers_comes_as_soon_as_it_ends(model, monkeypatch):
+    monkeypatch.setattr(pace._load, "interval", lambda: 3600)
+    reply = Reply(call("get_tide", port="Cork"), pace=0.002)
+    async with stack(model, reply, server={"flush_interval": "auto"}) as proxy:
+        chunks = [chunk async for chunk in await proxy.chat(stream=True, tools=[TIDE])]
+    first, *rest = [x.function for each in chunks for x in each.choices[0].delta.tool_calls or ()]
+    assert first.name == "get_tide"
+    assert "".join(each.arguments for each in rest) == '{"port": "Cork"}'
 
 
 def test_the_fast_profile_fills_only_what_is_not_set(monkeypatch):

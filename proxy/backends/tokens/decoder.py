@@ -1,8 +1,8 @@
 """From a worker's chunks to events. This runs for every token, and does no I/O.
 
 Neither the events' meaning nor the usage depends on how the worker batches ids: they are scanned
-one by one, but for runs of text that cannot change the scanner's state. The id that ends a round
-is counted, but never shown.
+one by one, but for runs of text in which no thought can begin or end. The id that ends a round is
+counted, but never shown.
 """
 
 from collections.abc import Callable, Sequence, Set
@@ -69,7 +69,7 @@ class TokenDecoder:
         stops = sampling.stop and [*filter(None, sampling.stop)]
         self._stops = Stops(stops, sampling.min_tokens or 0) if stops else None
         # A stop string is traced to its token, so then no run of tokens is scanned as one.
-        self._is_plain = scanner.is_plain if scanner and not stops else None
+        self._run_scanner = None if stops else scanner
 
     def written_by(self, worker: str) -> None:
         """The chunks that follow are a new lease's, whose counts start from nothing."""
@@ -79,6 +79,10 @@ class TokenDecoder:
     @property
     def mid_character(self) -> bool:
         return self._text.pending
+
+    @property
+    def opens_call(self) -> bool:
+        return self._scanner is not None and self._scanner.in_head
 
     def split(self, chars: int) -> tuple[int, Sequence[int]]:
         """How many ids lie whole within the output's first `chars`, and the ids of the rest."""
@@ -122,8 +126,9 @@ class TokenDecoder:
 
     def _take_ids(self, ids: Sequence[int], events: list[Event]) -> bool:
         """True if the proxy must end the round, because the worker would go on."""
-        if is_plain := self._is_plain if len(ids) > 1 else None:
-            ids = self._after_plain(ids, is_plain, events)
+        is_plain = None
+        if len(ids) > 1 and (scanner := self._run_scanner):
+            ids, is_plain = self._after_run(ids, scanner, events), scanner.is_plain
         run: list[str] = []
         over = False
         for token in ids:
@@ -157,14 +162,15 @@ class TokenDecoder:
             self._scan("".join(run), len(run), events)
         return over
 
-    def _after_plain(
-        self, ids: Sequence[int], is_plain: Callable[[str], bool], events: list[Event]
+    def _after_run(
+        self, ids: Sequence[int], scanner: Scanner, events: list[Event]
     ) -> Sequence[int]:
-        """Most batches are plain text, up to their end. Take that at once, and give the rest."""
+        """Most batches are one run, up to their end. Take that at once, and give the rest."""
         run = ids[:-1] if ids[-1] in self._notable else ids
         fits = self.end is None and self.count + len(run) < self.limit
         ordinary = fits and self._notable.isdisjoint(run) and self._hidden.isdisjoint(run)
-        if not (ordinary and (text := self._text.peek(run)) and is_plain(text)):
+        text = self._text.peek(run) if ordinary else None
+        if not (text and (scanner.is_plain(text) or scanner.is_thoughtless(text))):
             return ids
         self.ids += run
         self.count += len(run)
