@@ -19,7 +19,7 @@ from proxy.core.items import Call, Item, Thought, Turn, is_assistants
 from proxy.core.request import Request
 from proxy.prompt.encoder import Segment
 from proxy.prompt.frame import Frame
-from proxy.store.cache import Cache
+from proxy.store.cache import TrialCache
 
 # JavaScript writes 1.0 as 1. Infinity, which would be written as null, raises.
 _decode = msgspec.json.Decoder(
@@ -29,6 +29,9 @@ _encode = msgspec.json.Encoder(order="sorted").encode
 _SIZE = attrgetter("size")
 _LONGEST_DECODED = 2**19
 """Longer arguments must come back as they were written: decoding would hold the GIL too long."""
+_SLIGHT = 4096
+"""Bytes, or some 300 tokens. Most exchanges so short are never continued, and without a thought or
+a call, little is lost by rendering one afresh."""
 
 
 class Link(Struct, gc=False):
@@ -78,7 +81,7 @@ class Recalled(Struct):
 
 class Replies:
     def __init__(self, max_bytes: int) -> None:
-        self._cache = Cache[_Known | Link | Frame]("replies", max_bytes)
+        self._cache = TrialCache[_Known | Link | Frame]("replies", max_bytes)
 
     def recall(self, request: Request) -> Recalled:
         caller, get = owner(request), self._cache.peek
@@ -144,12 +147,20 @@ class Replies:
         thought, kept, frame_size = reply.thought, _kept(reply), link.frame.size
         link.output = array("I", output)
         key, known = hash((before.key, kept)), _Known(thought, link.serial, before.thoughts)
-        put = self._cache.put
-        put(link.serial, link, 4 * len(output) + sum(map(_SIZE, link.added)) + frame_size)
-        put((caller, before.key), _ANSWERED, 0)
-        put((caller, hash(kept), None), link.frame, frame_size)
-        for sent_back in {thought.strip(), ""}:
-            put((caller, key, hash(sent_back)), known, getsizeof(thought))
+        size = 4 * len(output) + sum(map(_SIZE, link.added)) + frame_size
+        entries: dict[Hashable, tuple[_Known | Link | Frame, int]] = {
+            link.serial: (link, size),
+            (caller, before.key): (_ANSWERED, 0),
+            (caller, hash(kept), None): (link.frame, frame_size),
+            (caller, key, hash("")): (known, getsizeof(thought)),
+        }
+        if thought:
+            entries[caller, key, hash(thought.strip())] = known, getsizeof(thought)
+        if thought or reply.calls or link.parent is not None or size > _SLIGHT:
+            for each, entry in entries.items():
+                self._cache.put(each, *entry)
+        else:
+            self._cache.offer(entries)
 
 
 def owner(request: Request) -> Hashable:

@@ -1,5 +1,6 @@
 """Between requests a prompt only grows, on each API, and a miss says why."""
 
+import asyncio
 import json
 from contextlib import asynccontextmanager
 from datetime import date
@@ -179,6 +180,29 @@ async def test_what_does_not_fit_is_forgotten_and_rendered_afresh(tmp_path, mega
             await proxy.chat([user(f"{n}" * 60_000)])
         await proxy.chat(history, tools=[TIDE])
     assert '{"day": 1, "port": "Cork"}' in proxy.worker.requests[-1].text
+
+
+async def test_short_exchanges_that_are_never_continued_push_nothing_else_out(model):
+    def respond(received):
+        plain = "Never." if "Once" in received.text else "At noon."
+        return Reply(CALLING if "Qcall" in received.text else plain, per_chunk=99)
+
+    async with stack(model, respond=respond, model_settings={"reply_cache_mb": 1}) as proxy:
+
+        async def after(*history):
+            return [*history, *sent_back(await proxy.chat(list(history))), user("And?")]
+
+        called, left = await after(user("Qcall")), await after(user("Once"))
+        continued = await after(*await after(user("Twice")))
+        for batch in range(8):  # Kept like the others, these would take over 1 MB.
+            await asyncio.gather(
+                *(proxy.chat([user(f"{batch} {n} {'ab' * 200}")]) for n in range(40))
+            )
+        async with missing(proxy, None):
+            await proxy.chat(called[:-1])
+            await proxy.chat(continued)
+        async with missing(proxy, "unknown_reply"):
+            await proxy.chat(left)
 
 
 async def test_a_reply_that_was_cut_off_is_rendered_by_the_template(model):
