@@ -26,8 +26,7 @@ A variable such as PROXY_SERVER__PORT=9000 overrides a key of the file."""
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     options = _parser().parse_args(argv)
-    # Imports and requests leave few cycles, and each collection walks all that is under way.
-    gc.set_threshold(20_000)
+    gc.set_threshold(200_000)  # Imports make about this many objects, and leave few cycles.
     tune_grpcio()
     if isinstance(sys.stdout, TextIOWrapper):  # A prompt may hold what the locale cannot show.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -40,7 +40,6 @@ class Collector:
         thresholds, blocks = gc.get_threshold(), sys.getallocatedblocks()
         gc.set_threshold(*thresholds[:2], _AT_THE_LATEST)
         least = _resident()
-        _map_large_blocks()
         self._running = True
         try:
             while True:
@@ -75,7 +74,7 @@ def _resident() -> int:
     return 0
 
 
-def _map_large_blocks() -> None:
+def map_large_blocks() -> None:
     """Once it has freed a block of up to 32 MB, glibc takes such blocks from its heaps, one for
     each thread, where they stay. A block with its own mapping goes back as soon as it is freed."""
     with suppress(OSError, AttributeError, TypeError):

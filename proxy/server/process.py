@@ -15,7 +15,7 @@ from itertools import count
 import structlog
 
 from proxy.config.settings import Settings
-from proxy.core.collector import COLLECTOR
+from proxy.core.collector import COLLECTOR, map_large_blocks
 from proxy.server.copies import answering
 from proxy.server.reload import Reloader, Source
 from proxy.server.serving import running
@@ -44,6 +44,8 @@ async def serve(
     stopped = loop.create_future()
     started = False
     gc.freeze()  # The imports live on, so collections need not walk them. The rest may be replaced.
+    gc.set_threshold(20_000)  # Requests leave few cycles, and a collection walks all that are open.
+    map_large_blocks()
     reloader = Reloader(source)
 
     def stop() -> None:

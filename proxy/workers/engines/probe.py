@@ -16,7 +16,7 @@ from proxy.workers.engines.trtllm import Trtllm
 from proxy.workers.engines.vllm import VllmGrpc, VllmHttp, VllmNative
 from proxy.workers.transport.endpoint import Endpoint, NoSuchRoute
 from proxy.workers.transport.http import HttpTransport
-from proxy.workers.transport.rpc import GrpcTransport
+from proxy.workers.transport.rpc import GrpcTransport, channel_for
 
 _GRPC: dict[str, type[GrpcEngine]] = {
     "vllm": VllmGrpc,
@@ -47,8 +47,11 @@ def check_protocol(settings: ModelSettings) -> None:
                 f"{model}: protocol {settings.protocol!r} cannot be used with {endpoint.url}; "
                 f"over {'gRPC' if endpoint.grpc else 'HTTP'} it is one of {', '.join(known)}"
             )
-    if not all(endpoint.grpc for endpoint in endpoints):
-        import_module("aiohttp")  # Now, and not on the event loop of a server that is listening.
+        # Import its library now, and not on the event loop of a server that is listening.
+        if endpoint.grpc:
+            channel_for(endpoint)
+        else:
+            import_module("aiohttp")
     if secured := [endpoint for endpoint in endpoints if endpoint.tls]:
         secured[0].tls_context()
     elif settings.connection.ca_file or settings.connection.cert_file:

@@ -5,39 +5,55 @@ All calls share one connection, health checks included, so a check fails where a
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 from google.protobuf.message import DecodeError
-from grpc import StatusCode
 
 from proxy.core.errors import ProxyError, Unavailable, WorkerFailed
-from proxy.workers.transport import grpcio, http2
+from proxy.workers.transport import http2
 from proxy.workers.transport.endpoint import Endpoint, NoSuchRoute
 from proxy.workers.transport.inbox import Inbox
 from proxy.workers.transport.protobuf import declare
 
-_STATUS = {
-    StatusCode.INVALID_ARGUMENT: 400,
-    StatusCode.OUT_OF_RANGE: 400,
-    StatusCode.UNAUTHENTICATED: 401,
-    StatusCode.PERMISSION_DENIED: 403,
-    StatusCode.NOT_FOUND: 404,
-    StatusCode.RESOURCE_EXHAUSTED: 429,
-    StatusCode.UNIMPLEMENTED: 501,
-    StatusCode.UNAVAILABLE: 503,
-    StatusCode.DEADLINE_EXCEEDED: 504,
+if TYPE_CHECKING:
+    from proxy.workers.transport import grpcio
+
+_FAULTS = {
+    "1": ("CANCELLED", 500),
+    "3": ("INVALID_ARGUMENT", 400),
+    "4": ("DEADLINE_EXCEEDED", 504),
+    "5": ("NOT_FOUND", 404),
+    "6": ("ALREADY_EXISTS", 500),
+    "7": ("PERMISSION_DENIED", 403),
+    "8": ("RESOURCE_EXHAUSTED", 429),
+    "9": ("FAILED_PRECONDITION", 500),
+    "10": ("ABORTED", 500),
+    "11": ("OUT_OF_RANGE", 400),
+    "12": ("UNIMPLEMENTED", 501),
+    "13": ("INTERNAL", 500),
+    "14": ("UNAVAILABLE", 503),
+    "15": ("DATA_LOSS", 500),
+    "16": ("UNAUTHENTICATED", 401),
 }
-_CODES = {str(code.value[0]): code for code in StatusCode}
+"""For each gRPC status, its name and the HTTP status that means the same."""
 _health = declare("Request { string service = 1; } Response { int32 status = 1; }")
 _SERVING = 1
+
+
+def channel_for(endpoint: Endpoint) -> "type[http2.Channel | grpcio.Channel]":
+    """grpcio is imported late: it takes 7 MB that other readers and protocols do not need."""
+    if endpoint.settings.reader == "lean":
+        return http2.Channel
+    from proxy.workers.transport import grpcio
+
+    return grpcio.Channel
 
 
 class GrpcTransport:
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
-        channel = http2.Channel if endpoint.settings.reader == "lean" else grpcio.Channel
-        self._channel = channel(endpoint, partial(_verdict, endpoint))
+        self._channel = channel_for(endpoint)(endpoint, partial(_verdict, endpoint))
 
     @property
     def dropped(self) -> bool:
@@ -79,11 +95,10 @@ def _verdict(endpoint: Endpoint, trailers: Mapping[str, str]) -> ProxyError | No
         # A proxy in between answers in plain HTTP; its 400 is no fault of the request.
         known = {"401": 401, "403": 403, "404": 404, "429": 429, "502": 503, "503": 503, "504": 504}
         return endpoint.error(known.get(plain, 500), f"HTTP {plain[:3]} without a gRPC status")
-    code = _CODES.get(trailers["grpc-status"], StatusCode.UNKNOWN)
-    if code is StatusCode.OK:
+    if trailers["grpc-status"] == "0":
         return None
-    detail = unquote(trailers.get("grpc-message", "")) or code.name
-    status = _STATUS.get(code, 500)
+    name, status = _FAULTS.get(trailers["grpc-status"], ("UNKNOWN", 500))
+    detail = unquote(trailers.get("grpc-message", "")) or name
     if "smg-constraint-failed" in trailers:
         status = 400
     elif status == 429 and "larger than max" in detail:
