@@ -347,7 +347,7 @@ _Wide = TypeVar("_Wide", Request, Sampling)
 _Fields = ParamSpec("_Fields")
 
 
-def amended(value: _Wide, **changes: object) -> _Wide:
+def amended(value: _Wide, /, **changes: object) -> _Wide:
     """`dataclasses.replace` at a tenth of its cost, for the stages that every request passes."""
     copy = object.__new__(type(value))
     object.__setattr__(copy, "__dict__", {**vars(value), **changes})

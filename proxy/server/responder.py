@@ -45,6 +45,7 @@ class Responder:
         self._open = Patrol[ClientConnection](
             min(settings.server.keep_alive_interval, *timeouts) / 8
         )
+        self._ids: list[str] = []
         self.closed = False
         self.draining = False
 
@@ -81,7 +82,9 @@ class Responder:
         self, operation: Operation, scope: Scope, receive: Receive, send: Send
     ) -> None:
         settings = self._settings
-        request_id = secrets.token_hex(16)
+        if not self._ids:  # One system call serves many requests.
+            self._ids = secrets.token_bytes(1024).hex(" ", 16).split()
+        request_id = self._ids.pop()
         headers = {_name(k): v.decode("latin-1") for k, v in scope["headers"]}
         with Visit(request_id, operation.method, operation.path, headers) as visit:
             connection = ClientConnection(receive, send, visit.id, settings.server, settings.limits)

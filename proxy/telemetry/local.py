@@ -1,4 +1,4 @@
-"""Counters and histograms for a server of one process.
+"""Counters, gauges and histograms for a server of one process.
 
 A request makes some sixteen observations. prometheus_client takes one or two locks for each, and
 walks a histogram's buckets, which would add over 5% to a short request's instructions. The GIL
@@ -11,7 +11,7 @@ from itertools import accumulate
 from typing import Generic, TypeVar
 
 from prometheus_client import REGISTRY, Metric
-from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
@@ -29,6 +29,9 @@ class _Family(Collector, Generic[Series]):
         key = tuple(map(str, values))
         return self._series.get(key) or self._series.setdefault(key, self._new())
 
+    def remove(self, *values: object) -> None:
+        del self._series[tuple(map(str, values))]
+
     def clear(self) -> None:
         self._series.clear()
 
@@ -39,16 +42,25 @@ class Total:
     def inc(self, amount: float = 1) -> None:
         self.value += amount
 
+    def dec(self) -> None:
+        self.value -= 1
+
 
 class LocalCounter(_Family[Total]):
+    _kind: type[CounterMetricFamily | GaugeMetricFamily] = CounterMetricFamily
+
     def __init__(self, name: str, text: str, labels: Sequence[str]) -> None:
         super().__init__(name, text, labels, Total)
 
     def collect(self) -> Iterator[Metric]:
-        family = CounterMetricFamily(self._name, self._text, labels=self._labels)
+        family = self._kind(self._name, self._text, labels=self._labels)
         for values, total in self._series.copy().items():
             family.add_metric(values, total.value)
         yield family
+
+
+class LocalGauge(LocalCounter):
+    _kind = GaugeMetricFamily
 
 
 class Buckets:

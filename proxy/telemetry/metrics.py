@@ -3,12 +3,13 @@
 import math
 import os
 from collections.abc import Iterator
+from functools import partial
 
 import prometheus_client
 from prometheus_client import REGISTRY, CollectorRegistry, Gauge, Metric
 from prometheus_client.multiprocess import MultiProcessCollector
 
-from proxy.telemetry.local import LocalCounter, LocalHistogram
+from proxy.telemetry.local import LocalCounter, LocalGauge, LocalHistogram
 
 prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
 
@@ -16,6 +17,7 @@ _SHARED = "PROMETHEUS_MULTIPROC_DIR"
 """Set where several processes keep their figures in files."""
 Counter = prometheus_client.Counter if _SHARED in os.environ else LocalCounter
 Histogram = prometheus_client.Histogram if _SHARED in os.environ else LocalHistogram
+Level = partial(Gauge, multiprocess_mode="livesum") if _SHARED in os.environ else LocalGauge
 
 _SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _TOKEN_SECONDS = (0.002, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5)
@@ -82,12 +84,7 @@ QUEUE_WAIT = Histogram(
 WORKER_HEALTHY = Gauge(
     "proxy_worker_healthy", "1 while in rotation", ["model", "worker"], multiprocess_mode="livemin"
 )
-WORKER_ACTIVE = Gauge(
-    "proxy_worker_active_requests",
-    "Generations under way",
-    ["model", "worker"],
-    multiprocess_mode="livesum",
-)
+WORKER_ACTIVE = Level("proxy_worker_active_requests", "Generations under way", ["model", "worker"])
 REUSED_TOKENS = Counter(
     "proxy_prompt_reused_tokens", "Prompt tokens that an earlier round saw or wrote", ["model"]
 )

@@ -9,13 +9,16 @@ from contextlib import suppress
 
 from prometheus_client import Gauge
 
+from proxy.telemetry.local import LocalGauge
 from proxy.telemetry.metrics import GONE
 
 _SERIES: dict[tuple[Gauge, tuple[str, ...]], dict["Presence", bool]] = {}
 
 
 class Presence:
-    def __init__(self, gauge: Gauge, *labels: str, beside: Gauge | None = None) -> None:
+    def __init__(
+        self, gauge: Gauge, *labels: str, beside: Gauge | LocalGauge | None = None
+    ) -> None:
         """The series of `beside` that has the same labels ends with this one."""
         self._gauge, self._labels, self._beside = gauge, labels, beside
         self._all = _SERIES.setdefault((gauge, labels), {})

@@ -73,7 +73,7 @@ class Visit(Account):
                 span.set_attribute("error.type", error.code)
             span.end()
         level = logging.WARNING if status >= 500 else logging.INFO
-        if log.is_enabled_for(level):
+        if log.bind().is_enabled_for(level):  # The lazy logger is slow to pass an attribute on.
             fields: dict[str, Any] = {"route": self._route, "status": status}
             if error:
                 fields["error"] = error.code
