@@ -9,12 +9,15 @@ from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TypeVar
 
 import uvloop
 
 from benchmarks.overhead import ceiling, measures, work
 from benchmarks.overhead.servers import BASELINE, Bench, Server
 
+S = TypeVar("S")
+T = TypeVar("T")
 Measure = Callable[[Server], Awaitable[float]]
 SERVERS = "relay", "default", "tuned", "smg", "unflushed", "traced", "chat", "litellm", "mcp"
 """In the order of their turns, so that those compared run next to each other."""
@@ -24,8 +27,16 @@ _MAIN = "default tuned unflushed smg"
 _PEERS = "relay", "smg", "litellm"
 _OTHERS = "traced chat litellm"
 _COMPARED = ("default", "smg"), ("tuned", "smg"), ("unflushed", "smg"), ("default", "relay")
-_CLOSE = "token, µs", "short, ms", "short, unstreamed, ms"
-"""These races are closer than a shared machine's noise, so they are run three times as often."""
+_MORE = {
+    "agent turn, ms": 5,
+    "agent turn, all new, ms": 3,
+    "token, µs": 3,
+    "short, ms": 5,
+    "short, unstreamed, ms": 5,
+    "first token added, ms": 7,
+    "MCP round, ms": 7,
+}
+"""These races are closer than a shared machine's noise, so they are run so many times as often."""
 
 
 def rows(bench: Bench) -> list[tuple[str, str, Measure]]:
@@ -42,31 +53,34 @@ def rows(bench: Bench) -> list[tuple[str, str, Measure]]:
         ("gap growth, ms", _MAIN, measures.gap_growth),
         ("first token added, ms", _MAIN, partial(measures.first_token, bench=bench)),
         ("MCP round, ms", "mcp", measures.mcp_round),
-        *(
-            (f"ten times the {what}, ratio", "default tuned", partial(ratio, small, large))
-            for what, small, large in [
-                (
-                    "prompt",
-                    *(
-                        partial(measures.turn, size=n, tools=0, fresh=True)
-                        for n in (40_000, 454_000)
-                    ),
-                ),
-                ("tools", *(partial(measures.turn, size=2000, tools=n) for n in (20, 200))),
-                ("output", *(partial(total, s, 4) for s in (work.RUSH, work.LONG_RUSH))),
-                ("streams", *(partial(total, work.SLOW, n) for n in (64, 640))),
-            ]
-        ),
+    ]
+
+
+def scales() -> list[tuple[str, Measure, Measure]]:
+    """What grows tenfold, and the measures before and after."""
+    prompt = partial(measures.turn, tools=0, fresh=True)
+    tools = partial(measures.turn, size=2000)
+    return [
+        ("prompt", partial(prompt, size=40_000), partial(prompt, size=454_000)),
+        ("tools", partial(tools, tools=20), partial(tools, tools=200)),
+        ("output", partial(total, work.RUSH, 4), partial(total, work.LONG_RUSH, 4)),
+        ("streams", partial(total, work.SLOW, 64), partial(total, work.SLOW, 640)),
     ]
 
 
 async def total(script: work.Script, streams: int, server: Server) -> float:
     bodies = [work.request(script) for _ in range(streams)]
-    return await measures.cpu_each(server, script, bodies, streams) * streams
+    return await measures.cpu_each(server, script, bodies, streams) * streams * 1e3
 
 
-async def ratio(small: Measure, large: Measure, server: Server) -> float:
-    return await large(server) / await small(server)
+async def both(small: Measure, large: Measure, server: Server) -> tuple[float, float]:
+    return await small(server), await large(server)
+
+
+def show_scale(title: str, runs: Mapping[str, Sequence[tuple[float, float]]]) -> None:
+    """A server that gets cheaper at the small size has a higher ratio, so the cost is shown too."""
+    show(f"{title}, ms", {label: [large for _, large in each] for label, each in runs.items()})
+    show(f"{title}, ratio", {label: [b / a for a, b in each] for label, each in runs.items()})
 
 
 def show(title: str, runs: Mapping[str, Sequence[float]]) -> None:
@@ -89,12 +103,20 @@ def show(title: str, runs: Mapping[str, Sequence[float]]) -> None:
         line(f"{title}, baseline", BASELINE, ((name, name + BASELINE) for name in SERVERS))
 
 
-async def in_turns(measure: Measure, servers: list[Server], runs: int) -> dict[str, list[float]]:
-    figures: dict[str, list[float]] = {server.label: [] for server in servers}
-    for _ in range(runs):
-        for server in servers:
-            figures[server.label].append(await measure(server))
+async def in_turns(
+    measure: Callable[[S], Awaitable[T]], servers: Mapping[str, S], runs: int
+) -> dict[str, list[T]]:
+    """Every second turn goes backwards, so that no server always follows the same one."""
+    figures: dict[str, list[T]] = {label: [] for label in servers}
+    for turn in range(runs):
+        for label in reversed(figures) if turn % 2 else figures:
+            figures[label].append(await measure(servers[label]))
     return figures
+
+
+async def start(bench: Bench, label: str) -> float:
+    async with bench.running(label) as server:
+        return server.start_seconds
 
 
 async def run(bench: Bench, options: argparse.Namespace) -> None:
@@ -109,19 +131,28 @@ async def run(bench: Bench, options: argparse.Namespace) -> None:
 
     print("| |", " | ".join(SERVERS), "| ratios |\n" + "|---" * (len(SERVERS) + 2) + "|")
     async with bench.running_worker():
+        if wanted("start"):
+            starting = {label: label for label in labels(options.servers) if label != "litellm"}
+            show("start, s", await in_turns(partial(start, bench), starting, 3 * options.runs))
         async with AsyncExitStack() as stack:
             starts = map(bench.running, labels(options.servers))
-            servers = [await stack.enter_async_context(start) for start in starts]
-            show("start, s", {server.label: [server.start_seconds] for server in servers})
-            await asyncio.sleep(0 if options.only else _SETTLE)
+            servers = [await stack.enter_async_context(each) for each in starts]
+            await asyncio.sleep(_SETTLE if wanted("idle") else 0)
             show("idle, MiB", {s.label: [s.memory()] for s in servers if s.name != "mcp"})
             for server in servers:
                 await measures.short(server, 100)
+
+            def taking(title: str, names: str) -> dict[str, Server]:
+                return {s.label: s for s in servers if s.name in names.split() and wanted(title)}
+
             for title, names, measure in rows(bench):
-                taking = [s for s in servers if s.name in names.split() and wanted(title)]
-                if taking:
-                    runs = options.runs * (3 if title in _CLOSE else 1)
-                    show(title, await in_turns(measure, taking, runs))
+                if chosen := taking(title, names):
+                    runs = options.runs * _MORE.get(title, 1)
+                    show(title, await in_turns(measure, chosen, runs))
+            for what, small, large in scales():
+                if chosen := taking(title := f"ten times the {what}", "default tuned"):
+                    pair = partial(both, small, large)
+                    show_scale(title, await in_turns(pair, chosen, options.runs))
         # Memory is measured on new processes, which have no freed pages to reuse.
         names = [name for name in options.servers if name in _MAIN.split()]
         sizes = {}

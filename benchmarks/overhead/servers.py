@@ -140,7 +140,7 @@ class Bench:
             server = Server(label, pid, http)
             async with asyncio.timeout(180):
                 while not server.start_seconds:
-                    await asyncio.sleep(0.05)
+                    await asyncio.sleep(0.02)
                     server.memory()  # It raises if the process has ended.
                     with suppress(aiohttp.ClientError, AssertionError, KeyError):
                         server.verify(work.SHORT, await server.ask(work.request(work.SHORT)))
