@@ -40,19 +40,20 @@ def shrink(model: msgspec.Raw) -> msgspec.Raw | Mapping[str, object]:
         return model
     numbers = defaultdict[str, int](count().__next__)
     halves = [*map(numbers.__getitem__, chain.from_iterable(merges))]
-    parts = [*numbers]
+    parts = "\0".join(["", *numbers])
     if not (
         bpe.dropout
         or bpe.continuing_subword_prefix
         or bpe.end_of_word_suffix
         # A word may start out with these whole, and not as their characters.
-        or any(part == bpe.unk_token or part.startswith("<0x") for part in parts)
+        or bpe.unk_token in numbers
+        or "\0<0x" in parts
     ):
         tokens = [*map(numbers.__getitem__, map("".join, merges))]
         letters = [len(text) == 1 for text in numbers]
         merges = [merges[rank] for rank in _firing(halves[::2], halves[1::2], tokens, letters)]
     # The library allocates room for four strings to read a pair, and for two to read a line.
-    lines = not any(" " in part or part.startswith(_COMMENT) for part in parts)
+    lines = " " not in parts and "\0" + _COMMENT not in parts
     fields = msgspec.json.decode(model, type=dict[str, msgspec.Raw])
     return {**fields, "merges": list(map(" ".join, merges)) if lines else merges}
 

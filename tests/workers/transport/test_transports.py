@@ -3,6 +3,8 @@
 import asyncio
 import json
 import ssl
+import subprocess
+import sys
 import tempfile
 from contextlib import asynccontextmanager
 
@@ -311,3 +313,16 @@ async def test_routes_start_at_the_urls_path(folder, base, asked):
 
     async with serving(folder, handler, base) as transport:
         assert await transport.get("/v1/models") == asked
+
+
+@pytest.mark.parametrize(("reader", "imported"), [("lean", False), ("grpcio", True)])
+def test_grpcio_is_imported_at_the_start_only_if_it_will_read(reader, imported):
+    code = f"""
+import sys, proxy.server.process
+from proxy.config.models import ModelSettings
+from proxy.workers.engines import check_protocol
+given = {{"name": "m", "workers": ["grpc://127.0.0.1:1"], "connection": {{"reader": "{reader}"}}}}
+check_protocol(ModelSettings.model_validate(given))
+print("grpc" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == f"{imported}\n"
