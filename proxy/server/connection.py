@@ -21,11 +21,6 @@ HangUp: TypeAlias = Callable[[], "asyncio.Future[None]"]
 a short request's instructions."""
 HANG_UP = "proxy.hang_up"
 """The key under which a server may offer one in the scope."""
-Push: TypeAlias = Callable[[bytes], bool]
-"""Writes more of a stream that has begun, if that needs no waiting. It spares a token two
-coroutines."""
-PUSH = "proxy.push"
-"""The key under which a server may offer one in the scope."""
 TRANSPORT = "proxy.transport"
 """The key under which a server gives the connection of a request that asks for a WebSocket."""
 
@@ -91,7 +86,6 @@ class ClientConnection:
         """Set once the reply is known to be a stream, which lets keep-alives begin."""
         self.keep_alive: Callable[[], bytes] | None = None
         """Gives what to send in place of a comment."""
-        self.push: Push | None = None
         self.committed = False
         """The stream's status has gone out."""
 
@@ -202,16 +196,6 @@ class ClientConnection:
         """Add to the stream's next write. Gives the bytes added."""
         self._pending += data
         return len(data)
-
-    def pushed(self) -> bool:
-        """Whether what was added could be sent at once. If not, `flush` it."""
-        if not (self.push and self.committed and self._pending) or self._sending:
-            return False
-        if sent := self.push(self._pending):
-            self._pending, self._quiet_from = b"", 0.0
-            if self.interval:
-                self._flush_at = self._now() + self.interval
-        return sent
 
     def due(self) -> bool:
         """Whether to `flush` now. If not, what was added goes out after the flush interval."""

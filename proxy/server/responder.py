@@ -26,7 +26,7 @@ from proxy.core.events import Choice, Event, Finish, McpCall, Started
 from proxy.core.patrol import Patrol
 from proxy.core.request import Caller
 from proxy.server.budget import Budget, Share
-from proxy.server.connection import HANG_UP, PUSH, ClientConnection, ClientGone
+from proxy.server.connection import HANG_UP, ClientConnection, ClientGone
 from proxy.server.guard import Guard
 from proxy.telemetry.visits import Visit
 
@@ -137,7 +137,6 @@ class _Handling:
                 work = callers.limit(caller.name, request_id, work)
             del data, parsed  # A long stream need not keep its body.
             connection.watch(scope.get(HANG_UP))
-            connection.push = scope.get(PUSH)
             last = await work
         await (connection.end(last) if connection.streamed else connection.reply(200, last))
 
@@ -181,8 +180,7 @@ class _Handling:
                     if type(last) is Finish and type(events[0]) is not Choice:
                         continue  # It shares the last write.
                     if unseen or not interval or stream.caught_up() or connection.due():
-                        if not connection.pushed():
-                            await connection.flush()
+                        await connection.flush()
                         unseen = unseen and (not written or type(last) is Started)
         if stream.warnings != told:  # A later round's.
             connection.warn([text for text in stream.warnings if text not in told])

@@ -19,11 +19,10 @@ from uvicorn.protocols.http.httptools_impl import (
     RequestResponseCycle,
 )
 
-from proxy.server.connection import HANG_UP, PUSH, TRANSPORT
+from proxy.server.connection import HANG_UP, TRANSPORT
 from proxy.server.sockets import LAST_SECONDS
 
 _CLOSE = b"connection", b"close"
-_CHUNK = b"%x\r\n%b\r\n"
 
 
 class BoundedProtocol(HttpToolsProtocol):
@@ -98,8 +97,6 @@ class BoundedProtocol(HttpToolsProtocol):
         self._head = self._idle_from = None
         scope = cast("dict[str, object]", self.scope)
         scope[HANG_UP] = self._hang_up
-        if self.parser.get_method() == b"POST":  # `_Writer` begins its stream, and in chunks.
-            scope[PUSH] = self._push
         if self._websocket:
             scope[TRANSPORT], self._websocket = self.transport, False
         super().on_headers_complete()
@@ -117,12 +114,6 @@ class BoundedProtocol(HttpToolsProtocol):
     def _hang_up(self) -> asyncio.Future[None]:
         self.flow.resume_reading()  # It may be paused, and only a read finds the end.
         return self._lost
-
-    def _push(self, data: bytes) -> bool:
-        if self.flow.write_paused or self.transport.is_closing():
-            return False
-        self.transport.write(_CHUNK % (len(data), data))
-        return True
 
     def on_response_complete(self) -> None:
         if self.pipeline:
@@ -177,7 +168,8 @@ class _Writer:
             return
         data, more = message["body"], message.get("more_body")
         if cycle.chunked_encoding:
-            data = (data and _CHUNK % (len(data), data)) + (b"" if more else b"0\r\n\r\n")
+            data = b"%x\r\n%b\r\n" % (len(data), data) if data else b""
+            data += b"" if more else b"0\r\n\r\n"
         cycle.transport.write(self._head + data)
         self._head = b""
         if not more:
