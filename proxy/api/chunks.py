@@ -181,17 +181,13 @@ def _add(values: list[Any], field: str = "") -> Any:
     if isinstance(first := values[0], str):
         return "".join(values)
     if isinstance(first, dict):
-        total: Json = {}
-        several: dict[str, list[Any]] = {}
+        fields: dict[str, list[Any]] = {}
         for value in values:
             for key, member in value.items():
-                if (before := total.get(key)) is None or type(member) is int:
-                    total[key] = member
-                elif member is not None:
-                    several.setdefault(key, [before]).append(member)
-        for key, given in several.items():
-            total[key] = _add(given, key)
-        return total
+                given = fields.setdefault(key, [])
+                if member is not None:
+                    given.append(member)
+        return {key: _add(given, key) if given else None for key, given in fields.items()}
     if not isinstance(first, list):
         return values[-1]
     members = [member for value in values for member in value]

@@ -46,7 +46,6 @@ def harmless(extra: Json) -> frozenset[str]:
 
 
 @lru_cache(64)
-@lru_cache(64)
 def thinking(effort: Effort | None, budget: int | None, separate: bool = True) -> Thinking:
     """A budget of -1 is vLLM's way to ask for none."""
     if effort == "none":

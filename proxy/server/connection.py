@@ -254,14 +254,12 @@ class ClientConnection:
         more = self._unread
         self._ending = self._sending = True
         self._quiet_from = 0.0
-        try:
+        with suppress(ClientGone, TimeoutError):
             with self:
                 await self._start(status, headers)
                 await self._send({"type": "http.response.body", "body": body, "more_body": more})
             if more:
                 await self._linger()
-        except (ClientGone, TimeoutError):
-            pass
 
     def _start(self, status: int, headers: list[tuple[bytes, bytes]]) -> Awaitable[None]:
         headers = headers + self._headers

@@ -80,7 +80,6 @@ class TokenDecoder:
     def mid_character(self) -> bool:
         return self._text.pending
 
-    @property
     def opens_call(self) -> bool:
         return self._scanner is not None and self._scanner.in_head
 

@@ -276,10 +276,8 @@ class TokenRound:
         sent = Job(id, job.prompt, sampling, job.grammar, job.markers, headers, job.begun, serving)
         sent.speller = job.speller
         chunks = await worker.adapter.generate(sent)
-        return Attempt(chunks, self._decode, _has_output, chunks, self._site.movable, self._in_call)
-
-    def _in_call(self) -> bool:
-        return self._decoder.opens_call
+        in_call = self._decoder.opens_call
+        return Attempt(chunks, self._decode, _has_output, chunks, self._site.movable, in_call)
 
     def _decode(self, chunk: Chunk) -> list[Event]:
         if chunk.text is not None:
