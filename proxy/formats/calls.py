@@ -63,6 +63,7 @@ class CallReader:
         self._reader, self._note = reader, reader.drift.note
         self._events = events
         self._family = family
+        self._leads = pattern(*family.sure_leads)
         self._tools = {tool.name: tool for tool in tools}
         self._calls_before = calls_before
         self._judge = judge
@@ -91,7 +92,8 @@ class CallReader:
                 opened, sure = bool(wrapped or form.lead), form.marked and bool(wrapped)
             else:
                 opened, sure = bool(listed or form.envelope or form.marked), form.marked
-            self.in_head = bool(opened and sure)
+            if opened and sure:
+                self.in_head = bool(wrapped or (yield from reader.look(self._leads)))
             head = (yield from self._head(form, sure)) if opened else None
             self.in_head = False
             if head:

@@ -133,6 +133,13 @@ class ToolFormat(Format):
         return literals(self.head)[0].strip() if is_marker and not self.wrapped else ""
 
     @cached_property
+    def sure_leads(self) -> tuple[str, ...]:
+        """The leads of all spellings, but for one such as `<|channel|>` that starts text too."""
+        framing = self.wrapper.templates if self.wrapper else ()
+        leads = dict.fromkeys(form.lead for form in (self, *self.variants) if form.lead)
+        return tuple(lead for lead in leads if not any(x.startswith(lead) for x in framing))
+
+    @cached_property
     def separators(self) -> tuple[str, ...]:
         """What models put after a call: its separator, punctuation, or a tag of it once more."""
         tags = TAG.findall(self.tail + "".join(self.block))
