@@ -31,6 +31,7 @@ from proxy.store.sqlite_layout import STEPS
 
 T = TypeVar("T")
 
+_FULL = "is full: its disk has no room"
 _PUT = """
 INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (name) DO UPDATE SET
 (expires, size, value, owner, protected, link) =
@@ -136,7 +137,13 @@ class SqliteDatabase:
         def work(db: sqlite3.Connection) -> list[int | StoreFault | None]:
             return [None if done.cancelled() else self._write(db, *job) for job, done in writes]
 
-        return await asyncio.wrap_future(self._thread.submit(self._transact, work, True))
+        try:
+            return await asyncio.wrap_future(self._thread.submit(self._transact, work, True))
+        except StoreFault as fault:
+            if fault.state != _FULL or len(writes) == 1:
+                return [fault] * len(writes)
+        # The transaction was rolled back, and there may be room for some of its writes.
+        return [outcome for each in writes for outcome in await self._write_all([each])]
 
     def _write(
         self, db: sqlite3.Connection, write: Write, capacity: int
@@ -170,7 +177,7 @@ class SqliteDatabase:
         except (sqlite3.Error, OSError) as error:
             self._disconnect()
             full = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
-            state = "is full: its disk has no room" if full else "cannot be read or written"
+            state = _FULL if full else "cannot be read or written"
             raise StoreFault(state, f"{self._path}: {error}") from None
 
     def _empty_journal(self, db: sqlite3.Connection) -> None:

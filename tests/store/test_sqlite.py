@@ -141,6 +141,23 @@ async def test_a_file_that_cannot_grow_fails_writes_until_it_can(opened, path):
     await store.put("ann", "response", "b", bytes(2**23))
 
 
+async def test_a_write_that_the_disk_has_no_room_for_fails_alone(opened, path, monkeypatch):
+    connect = sqlite3.connect
+
+    def cramped(*args, **options):
+        db = connect(*args, **options)
+        db.execute("PRAGMA max_page_count = 100")  # Past it, SQLite reports a full disk.
+        return db
+
+    monkeypatch.setattr(sqlite3, "connect", cramped)
+    store, values = opened(path=path), {"a": b"x", "b": bytes(2**20), "c": b"y"}
+    puts = (store.put("ann", "response", key, value) for key, value in values.items())
+    _, failed, _ = outcomes = await asyncio.gather(*puts, return_exceptions=True)
+    assert [isinstance(each, Unavailable) for each in outcomes] == [False, True, False]
+    assert "its disk has no room" in failed.message
+    assert await store.get_many("ann", "response", list(values)) == [b"x", None, b"y"]
+
+
 async def test_a_write_that_is_given_up_while_the_file_is_locked_is_never_made(opened, path):
     store = opened(path=path, timeout=60)
     await store.put("ann", "response", "first", b"x")
