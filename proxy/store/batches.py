@@ -22,24 +22,27 @@ class Batches(Generic[Job, Result]):
     ) -> None:
         """`run` gives each job's result or error. If it raises, they all fail."""
         self._run = run
-        self._waiting: Waiting[Job, Result] = []
+        self._waiting: dict[asyncio.Future[Result], Job] = {}
         self._runner: asyncio.Task[None] | None = None
 
     async def do(self, job: Job) -> Result:
         done: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
-        # While a batch is stuck, the jobs that were given up must not pile up behind it.
-        self._waiting = [*(each for each in self._waiting if not each[1].done()), (job, done)]
+        self._waiting[done] = job
         if self._runner is None or self._runner.done():
             self._runner = asyncio.create_task(self._work())
-        return await done
+        try:
+            return await done
+        finally:
+            # While a batch is stuck, the jobs that were given up must not pile up behind it.
+            self._waiting.pop(done, None)
 
     async def idle(self) -> None:
         if self._runner and not self._runner.done():
             await asyncio.wait([self._runner])
 
     async def _work(self) -> None:
-        while batch := self._waiting:
-            self._waiting = []
+        while batch := [(job, done) for done, job in self._waiting.items()]:
+            self._waiting = {}
             try:
                 outcomes = await self._run(batch)
             except Exception as error:
