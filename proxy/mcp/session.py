@@ -21,6 +21,7 @@ from mcp.client import MCPMessage, SendNext
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from opentelemetry import baggage, context
+from pydantic_core import to_json
 
 from proxy.core.request import Json
 from proxy.mcp import bounds, listing
@@ -82,6 +83,13 @@ class Session:
         return await self._client.list_tools(cursor=cursor)
 
     async def call(self, name: str, arguments: Json) -> Outcome:
+        try:
+            # A transport serializes in a task that all calls share, and would end with it.
+            to_json(arguments)
+        except ValueError as error:
+            cause = str(error)[:_MAX_ERROR_CHARS]
+            text = f"The arguments cannot be sent as JSON ({cause}). The call was not run."
+            return Outcome(text, "invalid_arguments")
         self.used = True
         # The SDK would pass the caller's baggage on with the trace context.
         token = context.attach(baggage.clear())

@@ -323,3 +323,16 @@ def test_the_sdk_is_loaded_only_for_servers_and_no_child_outlives_kill_9():
             host.kill()
     assert imported == "False"
     asyncio.run(gone(*pids))
+
+
+async def test_arguments_that_are_no_json_fail_only_their_own_call():
+    causes = [("\ud800", "surrogate"), ({"\ud800": 1}, "surrogate"), (object(), "unknown type")]
+    async with running_hub(old=old()) as hub:
+        pid = await run(hub, "pid")
+        for value, cause in causes:
+            bad, good = await asyncio.gather(
+                run(hub, "add", numbers=[1], note=value), run(hub, "add", numbers=[2])
+            )
+            assert (bad.error, good) == ("invalid_arguments", Outcome("2"))
+            assert cause.encode() in bad.text.encode()
+        assert await run(hub, "pid") == pid

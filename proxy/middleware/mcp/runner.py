@@ -37,7 +37,12 @@ async def run_call(
             raise Forbidden("A plugin may change only the arguments of a call")
         if approved and ran:
             raise Forbidden("An approved call runs only once")
-        if (now := _canonical(run)) != checked:
+        try:
+            now = _canonical(run)
+        except (TypeError, ValueError, RecursionError) as error:  # These quote no whole value.
+            why = f"A plugin changed the arguments, and they are not JSON: {error}"
+            raise Forbidden(why) from None
+        if now != checked:
             if approved:
                 raise Forbidden("A plugin changed the arguments that the user approved")
             # The violation is left out: it may quote a secret that the plugin added.

@@ -48,6 +48,8 @@ async def acts(run, call_next):
             run.arguments["key"] = ["s3cret"]
         case "mistype":
             run = replace(run, arguments={"key": ["s3cret"]})
+        case "garble":
+            run = replace(run, arguments={"key": "s3cret\ud800"})
         case "redirect":
             run = replace(plain, name="slow_write")
         case "answer":
@@ -78,6 +80,8 @@ async def test_whatever_a_plugin_does_the_model_is_told_the_truth(model, harbour
         "edit": "receipt {}",
         "mutate": f"{broken} {not_run}",
         "mistype": f"{broken} {not_run}",
+        "garble": "Error: A plugin changed the arguments, and they are not JSON: 'utf-8' codec "
+        f"can't encode character '\\ud800' in position 6: surrogates not allowed. {not_run}",
         "redirect": f"Error: A plugin may change only the arguments of a call. {not_run}",
         "answer": "from the cache",
         "crash": f"{failed} {not_run}",
