@@ -72,7 +72,7 @@ class _Body(Struct):
 
 
 @dataclass(slots=True)
-class Reply:
+class Completion:
     content: str = ""
     reasoning: str = ""
     calls: dict[int, tuple[str, str]] = field(default_factory=dict)
@@ -115,8 +115,8 @@ class Client:
         async with self._exchange("GET", "models") as response:
             return [card.id for card in _decode(await _read(response)).data or ()]
 
-    async def chat(self, body: Json, stream: bool = False) -> Reply:
-        reply = Reply()
+    async def chat(self, body: Json, stream: bool = False) -> Completion:
+        reply = Completion()
         if stream:
             body = body | {"stream": True, "stream_options": {"include_usage": True}}
         async with self._exchange("POST", "chat/completions", body) as response:

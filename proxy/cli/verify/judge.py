@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from proxy.cli.verify.cases import Case
-from proxy.cli.verify.client import Failed, Reply
+from proxy.cli.verify.client import Completion, Failed
 from proxy.core.request import Json
 from proxy.formats import Formats, Registry
 from proxy.schema.validation import unusable, violation
@@ -49,10 +49,10 @@ class Judge:
         self._markup = re.compile("|".join([*map(re.escape, sorted(tags)), special, bare_call]))
 
     def score(
-        self, column: Column, case: Case, whole: Reply | Failed, streamed: Reply | Failed
+        self, column: Column, case: Case, whole: Completion | Failed, streamed: Completion | Failed
     ) -> None:
         checks = [(False, self._checks(case, whole)), (True, self._checks(case, streamed))]
-        if case.greedy and isinstance(whole, Reply) and isinstance(streamed, Reply):
+        if case.greedy and isinstance(whole, Completion) and isinstance(streamed, Completion):
             checks.append((True, _compare(whole, streamed)))
         for stream, found in checks:
             for row, why in found:
@@ -60,7 +60,7 @@ class Judge:
                 if why:
                     column.misses.append(Miss(row, case.name, stream, why[:500]))
 
-    def _checks(self, case: Case, reply: Reply | Failed) -> Iterator[_Check]:
+    def _checks(self, case: Case, reply: Completion | Failed) -> Iterator[_Check]:
         if isinstance(reply, Failed):
             yield "errors", str(reply)
             return
@@ -86,7 +86,7 @@ def _escaped(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)[1:-1]
 
 
-def _choices(case: Case, reply: Reply, cut: bool) -> Iterator[_Check]:
+def _choices(case: Case, reply: Completion, cut: bool) -> Iterator[_Check]:
     """Whether the right number of calls was made."""
     names = [name for name, _ in reply.calls.values()]
     made = f"it called {', '.join(names)}" if names else f"it made no call: {reply.content}"
@@ -105,7 +105,7 @@ def _choices(case: Case, reply: Reply, cut: bool) -> Iterator[_Check]:
             yield "choice", made if disobeyed else None
 
 
-def _calls(case: Case, reply: Reply, cut: bool) -> Iterator[_Check]:
+def _calls(case: Case, reply: Completion, cut: bool) -> Iterator[_Check]:
     for number, (name, arguments) in enumerate(reply.calls.values(), 1):
         row, why = _fits("calls", case.tools.get(name), arguments)
         if name not in case.tools:
@@ -122,13 +122,13 @@ def _fits(row: str, schema: Json | None, text: str) -> _Check:
     return row, why
 
 
-def _compare(whole: Reply, streamed: Reply) -> Iterator[_Check]:
+def _compare(whole: Completion, streamed: Completion) -> Iterator[_Check]:
     one, other = _meaning(whole), _meaning(streamed)
     part = next((part for part in one if one[part] != other[part]), None)
     yield "equal", part and f"{part}: {other[part]!r:.200}, but unstreamed {one[part]!r:.200}"
 
 
-def _meaning(reply: Reply) -> dict[str, object]:
+def _meaning(reply: Completion) -> dict[str, object]:
     """A reply without its ids, the spaces around its texts, or the layout of its arguments."""
     return {
         "calls": [(name, _normal(arguments)) for name, arguments in reply.calls.values()],

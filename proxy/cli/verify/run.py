@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from proxy.cli.verify import report
 from proxy.cli.verify.cases import Case, read_cases
-from proxy.cli.verify.client import Client, Failed, Reply
+from proxy.cli.verify.client import Client, Completion, Failed
 from proxy.cli.verify.judge import Column, Judge
 from proxy.cli.verify.servers import own_proxy, parse_server, prepare
 from proxy.config.settings import Settings
@@ -79,7 +79,7 @@ async def _measure(
     # With `disable=None` there is a bar only on a terminal.
     with tqdm(desc=column.name, total=2 * len(cases), unit="reply", disable=None) as bar:
 
-        async def ask(case: Case, stream: bool) -> Reply | Failed:
+        async def ask(case: Case, stream: bool) -> Completion | Failed:
             try:
                 return await client.chat(case.body | {"model": column.model}, stream)
             except Failed as error:
@@ -87,7 +87,7 @@ async def _measure(
             finally:
                 bar.update()
 
-        async def ask_twice(case: Case) -> tuple[Reply | Failed, Reply | Failed]:
+        async def ask_twice(case: Case) -> tuple[Completion | Failed, Completion | Failed]:
             async with slots:
                 return await ask(case, False), await ask(case, True)
 
