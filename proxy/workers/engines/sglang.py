@@ -34,7 +34,7 @@ from proxy.workers.transport.http import HttpTransport
 from proxy.workers.transport.protobuf import declare, ids_field
 
 Odds = Sequence[tuple[int, float | None]]
-_SEED = frozenset({"seed"})
+SEED = frozenset({"seed"})
 
 
 def sampling_params(job: Job, ebnf: str = "ebnf") -> dict[str, Any]:
@@ -101,7 +101,7 @@ class Frames:
         ]
 
 
-class _Flags(msgspec.Struct):
+class Flags(msgspec.Struct):
     """The server's arguments, which HTTP and the gRPC of 0.5 report alike."""
 
     chat_template: str | None = None
@@ -125,7 +125,7 @@ def _lora_ids(entries: object) -> dict[str, str]:
     return ids
 
 
-def _loras(listed: Iterable[Any]) -> list[str]:
+def lora_names(listed: Iterable[Any]) -> list[str]:
     return [card.id for card in listed if card.parent]
 
 
@@ -145,10 +145,10 @@ class SglangGrpc(SmgEngine):
     _ids: Mapping[str, str] = {}
 
     async def describe(self) -> WorkerInfo:
-        model, flags = await self._model(), _Flags()
+        model, flags = await self._model(), Flags()
         with suppress(WorkerFailed):  # Some servicers cannot serialize their engine's arguments.
             server = await self._ask("GetServerInfo", answer=self.pb.GetServerInfoResponse)
-            flags = msgspec.convert(_whole(MessageToDict(server.server_args)), _Flags)
+            flags = msgspec.convert(_whole(MessageToDict(server.server_args)), Flags)
         ids = _lora_ids(flags.lora_paths)
         lora = self._adapter([model.served_model_name, model.model_path], ids)
         self._lora_id = lora and ids[lora]
@@ -163,7 +163,7 @@ class SglangGrpc(SmgEngine):
                 model.default_sampling_params_json, model.preferred_sampling_params
             ),
             grammar_start="first_token",
-            unsupported=_SEED,
+            unsupported=SEED,
             launch=flags.launch,
         )
 
@@ -214,7 +214,7 @@ class _Event(msgspec.Struct):
     error: Any = None
 
 
-class _Server(_Flags):
+class _Server(Flags):
     version: str = ""
     model_path: str | None = None
     served_model_name: str | None = None
@@ -250,10 +250,10 @@ async def blindness(transport: HttpTransport) -> str | None:
     return None
 
 
-def _unseeded(version: str, speculative: str | None, deterministic: bool) -> frozenset[str]:
+def unseeded(version: str, speculative: str | None, deterministic: bool) -> frozenset[str]:
     """0.5 uses a seed only in its deterministic mode. 1.0 needs that mode only to speculate."""
     ignored = not deterministic and (speculative or version.startswith("0."))
-    return _SEED if ignored else frozenset()
+    return SEED if ignored else frozenset()
 
 
 _parse = msgspec.json.Decoder(_Event).decode
@@ -273,7 +273,7 @@ class SglangHttp(HttpEngine):
         server = await stated(self._transport, _Server, *INFO)
         listed = await cards(self._transport)
         names = [server.served_model_name, server.model_path, *(card.id for card in listed)]
-        self._lora = self._adapter(names, adapters := _loras(listed))
+        self._lora = self._adapter(names, adapters := lora_names(listed))
         self.loras = () if self._lora else adapters
         # 0.5 does not count the reserve in its longest prompt, but refuses a request over it.
         contexts = [card.max_model_len - server.reserve for card in listed if card.max_model_len]
@@ -288,7 +288,7 @@ class SglangHttp(HttpEngine):
             sampling=fields.defaults(server.preferred_sampling_params),
             grammar_start="first_token",
             grammars=fields.ALL_GRAMMARS,
-            unsupported=_unseeded(
+            unsupported=unseeded(
                 server.version, server.speculative_algorithm, server.enable_deterministic_inference
             ),
             launch=server.launch,
@@ -300,7 +300,7 @@ class SglangHttp(HttpEngine):
         )
 
     async def _list_loras(self) -> list[str]:
-        return _loras(await cards(self._transport))
+        return lora_names(await cards(self._transport))
 
     def serving_fields(self, serving: Serving) -> Json:
         return serving_fields(serving, self._lora)
@@ -431,7 +431,7 @@ class SglangNative(GrpcEngine):
         server = await self._stated(native.ServerInfo, "GetServerInfo")
         listed = (await self._stated(native.Models, "ListModels")).models
         names = [server.served_model_name, server.model_path, *(card.id for card in listed)]
-        self._lora = self._adapter(names, adapters := _loras(listed))
+        self._lora = self._adapter(names, adapters := lora_names(listed))
         self.loras = () if self._lora else adapters
         context = fields.least(server.max_context_length, server.max_total_num_tokens)
         return WorkerInfo(
@@ -443,7 +443,7 @@ class SglangNative(GrpcEngine):
             grammar_start="first_token",
             grammars=fields.ALL_GRAMMARS,
             # It does not say whether it is in its deterministic mode.
-            unsupported=_unseeded(
+            unsupported=unseeded(
                 server.version, server.deployment_info.speculative_algorithm, False
             ),
             priorities="higher_first",
@@ -452,7 +452,7 @@ class SglangNative(GrpcEngine):
         )
 
     async def _list_loras(self) -> list[str]:
-        return _loras((await self._stated(native.Models, "ListModels")).models)
+        return lora_names((await self._stated(native.Models, "ListModels")).models)
 
     async def check(self) -> None:
         """`HealthCheck` generates a token, but nothing else shows that the server is draining."""
