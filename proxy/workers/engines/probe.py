@@ -11,7 +11,10 @@ from proxy.workers.adapter import Adapter
 from proxy.workers.engines.base import Engine, GrpcEngine
 from proxy.workers.engines.chat import ChatAdapter
 from proxy.workers.engines.llamacpp import LlamaCpp
-from proxy.workers.engines.sglang import INFO, SglangGrpc, SglangHttp, SglangNative
+from proxy.workers.engines.sglang import INFO
+from proxy.workers.engines.sglang_grpc import SglangGrpc
+from proxy.workers.engines.sglang_http import SglangHttp
+from proxy.workers.engines.sglang_native import SglangNative
 from proxy.workers.engines.trtllm import Trtllm
 from proxy.workers.engines.vllm import VllmGrpc, VllmHttp, VllmNative
 from proxy.workers.transport.endpoint import Endpoint, NoSuchRoute

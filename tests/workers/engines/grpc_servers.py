@@ -10,7 +10,7 @@ from smg_grpc_proto.generated import trtllm_service_pb2 as trtllm
 from proxy.core.request import Grammar
 from proxy.testing.script import Failure, alternatives, read_sampling
 from proxy.testing.worker import GrpcScript, output_logprobs, set_fields
-from proxy.workers.engines.sglang import native as sglang_native
+from proxy.workers.engines.sglang_native import native as sglang_native
 from proxy.workers.engines.vllm import native as vllm_native
 from proxy.workers.transport.protobuf import declare
 
