@@ -7,10 +7,12 @@ tokens are stored as what it added to an earlier reply's, so a conversation take
 
 from array import array
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from hashlib import blake2s
 from itertools import count, groupby
 from operator import attrgetter
 from sys import getsizeof
+from typing import TypeAlias
 
 import msgspec
 from msgspec import Struct, field
@@ -19,7 +21,11 @@ from proxy.core.items import Call, Item, Thought, Turn, is_assistants
 from proxy.core.request import Request
 from proxy.prompt.encoder import Segment
 from proxy.prompt.frame import Frame
-from proxy.store.cache import TrialCache
+from proxy.prompt.ids import TokenIds
+from proxy.prompt.trial import Trial
+from proxy.store.cache import Cache
+
+Owner: TypeAlias = tuple[str, str | None, bytes] | str
 
 # JavaScript writes 1.0 as 1. Infinity, which would be written as null, raises.
 _decode = msgspec.json.Decoder(
@@ -52,6 +58,18 @@ class _Known(Struct, gc=False):
     """`Recalled.thoughts` of its prompt."""
 
 
+class _Exchange(Struct, array_like=True, gc=False):
+    caller: Owner
+    before: int
+    thoughts: int
+    """These two are the `key` and the `thoughts` of its prompt's `Recalled`."""
+    link: Link
+    text: str
+
+
+# A slight exchange waits in one piece. As thirty objects, it cost a twentieth of a short request.
+_pack = msgspec.msgpack.Encoder(enc_hook=lambda ids: ids.array.tolist()).encode
+_unpack = msgspec.msgpack.Decoder(_Exchange, dec_hook=lambda _, ids: TokenIds.of(ids)).decode
 _ANSWERED = _Known("", -1, 0)
 _CLEARED = Thought("")
 """It stands where an edit took a thought out, which is then not put back."""
@@ -81,10 +99,11 @@ class Recalled(Struct):
 
 class Replies:
     def __init__(self, max_bytes: int) -> None:
-        self._cache = TrialCache[_Known | Link | Frame]("replies", max_bytes)
+        self._cache = Cache[_Known | Link | Frame]("replies", max_bytes - max_bytes // 32)
+        self._trial = Trial(max_bytes // 32)
 
     def recall(self, request: Request) -> Recalled:
-        caller, get = owner(request), self._cache.peek
+        caller, get = owner(request), self._peek
         runs = [(own, [*run]) for own, run in groupby(request.items, is_assistants)]
         found = Recalled([], 0, runs.pop()[1] if runs and runs[-1][0] else ())
         # No client has had a say in this reply's own rounds, so a missing thought is an edit.
@@ -131,39 +150,62 @@ class Replies:
             serial = link.parent
         return links[::-1]
 
-    def frame_of(self, caller: Hashable, turn: Turn) -> Frame | None:
+    def frame_of(self, caller: Owner, turn: Turn) -> Frame | None:
         """That of a reply like this one, whatever came before it. It only explains a miss."""
-        frame = self._cache.peek((caller, hash(_kept(turn)), None))
+        frame = self._peek((caller, hash(_kept(turn)), None))
         return frame if isinstance(frame, Frame) else None
 
     def remember(
-        self, caller: Hashable, before: Recalled, link: Link, output: Sequence[int], reply: Turn
+        self, caller: Owner, before: Recalled, link: Link, output: Sequence[int], reply: Turn
     ) -> None:
         if before.begun:
             lead = as_turn(before.begun)
             reply = Turn(
                 lead.thought + reply.thought, lead.text + reply.text, lead.calls + reply.calls
             )
-        thought, kept, frame_size = reply.thought, _kept(reply), link.frame.size
-        link.output = array("I", output)
-        key, known = hash((before.key, kept)), _Known(thought, link.serial, before.thoughts)
-        size = 4 * len(output) + sum(map(_SIZE, link.added)) + frame_size
-        entries: dict[Hashable, tuple[_Known | Link | Frame, int]] = {
-            link.serial: (link, size),
-            (caller, before.key): (_ANSWERED, 0),
-            (caller, hash(kept), None): (link.frame, frame_size),
-            (caller, key, hash("")): (known, getsizeof(thought)),
-        }
+        link.output = output
+        exchange = _Exchange(caller, before.key, before.thoughts, link, reply.text)
+        if not (reply.thought or reply.calls or link.parent is not None or _size(link) > _SLIGHT):
+            keys = _keys(caller, before.key, _kept(reply))
+            # An earlier reply in the same words may have had a thought, and must be replaced.
+            if self._cache.peek(keys[-1]) is None:
+                with suppress(UnicodeEncodeError):  # Half a surrogate pair cannot be packed.
+                    self._trial.add(keys, _pack(exchange))
+                    return
+        self._keep(exchange, reply)
+
+    def _keep(self, exchange: _Exchange, reply: Turn) -> None:
+        link, thought, put = exchange.link, reply.thought, self._cache.put
+        link.output = array("I", link.output)
+        known = _Known(thought, link.serial, exchange.thoughts)
+        asked, said, exact = keys = _keys(exchange.caller, exchange.before, _kept(reply))
+        put(link.serial, link, _size(link))
+        put(asked, _ANSWERED, 0)
+        put(said, link.frame, link.frame.size)
+        put(exact, known, getsizeof(thought))
         if thought:
-            entries[caller, key, hash(thought.strip())] = known, getsizeof(thought)
-        if thought or reply.calls or link.parent is not None or size > _SLIGHT:
-            for each, entry in entries.items():
-                self._cache.put(each, *entry)
-        else:
-            self._cache.offer(entries)
+            put((*exact[:-1], hash(thought.strip())), known, getsizeof(thought))
+        for key in keys:
+            self._trial.drop(key)
+
+    def _peek(self, key: Hashable) -> _Known | Link | Frame | None:
+        """An exchange on trial that is asked for stays like any other."""
+        if record := self._trial.get(key):
+            exchange = _unpack(record)
+            self._keep(exchange, Turn("", exchange.text))
+        return self._cache.peek(key)
 
 
-def owner(request: Request) -> Hashable:
+def _keys(caller: Owner, before: int, kept: Hashable) -> tuple[tuple[Hashable, ...], ...]:
+    """For what came before a reply, for the reply alone, and for both without a thought."""
+    return (caller, before), (caller, hash(kept), None), (caller, hash((before, kept)), hash(""))
+
+
+def _size(link: Link) -> int:
+    return 4 * len(link.output) + sum(map(_SIZE, link.added)) + link.frame.size
+
+
+def owner(request: Request) -> Owner:
     """Whose replies a request may know. One key may serve many users, each with a salt, and an
     adapter must not be given another's thoughts as its own."""
     caller, serving = request.caller.id, request.serving

@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from typing import Generic, TypeVar
 
 from proxy.telemetry.metrics import CACHE_LOOKUPS
@@ -12,8 +12,6 @@ V = TypeVar("V")
 
 _ENTRY_BYTES = 400
 """About what an entry costs beside its key and its value."""
-_TRIAL_BYTES = 2048
-"""What is allowed for an entry on trial, on average."""
 
 
 class Cache(Generic[V]):
@@ -55,31 +53,3 @@ class Cache(Generic[V]):
             self._bytes += size
             while self._bytes > self._max_bytes:
                 self._bytes -= self._entries.popitem(last=False)[1][1]
-
-
-class TrialCache(Cache[V]):
-    """It also takes small entries on trial. One that is asked for stays like any other. The rest
-    share an eighth of the room, so they are soon forgotten, and push nothing else out."""
-
-    def __init__(self, name: str, max_bytes: int) -> None:
-        super().__init__(name, max_bytes - max_bytes // 8)
-        self._newer: dict[Hashable, tuple[V, int]] = {}
-        self._older: dict[Hashable, tuple[V, int]] = {}
-        self._most = max_bytes // 16 // _TRIAL_BYTES
-
-    def offer(self, entries: Mapping[Hashable, tuple[V, int]]) -> None:
-        """By key, a value and its bytes."""
-        if self._most:
-            self._newer.update(entries)
-            if len(self._newer) >= self._most:
-                self._older, self._newer = self._newer, {}
-
-    def peek(self, key: Hashable) -> V | None:
-        if entry := self._newer.get(key) or self._older.get(key):
-            self.put(key, *entry)
-        return super().peek(key)
-
-    def put(self, key: Hashable, value: V, value_bytes: int) -> None:
-        super().put(key, value, value_bytes)
-        self._newer.pop(key, None)
-        self._older.pop(key, None)

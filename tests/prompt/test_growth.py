@@ -205,6 +205,21 @@ async def test_short_exchanges_that_are_never_continued_push_nothing_else_out(mo
             await proxy.chat(left)
 
 
+async def test_a_forgotten_short_exchange_does_not_bring_back_an_older_thought(model):
+    replies = iter([think("Qold") + "Yes.", "Yes."])
+
+    def respond(_):
+        return Reply(next(replies, "No."), per_chunk=99)
+
+    settings = {"reply_cache_mb": 1, "keep_thoughts": True}
+    async with stack(model, respond=respond, model_settings=settings) as proxy:
+        await proxy.chat([user("Now?")])
+        plain = await proxy.chat([user("Now?")])
+        await asyncio.gather(*(proxy.chat([user(f"{n} {'ab' * 300}")]) for n in range(40)))
+        await proxy.chat([user("Now?"), *sent_back(plain), user("Why?")])
+    assert "Qold" not in proxy.worker.requests[-1].text
+
+
 async def test_a_reply_that_was_cut_off_is_rendered_by_the_template(model):
     async with stack(model, "At noon.", "So.") as proxy:
         cut = await proxy.chat([user("When?")], max_tokens=4)
