@@ -6,12 +6,11 @@ unstreamed, the same pieces are added up, as a client's SDK would.
 
 import time
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 from proxy.api.openai import error_body
 from proxy.api.operation import encode, sse
 from proxy.api.sampling import usage_body
-from proxy.core.aside import aside
 from proxy.core.errors import ProxyError
 from proxy.core.events import (
     CallDelta,
@@ -29,7 +28,6 @@ PROMPT_IDS = "prompt_token_ids"
 EVENT = "event"
 """A piece's notice for a chat UI. Like a chat's prompt ids, it stands beside the choices."""
 _DONE = b"data: [DONE]\n\n"
-_RUN = 256
 _INDEXED = ("tool_calls", "mcp_calls")
 # The prefix of the id, and the `object` of an unstreamed body and of a chunk.
 _CHAT = "chatcmpl", "chat.completion", "chat.completion.chunk"
@@ -78,8 +76,8 @@ class ChunkEncoder:
         self._opened = 0
         self._usages: dict[int, Usage] = {}
         """Each choice's, so far."""
-        self._held: dict[int, tuple[list[Json], list[Json]]] = {}
-        """For each choice, the sums of runs of its pieces, and the pieces since."""
+        self._sums: dict[int, Json] = {}
+        """Each choice's pieces, added up."""
 
     def _pieces(self, events: list[Event]) -> list[Json]:
         out, index = [], 0
@@ -157,43 +155,32 @@ class ChunkEncoder:
 
     def hold(self, events: list[Event]) -> None:
         for piece in self._pieces(events):
-            sums, run = self._held.setdefault(piece["index"], ([], []))
-            run.append(piece)
-            if len(run) == _RUN:
-                sums.append(_add(run))
-                run.clear()
+            if (total := self._sums.setdefault(piece["index"], piece)) is not piece:
+                _add(total, piece)
 
     async def fold(self, events: list[Event]) -> Json:
         self.hold(events)
-        return await aside(self._sum)
-
-    def _sum(self) -> Json:
-        held = sorted(self._held.items())
-        choices = [self._writers[index].whole(_add(sums + run)) for index, (sums, run) in held]
+        choices = [self._writers[at].whole(total) for at, total in sorted(self._sums.items())]
         usage = usage_body(self._usages, self._n)
         return self._body(choices) | {"object": self._whole, "usage": usage}
 
 
-def _add(values: list[Any], field: str = "") -> Any:
-    """Add up one field's pieces: text and lists are joined, and calls merge by their `index`."""
-    if len(values) == 1:
-        return values[0]
-    if isinstance(first := values[0], str):
-        return "".join(values)
-    if isinstance(first, dict):
-        fields: dict[str, list[Any]] = {}
-        for value in values:
-            for key, member in value.items():
-                given = fields.setdefault(key, [])
-                if member is not None:
-                    given.append(member)
-        return {key: _add(given, key) if given else None for key, given in fields.items()}
-    if not isinstance(first, list):
-        return values[-1]
-    members = [member for value in values for member in value]
-    if field not in _INDEXED:
-        return members
-    groups: dict[int, list[Json]] = {}
-    for member in members:
-        groups.setdefault(member["index"], []).append(member)
-    return [_add(group) for group in groups.values()]
+def _add(total: Json, piece: Json) -> None:
+    """Text and lists are joined, and calls merge by their `index`, which counts from 0."""
+    for key, more in piece.items():
+        if (had := total.get(key)) is None:
+            total[key] = more
+        elif type(more) is dict:
+            _add(had, more)
+        elif type(more) is str:
+            total[key] = None  # A text that has no other name grows in place.
+            had += more
+            total[key] = had
+        elif type(more) is list:
+            for member in more:
+                if key in _INDEXED and member["index"] < len(had):
+                    _add(had[member["index"]], member)
+                else:
+                    had.append(member)
+        elif more is not None:
+            total[key] = more
