@@ -5,6 +5,7 @@ the start. The rest waits for the first worker.
 """
 
 import asyncio
+from collections.abc import Awaitable
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
@@ -188,11 +189,11 @@ class ServedModel:
             lambda settings: load_model(settings, source, self._registry, info.sample),
         )
 
-    async def generate(self, request: Request) -> Stream:
+    def generate(self, request: Request) -> Awaitable[Stream]:
         if request.model != self.settings.name:
             serving = self.serving(request.model, request.serving)
             request = replace(request, model=self.settings.name, serving=serving)
-        return await (self._chain or await self._wait())(request)
+        return (self._chain or self._generate_later)(request)
 
     def serving(self, name: str, asked: Serving) -> Serving:
         """With the adapter that `name` stands for, if it does."""
@@ -207,11 +208,11 @@ class ServedModel:
             why = "is misconfigured; see the proxy's log" if self.error else "has no worker up yet"
             raise Unavailable(f"The model {self.settings.name!r} {why}.", code="model_not_ready")
 
-    async def _wait(self) -> Next:
+    async def _generate_later(self, request: Request) -> Stream:
         await self.settle()
         if self._chain is None:
             raise UnknownModel(self.settings.name, sorted({*self.pool.offered.values()}))
-        return self._chain
+        return await self._chain(request)
 
 
 def _named_formats(settings: ModelSettings, registry: Registry) -> Formats | None:

@@ -114,8 +114,8 @@ class Stream:
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(self, *_: object) -> None:
-        await self.aclose()
+    def __aexit__(self, *_: object) -> Awaitable[None]:
+        return self.aclose()
 
 
 def replay(*batches: list[Event]) -> Stream:

@@ -178,6 +178,8 @@ class ClientConnection:
             self._flush_later()
 
     def warn(self, warnings: Sequence[str]) -> None:
+        if not warnings:
+            return
         untold = 0
         for place, warning in enumerate(dict.fromkeys(warnings)):
             text = warning.encode("unicode_escape")[:400].strip()

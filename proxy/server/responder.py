@@ -6,7 +6,7 @@ event, never a normal finish. The worker is freed before the last bytes are writ
 
 import asyncio
 import secrets
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
@@ -94,7 +94,11 @@ class Responder:
             try:
                 caller = self.admit(operation.method, headers)
                 visit.caller = caller.name
-                await reply.send(request_id, caller, scope)
+                with connection:
+                    work = await reply.receive(request_id, caller, scope)
+                    connection.watch(scope.get(HANG_UP))
+                    last = await work
+                await (connection.end(last) if connection.streamed else connection.reply(200, last))
             except ClientGone as error:
                 visit.error = error
                 _untrace(error)
@@ -120,25 +124,20 @@ class _Handling:
     called: bool = False
     """An MCP call was among those that it has had."""
 
-    async def send(self, request_id: str, caller: Caller, scope: Scope) -> None:
-        connection, limits = self.connection, self.gateway.settings.limits
-        with connection:
-            data = await connection.read(caller.headers.get("content-length", ""), self.share)
-            body.note_weight(data, most_values=self.share.values)
-            posted = self.operation.method == "POST"
-            parse = self.operation.parse
-            parsed = await aside(repeats.parse, parse, data, limits, caller.id) if posted else {}
-            query = QueryParams(scope["query_string"]) if scope["query_string"] else {}
-            path, mcp = scope.get("path_params", {}), self.gateway.settings.mcp
-            if mcp.servers or mcp.allowed_urls:
-                caller = replace(caller, body=await body.likeness(data))
-            work = self._handle(Incoming(request_id, caller, parsed, path, query))
-            if caller.name and (callers := self.gateway.callers) and posted:
-                work = callers.limit(caller.name, request_id, work)
-            del data, parsed  # A long stream need not keep its body.
-            connection.watch(scope.get(HANG_UP))
-            last = await work
-        await (connection.end(last) if connection.streamed else connection.reply(200, last))
+    async def receive(self, request_id: str, caller: Caller, scope: Scope) -> Awaitable[bytes]:
+        """Read the body, which a long stream need not keep, and give the work that answers it."""
+        settings, posted = self.gateway.settings, self.operation.method == "POST"
+        data = await self.connection.read(caller.headers.get("content-length", ""), self.share)
+        body.note_weight(data, most_values=self.share.values)
+        parse, limits = self.operation.parse, settings.limits
+        parsed = await aside(repeats.parse, parse, data, limits, caller.id) if posted else {}
+        query = QueryParams(scope["query_string"]) if scope["query_string"] else {}
+        if settings.mcp.servers or settings.mcp.allowed_urls:
+            caller = replace(caller, body=await body.likeness(data))
+        incoming = Incoming(request_id, caller, parsed, scope.get("path_params", {}), query)
+        if caller.name and (callers := self.gateway.callers) and posted:
+            return callers.limit(caller.name, request_id, self._handle(incoming))
+        return self._handle(incoming)
 
     async def _handle(self, incoming: Incoming) -> bytes:
         """Generate and write the reply, but for its last bytes, which are returned."""
