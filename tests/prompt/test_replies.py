@@ -5,9 +5,9 @@ from datetime import date
 
 import pytest
 
-from proxy import Caller, Request, Text
+from proxy import Request, Text
 from proxy.core.items import Turn
-from proxy.core.request import Serving
+from proxy.core.request import Caller, Serving
 from proxy.prompt.encoder import Segment
 from proxy.prompt.frame import Frame
 from proxy.prompt.ids import TokenIds
