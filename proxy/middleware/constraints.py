@@ -142,10 +142,10 @@ class Constrainer:
         return None
 
     def _wanted(self, request: Request) -> Wanted | None:
-        choice, level = request.tool_choice, self._settings.strict_level
-        binding = level != "auto" or not choice.parallel or any(x.strict for x in request.tools)
+        choice, level, tools = request.tool_choice, self._settings.strict_level, request.tools
+        binding = tools and (level != "auto" or not choice.parallel or any(x.strict for x in tools))
         chosen = choice.mode != "auto" or choice.names is not None
-        if not (request.constraint or chosen or (binding and request.tools)):
+        if not (request.constraint or chosen or binding):
             return None
         allowed, forced = callees(request, level), choice.mode == "required"
         if forced and not allowed:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from datetime import date
+from operator import attrgetter
 from random import getrandbits
 from typing import Literal, Self, TypeAlias
 
@@ -22,6 +23,7 @@ Miss: TypeAlias = Literal[
     "unknown_reply",
 ]
 """Why a prompt does not extend the conversation's last."""
+_TEXT = attrgetter("text")
 
 
 class Frame(msgspec.Struct, gc=False):
@@ -38,8 +40,8 @@ class Frame(msgspec.Struct, gc=False):
         """`dated` says that the template writes today's date."""
         thinking, keep = request.thinking, bool(request.thinking.keep)
         return cls(
-            tuple([(x.name, _digest(x)) for x in request.head]),
-            hash(tuple([item.text for item in head(request.items)])),
+            tuple([(x.name, _digest(x)) for x in request.head]) if request.tools else (),
+            hash(tuple(map(_TEXT, head(request.items)))),
             _digest((request.template_args, thinking.enabled, thinking.effort, keep)),
             date.today() if dated else None,
             _digest(request.constraint) if shows_schema else 0,

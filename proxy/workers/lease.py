@@ -143,7 +143,7 @@ class Lease(Generic[Piece]):
             raise
         if events and type(events[-1]) is Finish:
             self.worker.failures = 0
-            self._end()
+            self.end()
         elif self._interval and not self._shown:
             self._shown = attempt.in_call() or any(
                 type(e) is TextDelta or (type(e) is Span and e.events) for e in events
@@ -151,7 +151,7 @@ class Lease(Generic[Piece]):
         return events
 
     async def aclose(self) -> None:
-        self._end()
+        self.end()
 
     def _interrupt(self, error: ProxyError) -> None:
         if self._reader is not None and self._interruption is None:
@@ -161,11 +161,11 @@ class Lease(Generic[Piece]):
     def _break(self, error: BaseException) -> None:
         """End the round. If `error` only carries an interruption, raise that instead."""
         if self._interruption and self._reader is not None and self._reader.uncancel() == 0:
-            self._end(self._interruption)
+            self.end(self._interruption)
             raise self._interruption from None
-        self._end(error if isinstance(error, ProxyError) else None)
+        self.end(error if isinstance(error, ProxyError) else None)
 
-    def _end(self, error: ProxyError | None = None) -> None:
+    def end(self, error: ProxyError | None = None) -> None:
         if self._ended:
             return
         self._ended = True

@@ -101,9 +101,6 @@ class TokenDecoder:
 
     def decode(self, chunk: Chunk) -> list[Event]:
         events: list[Event] = []
-        if not self._started:
-            self._started = True
-            events.append(Started(self.prompt))
         if chunk.cached_tokens and not self._continued:  # A later lease finds the first one's.
             self._cached = chunk.cached_tokens
         before = self.count
@@ -115,6 +112,9 @@ class TokenDecoder:
             over = self._take_ids(chunk.ids[:1], events) or self._take_ids(chunk.ids[1:], events)
         if len(events) > 1:
             events = _merged(events)
+        if not self._started:
+            self._started = True
+            events.insert(0, Started(self.prompt))
         if last := over or chunk.finish:
             self._drain(chunk, events)
         if logprobs := chunk.logprobs:

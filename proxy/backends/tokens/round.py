@@ -104,7 +104,7 @@ class TokenRound:
             self._sent = self._sent or type(events[-1]) is not Started
             if type(events[-1]) is Finish:
                 self._over = True
-                await self.lease.aclose()
+                self.lease.end()
                 if not self.provisional:  # Or else it may yet go on.
                     self._place.leave()
         return events
@@ -112,7 +112,7 @@ class TokenRound:
     async def aclose(self) -> None:
         self._over = True
         self._place.leave()
-        await self.lease.aclose()
+        self.lease.end()
 
     def caught_up(self) -> bool:
         return self._unread is None and self.lease.caught_up()
@@ -215,7 +215,7 @@ class TokenRound:
     async def _continue(self, cause: str, ids: Sequence[int], grammar: Grammar | None) -> None:
         """Put a lease for what follows `ids` in the place of the old one."""
         decoder, old = self._decoder, self.lease.worker
-        await self.lease.aclose()  # First, since a worker may have room for one round only.
+        self.lease.end()  # First, since a worker may have room for one round only.
         self._broken = WorkerFailed("The worker did not take up the round again.")
         self._hint.home, self._hint.grammar = old.key, grammar.kind if grammar else None
         if (written := decoder.count + len(ids) - len(decoder.ids) if ids else 0) < decoder.limit:
