@@ -4,17 +4,19 @@ import asyncio
 import os
 import statistics
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, contextmanager
+from dataclasses import dataclass
 from itertools import pairwise
 
-from benchmarks.overhead import measures, work
+from benchmarks.overhead import measures, turns, work
 from benchmarks.overhead.servers import Bench, Server
 
 _KEPT_UP = 0.9
 """The share of the worker's pace at which the streams must still run."""
 _RAMP = 2
 """Seconds over which the streams start."""
+_PROBES, _LEAST_STEP, _MOST = 11, 1.06, 4000
 
 
 @contextmanager
@@ -55,34 +57,52 @@ async def _paced(server: Server, streams: int) -> tuple[float, float, float]:
     )
 
 
-async def _tokens(server: Server, length: int) -> str:
-    """Add a quarter more streams, until they fall behind the worker."""
-    streams, best = 128, "under 6,400 | | "
-    while streams < 4000:
-        seconds, gap, busy = await _paced(server, streams)
-        if length * work.PACED.pace / seconds < _KEPT_UP:
-            break
-        best = f"{streams * length / seconds:,.0f} | {gap * 1e3:.0f} | {busy:.0%}"
-        streams += streams // 4
-    return best
+@dataclass
+class _Search:
+    """Adds streams while they keep up with the worker, and takes some away when they do not. Each
+    change of direction makes the step smaller."""
+
+    server: Server
+    length: int
+    streams: float = 400
+    step: float = 1.6
+    rising: bool = True
+
+    async def probe(self) -> tuple[float, float, float] | None:
+        """Tokens a second, the p99 gap and the busiest second, unless the streams fell behind."""
+        streams = round(self.streams)
+        seconds, gap, busy = await _paced(self.server, streams)
+        kept_up = self.length * work.PACED.pace / seconds >= _KEPT_UP
+        if kept_up != self.rising:
+            self.rising, self.step = kept_up, max(self.step**0.5, _LEAST_STEP)
+        self.streams = min(streams * self.step, _MOST) if kept_up else streams / self.step
+        return (streams * self.length / seconds, gap * 1e3, busy * 100) if kept_up else None
 
 
-async def _requests(server: Server, count: int = 6400) -> str:
+async def _requests(server: Server, count: int = 640) -> tuple[float, float]:
     bodies = [work.request(work.SHORT) for _ in range(count)]
     used, seconds = await measures.timed(server, work.SHORT, bodies, 64)
-    return f"{count / seconds:,.0f} | {used / seconds:.0%}"
+    return count / seconds, used / seconds * 100
+
+
+def _show(titles: Sequence[str], runs: Mapping[str, Sequence[Sequence[float]]]) -> None:
+    for at, title in enumerate(titles):
+        turns.show(f"ceiling, {title}", {label: [x[at] for x in runs[label]] for label in runs})
 
 
 async def show(bench: Bench, labels: list[str]) -> None:
     own, *others = sorted(os.sched_getaffinity(0))
-    print("\n| On one core | tokens/s | p99 gap, ms | busy | requests/s | busy |")
-    print("|---" * 6 + "|")
     with _on({*others}):
-        async with bench.running_worker(stepped=True):
-            for label in labels:
-                with _on({own}):
-                    async with bench.running(label) as server:
-                        os.sched_setaffinity(0, others)
-                        requests = await _requests(server)
-                        tokens = await _tokens(server, bench.lengths[str(work.PACED.seed)][0])
-                print(f"| {label} | {tokens} | {requests} |", flush=True)
+        async with bench.running_worker(stepped=True), AsyncExitStack() as stack:
+            with _on({own}):
+                servers = {x: await stack.enter_async_context(bench.running(x)) for x in labels}
+            _show(
+                ("requests/s", "busy with those, %"), await turns.in_turns(_requests, servers, 30)
+            )
+            length = bench.lengths[str(work.PACED.seed)][0]
+            searches = {label: _Search(server, length) for label, server in servers.items()}
+            probes = await turns.in_turns(_Search.probe, searches, _PROBES)
+    # The middle one of the last three that kept up.
+    found = {label: sorted([*filter(None, each)][-3:]) for label, each in probes.items()}
+    middles = {label: [each[len(each) // 2]] for label, each in found.items() if each}
+    _show(("tokens/s", "p99 gap at those, ms", "busy with those, %"), middles)

@@ -38,7 +38,7 @@ async def cpu_each(server: Server, script: work.Script, bodies: list[bytes], at_
     return (await timed(server, script, bodies, at_once))[0] / len(bodies)
 
 
-async def short(server: Server, count: int = 1280, stream: bool = True) -> float:
+async def short(server: Server, count: int = 384, stream: bool = True) -> float:
     bodies = [work.request(work.SHORT, stream=stream) for _ in range(count)]
     return await cpu_each(server, work.SHORT, bodies, 64) * 1e3
 
@@ -72,7 +72,7 @@ async def first_token(server: Server, bench: Bench) -> float:
     async with grpc.aio.insecure_channel(bench.worker) as channel:
         generate = channel.unary_stream("/vllm.grpc.engine.VllmEngine/Generate")
         request = pb.GenerateRequest(stream=True, sampling_params={"seed": work.SHORT.seed})
-        for _ in range(100):
+        for _ in range(25):
             body, began = work.request(work.SHORT), time.perf_counter()
             async with server.post(body) as reply:
                 await reply.content.readuntil(b"High")
