@@ -3,9 +3,10 @@
 Configuration decides what is in a chain, here and nowhere else. No stage asks if it is enabled.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
 from functools import cache, partial
+from operator import attrgetter
 from typing import Any, TypeAlias, TypeVar, get_args
 
 from proxy.app import length, plumbing
@@ -14,8 +15,8 @@ from proxy.app.fan_out import fan_out
 from proxy.app.tally import tally
 from proxy.app.token_ids import token_ids
 from proxy.backends import Backend
-from proxy.core.request import Purpose
-from proxy.core.stream import Middleware, Next
+from proxy.core.request import Purpose, Request
+from proxy.core.stream import Middleware, Next, Stream
 from proxy.middleware.constraints import Constraints
 from proxy.middleware.mcp.loop import McpLoop
 from proxy.middleware.reasoning import Reasoning
@@ -45,6 +46,8 @@ class Stage:
     purposes: tuple[Purpose, ...] = get_args(Purpose)
     edits: bool = False
     """Only a request that has `edits` passes it."""
+    plain: bool = True
+    """False says that it has nothing to do for a request that sets only `_PLAIN_FIELDS`."""
 
 
 def _ceiling(backend: Backend) -> length.Ceiling:
@@ -69,17 +72,17 @@ CALLERS = Stage("callers", purposes=("generate",))
 EDITS = Stage("edits", edits=True)
 """Clears, summarizes or truncates the conversation before each round."""
 STAGES = (
-    Stage(make=lambda _: fan_out, purposes=("generate",)),
+    Stage(make=lambda _: fan_out, purposes=("generate",), plain=False),
     Stage(make=lambda backend: Meter(backend.facts.settings.name).run, purposes=("generate",)),
     Stage(make=_summaries, purposes=("generate",), edits=True),
-    Stage("mcp", True, McpLoop, plumbing.without_mcp, completions=False),
+    Stage("mcp", True, McpLoop, plumbing.without_mcp, completions=False, plain=False),
     # From here on, once for each round.
     EDITS,
     Stage(make=lambda backend: Meter(backend.facts.settings.name).round, purposes=("generate",)),
     CALLERS,
     Stage(make=lambda backend: trace_rounds(backend.protocol), purposes=("generate",)),
-    Stage(make=lambda _: plumbing.check_tool_choice, completions=False),
-    Stage("tool_choice", True, filter_tool_choice, completions=False),
+    Stage(make=lambda _: plumbing.check_tool_choice, completions=False, plain=False),
+    Stage("tool_choice", True, filter_tool_choice, completions=False, plain=False),
     Stage("prompt", True),
     Stage(make=Attachments, completions=False),
     Stage("prompt", make=lambda backend: backend.prompt),
@@ -89,11 +92,12 @@ STAGES = (
         Constraints,
         plumbing.without_constraints,
         purposes=("generate", "explain"),
+        plain=False,
     ),
     # Below, only `max_tokens` and events are edited. A plugin here gets no raw spans.
     Stage("workers", True),
-    Stage(make=lambda _: tally, purposes=("generate",)),
-    Stage(make=lambda _: token_ids, purposes=("generate",)),
+    Stage(make=lambda _: tally, purposes=("generate",), plain=False),
+    Stage(make=lambda _: token_ids, purposes=("generate",), plain=False),
     Stage(make=lambda _: length.prompt_only, purposes=("generate",)),
     Stage(make=_ceiling, completions=False, purposes=("generate",)),
     Stage(make=_recorder, completions=False, purposes=("generate",)),
@@ -103,6 +107,9 @@ STAGES = (
 TOOL = Stage("tool", True)
 """Beside the path: the MCP loop sends each call through the plugins here."""
 POSITIONS = [str(stage.name) for stage in (ROUTING, *STAGES, TOOL) if stage.position]
+_PLAIN_FIELDS = "id model items sampling thinking template_args caller extra harmless serving"
+_others = attrgetter(*(x.name for x in fields(Request) if x.name not in _PLAIN_FIELDS.split()))
+_UNSET = _others(Request("", ""))
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,6 +118,8 @@ class Loaded:
 
     builtins: Mapping[str | None, Middleware]
     plugins: Mapping[str | None, Sequence[Link]]
+    may_skip: bool = False
+    """A plain request stays so on its way, and no trace lists its stages."""
 
     def routing(self, found: Next) -> Next:
         return _join(self.plugins.get(ROUTING.name, ()), found)
@@ -119,18 +128,24 @@ class Loaded:
         """One model's chain. `bottom` is its backend, or what stands in for the workers."""
         # The last stage never passes the request on, so its time lasts until the first answer.
         last = timed("workers", lambda request, _: bottom(request), bottom)
-        plain = [stage for stage in STAGES if not stage.edits]
+        usual = [stage for stage in STAGES if not stage.edits]
+        links = partial(self._links, backend)
         chains = {
-            (purpose, raw): _join(self._links(backend, purpose, raw, plain), last)
+            (purpose, raw): _join(links(purpose, raw, usual), last)
             for purpose in get_args(Purpose)
             for raw in (False, True)
         }
         edited = cache(partial(self._edited, backend, last))
-        return lambda request: (
-            chains[request.purpose, request.raw is not None]
-            if request.edits is None
-            else edited()[request.purpose]
-        )(request)
+
+        def whole(request: Request) -> Awaitable[Stream]:
+            if request.edits is None:
+                return chains[request.purpose, request.raw is not None](request)
+            return edited()[request.purpose](request)
+
+        if not self.may_skip:
+            return whole
+        short = _join(links("generate", False, [stage for stage in usual if stage.plain]), last)
+        return lambda request: (short if _others(request) == _UNSET else whole)(request)
 
     def _edited(self, backend: Backend, last: Next) -> dict[Purpose, Next]:
         """The chains for requests that have `edits`, which are built when the first one comes."""

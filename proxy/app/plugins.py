@@ -34,6 +34,7 @@ from proxy.context import Context, ModelFacts
 from proxy.core.errors import ConfigError
 from proxy.core.stream import Middleware, NextTool, ToolResult, ToolRun
 from proxy.store import Store
+from proxy.telemetry import tracing
 
 GROUP = "proxy.middleware"
 _their_log = partial(structlog.get_logger, "proxy.middleware")
@@ -121,7 +122,8 @@ class Plugins:
         for index, entry in enumerate(settings.plugins):
             uses[entry.use] += 1
             self._load(entry, f"plugins[{index}]", (entry.use, uses[entry.use]))
-        self.loaded = Loaded(self._builtins, self._plugins)
+        may_skip = not (settings.plugins or settings.mcp.servers or tracing.tracer)
+        self.loaded = Loaded(self._builtins, self._plugins, may_skip)
 
     def announce(self, facts: ModelFacts, names: list[str]) -> None:
         """Raises `ConfigError` if a middleware cannot serve such a model."""
