@@ -148,6 +148,7 @@ class ClientConnection:
         """Drop what waits to be sent. `end` must come first: a cancelled write loses its bytes."""
         if self._flusher:
             self._flusher.cancel()
+            self._flusher = None  # Its error would refer back to this, and keep the whole request.
 
     def interrupt(self, reason: ProxyError) -> None:
         if not self._ending:
