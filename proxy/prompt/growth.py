@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 from proxy.core.errors import InvalidRequest
 from proxy.core.events import Finish
 from proxy.core.items import Item, Result, Text, Thought, Turn, has_media, is_assistants
-from proxy.core.request import Prompt, Request
+from proxy.core.request import Prompt, Request, amended
 from proxy.model.model import Model
 from proxy.model.template.kept import drops_thoughts
 from proxy.model.template.messages import images_of
@@ -46,7 +46,7 @@ class Growth:
 
     def grow(self, request: Request, recalled: Recalled) -> Grown:
         if recalled.restored:
-            request = replace(request, items=tuple(recalled.items))
+            request = amended(request, items=tuple(recalled.items))
         finished = self._finished(request)
         dated = self._model.template.choose(request.tools).dated
         frame = Frame.of(request, dated, shows_schema=finished is not request)
