@@ -49,6 +49,8 @@ class Attempt(Struct, Generic[Piece]):
     """It can go on at another worker even after its first output."""
     in_call: Callable[[], bool] = lambda: False
     """What has been decoded ends in the start of a call."""
+    outlive: Callable[[ProxyError], Awaitable[list[Event]]] | None = None
+    """If the lease breaks after it has begun, this gives the next events in its place."""
 
 
 Send: TypeAlias = Callable[[Worker], Awaitable[Attempt[Piece]]]
@@ -91,7 +93,8 @@ class Lease(Generic[Piece]):
                     self._reader = None
                     self._answered = self.worker.heard = True
         except BaseException as error:
-            self._break(error)
+            if failure := self._break(error):
+                raise failure from None
             raise
 
     def check(self) -> None:
@@ -139,7 +142,11 @@ class Lease(Generic[Piece]):
                 self.worker.heard = True
                 events = attempt.decode(piece)
         except BaseException as error:
-            self._break(error)
+            failure = self._break(error)
+            if failure and attempt.outlive:
+                return await attempt.outlive(failure)
+            if failure:
+                raise failure from None
             raise
         if events and type(events[-1]) is Finish:
             self.worker.failures = 0
@@ -158,12 +165,13 @@ class Lease(Generic[Piece]):
             self._interruption = error
             self._reader.cancel()
 
-    def _break(self, error: BaseException) -> None:
-        """End the round. If `error` only carries an interruption, raise that instead."""
+    def _break(self, error: BaseException) -> ProxyError | None:
+        """End the round, and give its failure. `error` may only carry an interruption."""
+        failure = error if isinstance(error, ProxyError) else None
         if self._interruption and self._reader is not None and self._reader.uncancel() == 0:
-            self.end(self._interruption)
-            raise self._interruption from None
-        self.end(error if isinstance(error, ProxyError) else None)
+            failure = self._interruption
+        self.end(failure)
+        return failure
 
     def end(self, error: ProxyError | None = None) -> None:
         if self._ended:

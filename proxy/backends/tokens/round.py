@@ -79,7 +79,12 @@ class TokenRound:
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> list[Event]:
+    def __anext__(self) -> Awaitable[list[Event]]:
+        if self._watches or self._over or self._appended or self._unread or self._broken:
+            return self._steered()
+        return self.lease.__anext__()
+
+    async def _steered(self) -> list[Event]:
         decoder = self._decoder
         if self._over:
             self._place.leave()
@@ -90,19 +95,16 @@ class TokenRound:
             await callback()
         if self._appended:
             events, self._appended = self._appended, []
-        elif unread := self._unread:
+            return self._sending(events)
+        if unread := self._unread:
             self._unread = None
-            events = self._decode(unread)
-        elif self._broken:
-            events = await self._outlive(self._broken)
-        else:
-            try:
-                events = await self.lease.__anext__()
-            except ProxyError as error:
-                events = await self._outlive(error)
-        if events:
-            self._sent = self._sent or type(events[-1]) is not Started
-            if type(events[-1]) is Finish:
+            return self._decode(unread)
+        return await (self._outlive(self._broken) if self._broken else self.lease.__anext__())
+
+    def _sending(self, events: list[Event]) -> list[Event]:
+        if events and (last := type(events[-1])) is not Started:
+            self._sent = True
+            if last is Finish:
                 self._over = True
                 self.lease.end()
                 if not self.provisional:  # Or else it may yet go on.
@@ -186,7 +188,7 @@ class TokenRound:
         """Go on after a lease that broke, or raise its error."""
         decoder = self._decoder
         if decoder.end or decoder.count >= decoder.limit:  # Only the worker's last word is lost.
-            return decoder.decode(Chunk(finish="length"))
+            return self._sending(decoder.decode(Chunk(finish="length")))
         if not self._site.pool.may_resume(self._hint, error):
             await self.aclose()
             raise error
@@ -277,7 +279,9 @@ class TokenRound:
         sent.speller = job.speller
         chunks = await worker.adapter.generate(sent)
         in_call = self._decoder.opens_call
-        return Attempt(chunks, self._decode, _has_output, chunks, self._site.movable, in_call)
+        return Attempt(
+            chunks, self._decode, _has_output, chunks, self._site.movable, in_call, self._outlive
+        )
 
     def _decode(self, chunk: Chunk) -> list[Event]:
         if chunk.text is not None:
@@ -288,7 +292,7 @@ class TokenRound:
                 ids, logprobs = chunk.ids[room:], chunk.logprobs[room:]
                 self._unread = structs.replace(chunk, ids=ids, logprobs=logprobs)
                 chunk = Chunk(chunk.ids[:room], None, chunk.logprobs[:room], chunk.cached_tokens)
-        return self._decoder.decode(chunk)
+        return self._sending(self._decoder.decode(chunk))
 
 
 def _has_output(chunk: Chunk) -> bool:
