@@ -49,6 +49,23 @@ async def test_an_invalid_call_is_counted_and_still_delivered(model):
         assert counts[1] - counts[0] == 1
 
 
+@pytest.mark.parametrize(
+    ("fields", "passed"),
+    [({}, 0), ({"tools": [TIDE]}, 1), ({"response_format": {"type": "json_object"}}, 1)],
+)
+async def test_a_plain_request_skips_the_stages_that_have_nothing_to_do(model, fields, passed):
+    async with stack(model, "{}") as proxy:
+        before = await scrape(proxy)
+        await proxy.chat(**fields)
+        after = await scrape(proxy)
+    for stage, count in {"mcp": passed, "constraints": passed, "prompt": 1, "workers": 1}.items():
+        was, now = (
+            value(page, "proxy_stage_duration_seconds_count", stage=stage)
+            for page in (before, after)
+        )
+        assert now - was == count
+
+
 async def test_no_label_comes_from_a_request(model):
     async with stack(model, call("zzz")) as proxy:
         await proxy.chat(tools=[TIDE])
