@@ -16,7 +16,7 @@ _KEPT_UP = 0.9
 """The share of the worker's pace at which the streams must still run."""
 _RAMP = 2
 """Seconds over which the streams start."""
-_PROBES, _LEAST_STEP, _MOST = 11, 1.06, 4000
+_PROBES, _LEAST_STEP, _MOST = 9, 1.06, 4000
 
 
 @contextmanager
@@ -64,7 +64,7 @@ class _Search:
 
     server: Server
     length: int
-    streams: float = 400
+    streams: float = 500
     step: float = 1.6
     rising: bool = True
 
