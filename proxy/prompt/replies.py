@@ -67,7 +67,7 @@ class _Exchange(Struct, array_like=True, gc=False):
     text: str
 
 
-# A slight exchange waits in one piece. As thirty objects, it cost a twentieth of a short request.
+# A slight exchange waits in one piece. Keeping its many objects would add 3% to a short request.
 _pack = msgspec.msgpack.Encoder(enc_hook=lambda ids: ids.array.tolist()).encode
 _unpack = msgspec.msgpack.Decoder(_Exchange, dec_hook=lambda _, ids: TokenIds.of(ids)).decode
 _ANSWERED = _Known("", -1, 0)
