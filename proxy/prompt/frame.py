@@ -40,7 +40,7 @@ class Frame(msgspec.Struct, gc=False):
         """`dated` says that the template writes today's date."""
         thinking, keep = request.thinking, bool(request.thinking.keep)
         return cls(
-            tuple([(x.name, _digest(x)) for x in request.head]) if request.tools else (),
+            tuple([(x.name, _digest(x)) for x in request.head]),
             hash(tuple(map(_TEXT, head(request.items)))),
             _digest((request.template_args, thinking.enabled, thinking.effort, keep)),
             date.today() if dated else None,

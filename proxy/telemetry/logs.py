@@ -95,7 +95,7 @@ class _Filtering(structlog.make_filtering_bound_logger(logging.DEBUG)):  # type:
     """structlog fixes a logger's level at its first use, and a reload must be able to change it."""
 
     def is_enabled_for(self, level: int) -> bool:
-        return bool(level >= self._logger.level)
+        return level >= self.get_effective_level()
 
     def get_effective_level(self) -> int:
         return int(self._logger.level)

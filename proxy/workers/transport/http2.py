@@ -38,7 +38,7 @@ _NOTHING = memoryview(b"")
 _HEAD = struct.Struct(">IBI")  # The length and the type share the first word.
 _WORD = struct.Struct(">I")
 _PREFIX = struct.Struct(">BI")
-_HEAD_AND_PREFIX = struct.Struct(">5sIIB").unpack_from
+_HEAD_AND_PREFIX = struct.Struct(">5sIIB")
 _HEADS = [_HEAD.pack((size + 5) << 8 | _DATA, 0, 0)[:5] for size in range(256)]
 """How a frame starts that holds just one message, by that message's size."""
 
@@ -365,9 +365,10 @@ class _Connection(asyncio.Protocol):
 
     def _take_messages(self, data: bytes, at: int) -> int:
         """Nearly every frame is one small message. Hand those on, and give where they end."""
-        calls, length = self._calls, len(data)
-        while (start := at + 14) <= length:
-            head, stream, zeros, size = _HEAD_AND_PREFIX(data, at)
+        heads, unpack, calls = _HEAD_AND_PREFIX.size, _HEAD_AND_PREFIX.unpack_from, self._calls
+        length = len(data)
+        while (start := at + heads) <= length:
+            head, stream, zeros, size = unpack(data, at)
             if head != _HEADS[size] or zeros or (end := start + size) > length:
                 break
             if stream not in calls or not calls[stream].take(data[start:end]):
