@@ -23,6 +23,9 @@ HANG_UP = "proxy.hang_up"
 """The key under which a server may offer one in the scope."""
 TRANSPORT = "proxy.transport"
 """The key under which a server gives the connection of a request that asks for a WebSocket."""
+CHUNKED = "proxy.chunked"
+"""The key under which a server may give the connection of a reply that it sends in HTTP/1.1's
+chunks. Those have no state, so a stream's middle can be written straight to it."""
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -54,10 +57,16 @@ class ClientConnection:
     it is cancelled, and the block raises the reason."""
 
     def __init__(
-        self, receive: Receive, send: Send, request_id: str, server: ServerSettings, limits: Limits
+        self,
+        receive: Receive,
+        send: Send,
+        request_id: str,
+        server: ServerSettings,
+        limits: Limits,
+        chunked: asyncio.WriteTransport | None = None,
     ) -> None:
         self._receive = receive
-        self._send = send
+        self._send, self._chunked = send, chunked
         self._server = server
         self._limits = limits
         self._headers = [(b"x-request-id", request_id.encode())]
@@ -195,13 +204,25 @@ class ClientConnection:
         if untold:
             self._headers.append((b"x-proxy-warning", b"%d more did not fit here" % untold))
 
-    def add(self, data: bytes) -> int:
-        """Add to the stream's next write. Gives the bytes added."""
+    def add(self, data: bytes) -> None:
+        """Add to the stream's next write."""
         self._pending += data
-        return len(data)
+
+    def push(self, data: bytes) -> bool:
+        """Add `data`, and write at once if that needs no waiting. If not, `flush` must follow."""
+        wire, data = self._chunked, self._pending + data
+        idle = wire and not (self._sending or wire.get_write_buffer_size() or wire.is_closing())
+        if not (wire and idle and data and self.committed):
+            self._pending = data
+            return not data
+        wire.write(b"%x\r\n%b\r\n" % (len(data), data))
+        self._pending, self._quiet_from = b"", 0.0
+        if self.interval:
+            self._flush_at = self._now() + self.interval
+        return True
 
     def due(self) -> bool:
-        """Whether to `flush` now. If not, what was added goes out after the flush interval."""
+        """Whether to `push` now. If not, what is added goes out after the flush interval."""
         if self._now() >= self._flush_at or len(self._pending) > _MAX_PENDING:
             return True
         self._flush_later()

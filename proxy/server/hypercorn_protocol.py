@@ -21,7 +21,7 @@ from hypercorn.config import Config
 from hypercorn.events import Closed, Event, RawData, Updated
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from proxy.server.connection import HANG_UP, TRANSPORT, discard
+from proxy.server.connection import CHUNKED, HANG_UP, TRANSPORT, discard
 from proxy.server.sockets import BACKLOG, LAST_SECONDS
 
 
@@ -99,7 +99,7 @@ def _mended(app: ASGIApp) -> Any:
     def serve(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         if scope.get("method") == "POST":  # It goes to the responder, which reads its body.
             if scope["http_version"] == "1.1":  # In HTTP/2, one stream can end alone.
-                scope[HANG_UP] = scope["state"][HANG_UP]
+                scope[HANG_UP], scope[CHUNKED] = scope["state"][HANG_UP], scope["state"][TRANSPORT]
             return app(scope, receive, send)
         if scope["type"] == "websocket":
             return _as_http(app, scope, send)

@@ -26,7 +26,7 @@ from proxy.core.events import Choice, Event, Finish, McpCall, Started
 from proxy.core.patrol import Patrol
 from proxy.core.request import Caller
 from proxy.server.budget import Budget, Share
-from proxy.server.connection import HANG_UP, ClientConnection, ClientGone
+from proxy.server.connection import CHUNKED, HANG_UP, ClientConnection, ClientGone
 from proxy.server.guard import Guard
 from proxy.telemetry.visits import Visit
 
@@ -87,7 +87,9 @@ class Responder:
         request_id = self._ids.pop()
         headers = {_name(k): v.decode("latin-1") for k, v in scope["headers"]}
         with Visit(request_id, operation.method, operation.path, headers) as visit:
-            connection = ClientConnection(receive, send, visit.id, settings.server, settings.limits)
+            connection = ClientConnection(
+                receive, send, visit.id, settings.server, settings.limits, scope.get(CHUNKED)
+            )
             self._open.add(connection)
             share = Share(self._budget, settings.limits)
             reply = _Handling(operation, self._gateway, connection, visit, share)
@@ -174,13 +176,16 @@ class _Handling:
                     if len(self.held) > most:
                         encoder.hold(self.held)
                         self.called, self.held = self._has_called(), []
-                else:
-                    written = connection.add(encoder.feed(events))
-                    if type(last) is Finish and type(events[0]) is not Choice:
-                        continue  # It shares the last write.
-                    if unseen or not interval or stream.caught_up() or connection.due():
+                    continue
+                data = encoder.feed(events)
+                if type(last) is Finish and type(events[0]) is not Choice:
+                    connection.add(data)  # It shares the last write.
+                elif unseen or not interval or stream.caught_up() or connection.due():
+                    if not connection.push(data):
                         await connection.flush()
-                        unseen = unseen and (not written or type(last) is Started)
+                    unseen = unseen and (not data or type(last) is Started)
+                else:
+                    connection.add(data)
         if stream.warnings != told:  # A later round's.
             connection.warn([text for text in stream.warnings if text not in told])
         if exchange.streamed:

@@ -19,7 +19,7 @@ from uvicorn.protocols.http.httptools_impl import (
     RequestResponseCycle,
 )
 
-from proxy.server.connection import HANG_UP, TRANSPORT
+from proxy.server.connection import CHUNKED, HANG_UP, TRANSPORT
 from proxy.server.sockets import LAST_SECONDS
 
 _CLOSE = b"connection", b"close"
@@ -142,8 +142,11 @@ class BoundedProtocol(HttpToolsProtocol):
 
 def with_writer(app: ASGIApp) -> ASGIApp:
     def serve(scope: Scope, receive: Receive, send: Any) -> Awaitable[None]:
-        posted = scope["method"] == "POST"  # It goes to the responder.
-        return app(scope, receive, _Writer(send.__self__).send if posted else send)
+        if scope["method"] != "POST":
+            return app(scope, receive, send)
+        cycle = send.__self__  # It goes to the responder.
+        scope[CHUNKED] = cycle.transport
+        return app(scope, receive, _Writer(cycle).send)
 
     return serve
 
