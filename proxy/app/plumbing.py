@@ -4,9 +4,11 @@ from collections.abc import Awaitable
 from dataclasses import dataclass, replace
 
 from proxy.core.errors import InvalidRequest
-from proxy.core.events import Event, Finish, Logprobs, Span, TextDelta, turn_of
+from proxy.core.events import Event, Finish, Span, TextDelta
+from proxy.core.items import Turn
 from proxy.core.request import Generation, Request
 from proxy.core.stream import Next, Stream, Transform
+from proxy.core.written import Written
 
 
 def check_tool_choice(request: Request, call_next: Next) -> Awaitable[Stream]:
@@ -28,22 +30,12 @@ def check_tool_choice(request: Request, call_next: Next) -> Awaitable[Stream]:
 
 async def record_reply(request: Request, call_next: Next) -> Stream:
     """Note what a round's tokens were read as, by which a later history is known to hold them."""
-    return (await call_next(request)).pipe(_Recorder(request.sampling.logprobs is not None))
+    return (await call_next(request)).pipe(Written(_note_reply))
 
 
-class _Recorder(Transform):
-    def __init__(self, scored: bool) -> None:
-        """Logprobs are left out: they take kilobytes a token, and a stream has no bound on them."""
-        self._scored = scored
-        self._seen: list[Event] = []
-
-    def feed(self, events: list[Event]) -> list[Event]:
-        self._seen += (
-            [event for event in events if type(event) is not Logprobs] if self._scored else events
-        )
-        if type(last := events[-1]) is Finish and (made := last.generation):
-            last.generation = Generation(made.request, made.ids, made.worker, turn_of(self._seen))
-        return events
+def _note_reply(finish: Finish, reply: Turn) -> None:
+    if made := finish.generation:
+        finish.generation = Generation(made.request, made.ids, made.worker, reply)
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,10 @@ from proxy.app.gateway import Gateway
 from proxy.config.settings import Settings
 from proxy.config.text import read_text
 from proxy.core.errors import ConfigError, ProxyError
-from proxy.core.events import Event, Finish, TextDelta, Usage, turn_of
+from proxy.core.events import Event, Finish, TextDelta, Usage
 from proxy.core.request import Caller, Json, Request
 from proxy.core.stream import Stream, replay
+from proxy.core.written import Written
 from proxy.formats import Formats
 from proxy.model import Model
 from proxy.schema.validation import violation
@@ -107,16 +108,15 @@ def _scanned(request: Request, model: Model, output: str) -> list[Event]:
 
 
 async def _read(stream: Stream, sent: Request) -> None:
-    events: list[Event] = []
+    written = Written()
     try:
-        async for batch in stream:
-            events += batch
+        lasts = [events[-1] async for events in stream.pipe(written)]
     except ProxyError as error:
         ending = "error", f"{error.status}: {error.message}"
     else:
-        assert isinstance(events[-1], Finish)
-        ending = "finish", events[-1].reason
-    turn = turn_of(events)
+        assert isinstance(lasts[-1], Finish)
+        ending = "finish", lasts[-1].reason
+    turn = written.turn()
     for title, text in ("reasoning", turn.thought), ("content", turn.text):
         if text:
             _section(title, text)

@@ -12,7 +12,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
-from proxy.core.items import Call, Item, Turn
+from proxy.core.items import Call, Item
 from proxy.core.request import Generation, Tool
 
 
@@ -251,16 +251,3 @@ Event: TypeAlias = (
     | Cleared
     | Finish
 )
-
-
-def turn_of(events: list[Event]) -> Turn:
-    """What the model wrote in these events."""
-    thought, text, calls = [], [], []
-    for event in events:
-        if type(event) is TextDelta:
-            text.append(event.text)
-        elif type(event) is ThoughtDelta:
-            thought.append(event.text)
-        elif type(event) is CallEnd:
-            calls.append(event.call)
-    return Turn("".join(thought), "".join(text), tuple(calls))

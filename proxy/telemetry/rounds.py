@@ -8,10 +8,11 @@ from typing import Any
 import msgspec
 from opentelemetry import trace
 
-from proxy.core.events import Event, Finish, Logprobs, turn_of
+from proxy.core.events import Event, Finish
 from proxy.core.items import Call, Item, Result, Text, Thought, Turn, turns
 from proxy.core.request import Json, Request
 from proxy.core.stream import Middleware, Next, Stream, Transform
+from proxy.core.written import Written
 from proxy.telemetry import tracing
 from proxy.telemetry.account import account
 
@@ -45,6 +46,8 @@ async def _trace(tracer: trace.Tracer, provider: str, request: Request, call_nex
         recorder.end()
         raise
     span.set_attribute("gen_ai.response.time_to_first_chunk", perf_counter() - began)
+    if recorder.captures:
+        stream.pipe(Written(recorder.capture))
     return stream.pipe(recorder).on_close(recorder.close)
 
 
@@ -53,15 +56,16 @@ class _Recorder(Transform):
         self._span = span
         self._account = account()
         self._failures = self._account.failures
-        self._output: list[Event] | None = None
-        if tracing.capture_content and span.is_recording():
-            self._output = []
+        self.captures = tracing.capture_content and span.is_recording()
+        if self.captures:
             items = request.items or [Text("user", str(request.raw))]
             span.set_attribute("gen_ai.input.messages", _json(_messages(items)))
 
+    def capture(self, finish: Finish, reply: Turn) -> None:
+        message = _message(reply) | {"finish_reason": finish.reason}
+        self._span.set_attribute("gen_ai.output.messages", _json([message]))
+
     def feed(self, events: list[Event]) -> list[Event]:
-        if self._output is not None:
-            self._output += [event for event in events if type(event) is not Logprobs]
         if type(events[-1]) is Finish:
             self._record(events[-1])
         return events
@@ -77,9 +81,6 @@ class _Recorder(Transform):
                 "gen_ai.usage.reasoning.output_tokens": usage.reasoning,
             }
         )
-        if self._output is not None:
-            message = _message(turn_of(self._output)) | {"finish_reason": finish.reason}
-            self._span.set_attribute("gen_ai.output.messages", _json([message]))
         self.end()
 
     def end(self) -> None:
