@@ -21,6 +21,7 @@ from proxy.app.fan_out import merge
 from proxy.app.gateway import Gateway
 from proxy.config.server import ServerSettings
 from proxy.core.aside import aside
+from proxy.core.burst import BURST
 from proxy.core.errors import ProxyError, Unavailable
 from proxy.core.events import Choice, Event, Finish, McpCall, Started
 from proxy.core.patrol import Patrol
@@ -82,6 +83,7 @@ class Responder:
         self, operation: Operation, scope: Scope, receive: Receive, send: Send
     ) -> None:
         settings = self._settings
+        BURST.note_request()
         if not self._ids:  # One system call serves many requests.
             self._ids = secrets.token_bytes(1024).hex(" ", 16).split()
         request_id = self._ids.pop()
@@ -100,6 +102,7 @@ class Responder:
                     work = await reply.receive(request_id, caller, scope)
                     connection.watch(scope.get(HANG_UP))
                     last = await work
+                await BURST.pause()
                 await (connection.end(last) if connection.streamed else connection.reply(200, last))
             except ClientGone as error:
                 visit.error = error
@@ -143,6 +146,7 @@ class _Handling:
 
     async def _handle(self, incoming: Incoming) -> bytes:
         """Generate and write the reply, but for its last bytes, which are returned."""
+        await BURST.pause()
         holding = body.HOLD.set(self.share.hold)
         exchange = await self.operation.handle(incoming)
         body.HOLD.reset(holding)  # A finished reply must not fail for want of room.
@@ -157,10 +161,12 @@ class _Handling:
         self.visit.model = exchange.requests[0].model
         connection.streamed, connection.keep_alive = exchange.streamed, exchange.keep_alive
         connection.warn(exchange.warnings)
+        await BURST.pause()
         first, *others = exchange.requests
         generate = exchange.generate or self.gateway.generate
         stream = await (merge(exchange.requests, generate, first.n) if others else generate(first))
         async with stream:
+            await BURST.pause()
             connection.warn(told := stream.warnings.copy())
             interval, most = connection.interval, _HELD
             if first.sampling.logprobs is not None and exchange.copies:

@@ -9,6 +9,7 @@ from proxy.backends.tokens.decoder import TokenDecoder
 from proxy.backends.tokens.round import Site, TokenRound
 from proxy.config.models import ModelSettings
 from proxy.context import ModelFacts
+from proxy.core.burst import BURST
 from proxy.core.errors import ContextOverflow, InvalidRequest
 from proxy.core.events import Finish, Usage
 from proxy.core.request import Request, Sampling
@@ -55,6 +56,7 @@ class TokenBackend:
         return Sight(None, True, min(filter(None, (x.max_images for x in seeing)), default=None))
 
     async def __call__(self, request: Request) -> Stream:
+        await BURST.pause()
         prompt = request.prompt
         if prompt is None or not prompt.ids:
             raise InvalidRequest("The prompt is empty.", param=sampling.prompt_param(request))
