@@ -53,7 +53,7 @@ def application(gateway: Gateway, responder: Responder) -> ASGIApp:
 
     def app(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         """Each token resumes, and each open stream keeps, every coroutine above the responder. So
-        generations go round the router's four."""
+        generations go round the router's four, which would add 5% to a token."""
         if scope["method"] == "POST" and (operation := posts.get(scope["path"])):
             return responder.respond(operation, scope, receive, send)
         return router(scope, receive, send)

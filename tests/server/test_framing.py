@@ -1,0 +1,116 @@
+"""The bytes of a stream, whose middle is written past the HTTP server where that is possible."""
+
+import asyncio
+import json
+import socket
+import ssl
+from contextlib import asynccontextmanager
+from urllib.parse import urlsplit
+
+import h11
+import pytest
+import trustme
+
+from proxy.testing import Reply
+from tests.harness import ASK, stack
+
+TEXT = "High water is at noon, and low water comes six hours later."
+SERVERS = pytest.mark.parametrize("http", ["hypercorn", "uvicorn"])
+TLS = pytest.mark.parametrize("tls", [False, True], ids=["plain", "tls"])
+BULKY = {"logprobs": True, "top_logprobs": 20}
+"""It makes each token a kilobyte, so that the sockets' buffers fill."""
+
+
+@pytest.fixture
+def served(model, tmp_path):
+    @asynccontextmanager
+    async def serve(*replies, http, tls=False, **tables):
+        server, secure = {"http": http, "flush_interval": 0}, {}
+        if tls:
+            authority, pem = trustme.CA(), str(tmp_path / "server.pem")
+            authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+            secure = {"ssl": ssl.create_default_context(), "server_hostname": "127.0.0.1"}
+            authority.configure_trust(secure["ssl"])
+            server |= {"cert_file": pem, "key_file": pem}
+        async with stack(model, *replies, server=server, **tables) as proxy:
+            sock = socket.socket()
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+            sock.connect(("127.0.0.1", urlsplit(proxy.url).port))
+            reader, writer = await asyncio.open_connection(sock=sock, **secure)
+            try:
+                yield proxy, reader, writer
+            finally:
+                writer.transport.abort()
+
+    return serve
+
+
+def post(version=b"1.1", **fields):
+    body = json.dumps({"model": "m", "messages": ASK, "stream": True, **fields}).encode()
+    return (
+        b"POST /v1/chat/completions HTTP/%b\r\nhost: localhost\r\n"
+        b"content-type: application/json\r\ncontent-length: %d\r\n\r\n%b"
+        % (version, len(body), body)
+    )
+
+
+async def bodies(reader, count=1):
+    """As a strict parser reads them."""
+    client, found = h11.Connection(h11.CLIENT), []
+    while True:
+        client.send(h11.Request(method="POST", target="/", headers=[("host", "localhost")]))
+        client.send(h11.EndOfMessage())
+        parts = []
+        while type(event := client.next_event()) is not h11.EndOfMessage:
+            if event is h11.NEED_DATA:
+                client.receive_data(await reader.read(2**16))
+            elif type(event) is h11.Data:
+                parts.append(event.data)
+        found.append(b"".join(parts))
+        if len(found) == count:
+            return found
+        client.start_next_cycle()
+
+
+def content(body):
+    *events, done, _ = body.split(b"\n\n")
+    assert done == b"data: [DONE]"
+    chunks = [json.loads(event[6:]) for event in events if not event.startswith(b":")]
+    return "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks)
+
+
+@SERVERS
+@TLS
+async def test_streams_that_share_a_connection_come_whole_and_in_order(served, http, tls):
+    replies = Reply(TEXT, pace=0.001), Reply(TEXT.upper(), pace=0.001)
+    async with served(*replies, http=http, tls=tls) as (_, reader, writer):
+        writer.write(post() + post())
+        assert [*map(content, await bodies(reader, 2))] == [TEXT, TEXT.upper()]
+
+
+async def test_a_client_of_http_1_0_gets_no_chunks(served):
+    async with served(Reply(TEXT, pace=0.001), http="hypercorn") as (_, reader, writer):
+        writer.write(post(b"1.0"))
+        assert content((await reader.read()).partition(b"\r\n\r\n")[2]) == TEXT
+
+
+@SERVERS
+@TLS
+async def test_a_reader_that_falls_behind_loses_nothing(served, http, tls):
+    text = "".join(f"{number} " for number in range(1500))
+    reply = Reply(text, per_chunk=20, hold_at="1490 ")
+    async with served(reply, http=http, tls=tls) as (_, reader, writer):
+        writer.write(post(**BULKY))
+        await asyncio.wait([asyncio.create_task(reply.held.wait())], timeout=1)
+        reply.release()
+        assert content((await bodies(reader))[0]) == text
+
+
+@SERVERS
+async def test_a_reader_that_stalls_behind_tls_is_dropped(served, http):
+    reply = Reply("x" * 30_000, per_chunk=100, hold_at=29_900)
+    async with served(reply, http=http, tls=True, limits={"send_timeout": 0.3}) as (proxy, _, out):
+        out.write(post(**BULKY))
+        await proxy.worker.received(1)
+        await proxy.worker.requests[0].ended.wait()
+        assert proxy.worker.requests[0].cancelled
