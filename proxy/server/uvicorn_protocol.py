@@ -2,7 +2,7 @@
 
 uvicorn times a connection only from a reply to the next byte, takes headers of any size, loses the
 body of a request that offers an upgrade, spends a packet on a reply's headers alone and a timer on
-each pause between requests, and stops by cancelling its tasks.
+each pause between requests, sends chunks to HTTP/1.0, and stops by cancelling its tasks.
 """
 
 import asyncio
@@ -27,7 +27,17 @@ _CLOSE = b"connection", b"close"
 
 class BoundedProtocol(HttpToolsProtocol):
     # Past 30 attributes, each instance would get a dictionary of its own, of 1.6 KB.
-    __slots__ = ("_clock", "_head", "_idle_from", "_lost", "_offer", "_websocket", "scope", "url")
+    __slots__ = (
+        "_clock",
+        "_head",
+        "_idle_from",
+        "_lost",
+        "_offer",
+        "_running",
+        "_websocket",
+        "scope",
+        "url",
+    )
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self._clock: asyncio.TimerHandle | None = None
@@ -39,6 +49,8 @@ class BoundedProtocol(HttpToolsProtocol):
         """The request offers an upgrade, and will be read again without."""
         self._websocket = False
         """The offer was of a WebSocket, so the application may take the connection over."""
+        self._running: RequestResponseCycle | None = None
+        """uvicorn knows only the request that it read last, which may be queued behind this one."""
         super().connection_made(transport)
         self._lost: asyncio.Future[None] = self.loop.create_future()
         self._start_clock()
@@ -46,6 +58,9 @@ class BoundedProtocol(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         if self._clock:
             self._clock.cancel()
+        if self._running:
+            self._running.disconnected = True
+            self._running.message_event.set()
         self._lost.set_result(None)
         super().connection_lost(exc)
 
@@ -101,6 +116,10 @@ class BoundedProtocol(HttpToolsProtocol):
             scope[TRANSPORT], self._websocket = self.transport, False
         super().on_headers_complete()
 
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self._running = cycle
+        super()._start_asgi_task(cycle, app)
+
     def on_body(self, body: bytes) -> None:
         """uvicorn would pause reading here, which is two system calls lost if the body is whole."""
         if not self.cycle.response_complete:
@@ -145,7 +164,8 @@ def with_writer(app: ASGIApp) -> ASGIApp:
         if scope["method"] != "POST":
             return app(scope, receive, send)
         cycle = send.__self__  # It goes to the responder.
-        scope[CHUNKED] = cycle.transport
+        if scope["http_version"] == "1.1":
+            scope[CHUNKED] = cycle.transport
         return app(scope, receive, _Writer(cycle).send)
 
     return serve
@@ -189,7 +209,7 @@ class _Writer:
             cycle.keep_alive = False
         elif not cycle.keep_alive:
             headers.append(_CLOSE)
-        if chunked := b"content-length" not in dict(given):
+        if chunked := CHUNKED in cycle.scope and b"content-length" not in dict(given):
             headers.append((b"transfer-encoding", b"chunked"))
         block = b"\r\n".join(map(b": ".join, headers))
         if len(block.splitlines()) != len(headers):

@@ -25,7 +25,7 @@ BULKY = {"logprobs": True, "top_logprobs": 20}
 def served(model, tmp_path):
     @asynccontextmanager
     async def serve(*replies, http, tls=False, **tables):
-        server, secure = {"http": http, "flush_interval": 0}, {}
+        server, secure = {"http": http, "flush_interval": 0, "keep_alive_interval": 0.1}, {}
         if tls:
             authority, pem = trustme.CA(), str(tmp_path / "server.pem")
             authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
@@ -88,8 +88,9 @@ async def test_streams_that_share_a_connection_come_whole_and_in_order(served, h
         assert [*map(content, await bodies(reader, 2))] == [TEXT, TEXT.upper()]
 
 
-async def test_a_client_of_http_1_0_gets_no_chunks(served):
-    async with served(Reply(TEXT, pace=0.001), http="hypercorn") as (_, reader, writer):
+@SERVERS
+async def test_a_client_of_http_1_0_gets_no_chunks(served, http):
+    async with served(Reply(TEXT, pace=0.001), http=http) as (_, reader, writer):
         writer.write(post(b"1.0"))
         assert content((await reader.read()).partition(b"\r\n\r\n")[2]) == TEXT
 
@@ -114,3 +115,15 @@ async def test_a_reader_that_stalls_behind_tls_is_dropped(served, http):
         await proxy.worker.received(1)
         await proxy.worker.requests[0].ended.wait()
         assert proxy.worker.requests[0].cancelled
+
+
+@SERVERS
+async def test_a_hang_up_with_another_request_queued_is_no_fault(served, http, caplog):
+    """hypercorn reads no further while one is queued, and finds out by a keep-alive."""
+    reply = Reply(TEXT, hold_at=0)
+    async with served(reply, Reply(TEXT), http=http) as (proxy, _, writer):
+        writer.write(post() + post())
+        await reply.held.wait()
+        writer.transport.abort()
+        await proxy.worker.requests[0].ended.wait()
+    assert [record.message for record in caplog.records if record.levelname == "ERROR"] == []
