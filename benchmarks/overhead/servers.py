@@ -42,6 +42,10 @@ def _family(pid: int) -> list[int]:
     return [pid, *(each for child in children for each in _family(int(child)))]
 
 
+def _pages(pid: int) -> int:
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1])
+
+
 @dataclass
 class Server:
     label: str
@@ -59,8 +63,11 @@ class Server:
         return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)
 
     def memory(self) -> float:
-        """Resident MiB."""
-        pages = sum(int(Path(f"/proc/{p}/statm").read_text().split()[1]) for p in _family(self.pid))
+        """Resident MiB. Raises if the server has ended."""
+        pages = _pages(self.pid)
+        for child in _family(self.pid)[1:]:
+            with suppress(OSError):  # It may have ended since it was listed.
+                pages += _pages(child)
         return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
 
     def post(self, body: bytes) -> "aiohttp.client._RequestContextManager":
