@@ -34,6 +34,16 @@ def call(name, **arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
+def chat_bytes(fields, version=b"1.1", headers=b"", withheld=0):
+    """A chat request for a raw socket. It announces `withheld` bytes more than it has."""
+    body = json.dumps({"model": "m", "messages": ASK} | fields).encode()
+    return (
+        b"POST /v1/chat/completions HTTP/%b\r\nhost: localhost\r\n%b"
+        b"content-type: application/json\r\ncontent-length: %d\r\n\r\n%b"
+        % (version, headers, len(body) + withheld, body)
+    )
+
+
 @dataclass
 class Stack:
     url: str

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from proxy.testing import Reply
-from tests.harness import eventually, stack
+from tests.harness import chat_bytes, eventually, stack
 
 
 @pytest.mark.parametrize("http", ["hypercorn", "uvicorn"])
@@ -18,10 +18,8 @@ async def test_each_gets_its_own_reply_while_others_hang_up_along_the_way(model,
 
     def post(name, stream):
         messages = [{"role": "user", "content": f"<<{name}>>"}]
-        body = json.dumps({"model": "m", "messages": messages, "stream": stream}).encode()
-        return (
-            b"POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n"
-            b"content-type: application/json\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
+        return chat_bytes(
+            {"messages": messages, "stream": stream}, headers=b"connection: close\r\n"
         )
 
     async with stack(model, respond=respond, server={"http": http}) as proxy:

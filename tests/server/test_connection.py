@@ -13,7 +13,7 @@ import pytest
 
 from proxy import Request
 from proxy.testing import Reply
-from tests.harness import ASK, eventually, stack
+from tests.harness import ASK, chat_bytes, eventually, stack
 
 pytestmark = pytest.mark.parametrize("http", ["hypercorn", "uvicorn"])
 
@@ -36,13 +36,8 @@ async def connected(proxy):
 
 @asynccontextmanager
 async def raw_post(proxy, fields, withheld=0):
-    body = json.dumps({"model": "m", "messages": ASK} | fields).encode()
     async with connected(proxy) as (reader, writer):
-        writer.write(
-            b"POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\n"
-            b"content-type: application/json\r\ncontent-length: %d\r\n\r\n%b"
-            % (len(body) + withheld, body)
-        )
+        writer.write(chat_bytes(fields, withheld=withheld))
         yield reader
 
 

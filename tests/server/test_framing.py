@@ -12,7 +12,7 @@ import pytest
 import trustme
 
 from proxy.testing import Reply
-from tests.harness import ASK, stack
+from tests.harness import chat_bytes, stack
 
 TEXT = "High water is at noon, and low water comes six hours later."
 SERVERS = pytest.mark.parametrize("http", ["hypercorn", "uvicorn"])
@@ -46,12 +46,7 @@ def served(model, tmp_path):
 
 
 def post(version=b"1.1", **fields):
-    body = json.dumps({"model": "m", "messages": ASK, "stream": True, **fields}).encode()
-    return (
-        b"POST /v1/chat/completions HTTP/%b\r\nhost: localhost\r\n"
-        b"content-type: application/json\r\ncontent-length: %d\r\n\r\n%b"
-        % (version, len(body), body)
-    )
+    return chat_bytes({"stream": True, **fields}, version)
 
 
 async def bodies(reader, count=1):
