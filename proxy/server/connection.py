@@ -46,6 +46,14 @@ class ClientGone(ProxyError):
     code = "client_gone"
 
 
+def untrace(error: BaseException | None) -> None:
+    """An error's frames refer back to it. They would keep the request, which may take megabytes,
+    until the next garbage collection."""
+    while error is not None:
+        error.__traceback__ = error.__cause__ = None
+        error.__context__, error = None, error.__context__
+
+
 async def discard(receive: Receive) -> None:
     """Drop all that the client sends, until it hangs up."""
     while (await receive())["type"] != "http.disconnect":

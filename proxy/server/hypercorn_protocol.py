@@ -21,7 +21,7 @@ from hypercorn.config import Config
 from hypercorn.events import Closed, Event, RawData, Updated
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from proxy.server.connection import CHUNKED, HANG_UP, TRANSPORT, discard
+from proxy.server.connection import CHUNKED, HANG_UP, TRANSPORT, discard, untrace
 from proxy.server.sockets import BACKLOG, LAST_SECONDS
 
 
@@ -35,7 +35,10 @@ class _Connection(TCPServer):
         self._gone: asyncio.Future[None] = self.loop.create_future()
         """The client will send no more."""
         self.state |= {TRANSPORT: self.writer.transport, HANG_UP: self._hang_up}
-        await super().run()
+        try:
+            await super().run()
+        finally:
+            untrace(self.reader.exception())  # A write that failed has put its request's frames in.
 
     async def protocol_send(self, event: Event) -> None:
         if isinstance(event, RawData):

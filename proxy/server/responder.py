@@ -27,7 +27,7 @@ from proxy.core.events import Choice, Event, Finish, McpCall, Started
 from proxy.core.patrol import Patrol
 from proxy.core.request import Caller
 from proxy.server.budget import Budget, Share
-from proxy.server.connection import CHUNKED, HANG_UP, ClientConnection, ClientGone
+from proxy.server.connection import CHUNKED, HANG_UP, ClientConnection, ClientGone, untrace
 from proxy.server.guard import Guard
 from proxy.telemetry.visits import Visit
 
@@ -106,10 +106,10 @@ class Responder:
                 await (connection.end(last) if connection.streamed else connection.reply(200, last))
             except ClientGone as error:
                 visit.error = error
-                _untrace(error)
+                untrace(error)
             except Exception as error:
                 await reply.fail(error)
-                _untrace(error)
+                untrace(error)
             finally:
                 share.release()
                 connection.close()
@@ -236,14 +236,6 @@ class OperationApp:
 def _name(header: bytes) -> str:
     """Open streams share the names of their headers."""
     return header.decode("latin-1")
-
-
-def _untrace(error: BaseException | None) -> None:
-    """An error's frames refer back to it. They would keep the request, which may take megabytes,
-    until the next garbage collection."""
-    while error is not None:
-        error.__traceback__ = error.__cause__ = None
-        error.__context__, error = None, error.__context__
 
 
 def _shutting_down() -> Unavailable:

@@ -5,6 +5,7 @@ import gc
 import json
 import re
 import socket
+import struct
 from contextlib import asynccontextmanager, suppress
 from urllib.parse import urlsplit
 
@@ -88,29 +89,60 @@ async def test_a_worker_that_breaks_is_an_error_never_a_finish(model, http):
             await proxy.chat(stream=True)
 
 
-async def test_a_failed_request_is_freed_without_the_garbage_collector(model, http):
-    def kept():
+@asynccontextmanager
+async def freed_without_the_garbage_collector():
+    """The block's requests must be freed. It is given a function that counts those still kept."""
+
+    def alive():
         return [each for each in gc.get_objects() if type(each) is Request]
 
-    async def freed():
-        return len(kept()) == len(earlier)
+    def kept():
+        return len(alive()) - len(earlier)
 
+    async def freed():
+        return not kept()
+
+    gc.disable()
+    try:
+        earlier = alive()
+        yield kept
+        await eventually(freed, 20)
+    finally:
+        gc.enable()
+
+
+async def test_a_failed_request_is_freed_without_the_garbage_collector(model, http):
     held = Reply("High water", hold_at=3)
     replies = Reply(refuse=400), Reply("High water", break_at=4), held
-    async with stack(model, *replies, server={"http": http}, **NO_RESUMES) as proxy:
-        gc.collect()
-        gc.disable()
-        earlier = kept()
-        try:
-            for _ in range(2):
-                with pytest.raises(openai.APIStatusError):
-                    await proxy.chat()
-            async with raw_post(proxy, {"stream": True}):
-                await held.held.wait()
-                assert len(kept()) > len(earlier)
-            await eventually(freed, 20)
-        finally:
-            gc.enable()
+    async with (
+        stack(model, *replies, server={"http": http}, **NO_RESUMES) as proxy,
+        freed_without_the_garbage_collector() as kept,
+    ):
+        for _ in range(2):
+            with pytest.raises(openai.APIStatusError):
+                await proxy.chat()
+        async with raw_post(proxy, {"stream": True}):
+            await held.held.wait()
+            assert kept()
+
+
+@pytest.mark.parametrize("streamed", [True, False])
+async def test_a_request_is_freed_whenever_its_client_resets(model, http, streamed):
+    """At some of these moments it is a write that finds the client gone, and at others a read."""
+    text, place = "High water " * 10 + "today.", "High" if streamed else "today"
+    replies = [Reply(text, hold_at=place) for _ in range(24)]
+    async with (
+        stack(model, *replies, server={"http": http}) as proxy,
+        freed_without_the_garbage_collector(),
+    ):
+        for turns, reply in enumerate(replies):
+            with socket.create_connection(("127.0.0.1", urlsplit(proxy.url).port)) as sock:
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                sock.sendall(chat_bytes({"stream": streamed}))
+                await reply.held.wait()
+                reply.release()
+                for _ in range(turns):
+                    await asyncio.sleep(0)
 
 
 async def test_a_reader_that_stalls_is_dropped(model, http):
