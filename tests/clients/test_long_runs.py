@@ -5,8 +5,8 @@ context three times, and shows that the worker's cache holds in between.
 """
 
 import asyncio
+import itertools
 import re
-from itertools import pairwise
 
 import pytest
 
@@ -47,10 +47,13 @@ class Voyage:
         self.slow = call("slow_read", key=self.key)
         self.picture = project / "flag.png"
         self.picture.write_bytes(png(RED))
+        self.numbers = itertools.count()
 
     def pages(self, read, count):
-        """Calls at once. The model has a token for each byte, so the agents guess far too few."""
-        pages = [self.project / f"{key()}.txt" for _ in range(count)]
+        """Calls at once. The model has a token for each byte, so the agents guess far too few.
+
+        Claude Code guesses more where letters and digits alternate, so names are not random."""
+        pages = [self.project / f"{next(self.numbers):012}.txt" for _ in range(count)]
         for page in pages:
             page.write_text(f"{page.name} of the long book, a long line in it\n" * 300)
         return "\n".join(map(read, pages))
@@ -103,7 +106,7 @@ class Voyage:
         self.rig.worker.respond = respond
         assert await agent("Make the voyage.") == "Arrived."
         assert len(requests) > 15 and f"done {self.key}" in requests[summaries[-1]].text
-        pairs = enumerate(pairwise(requests), 1)
+        pairs = enumerate(itertools.pairwise(requests), 1)
         return {index for index, (a, b) in pairs if not extends(b, a)}, set(summaries)
 
 
