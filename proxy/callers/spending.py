@@ -27,8 +27,9 @@ class Spending(Transform):
         """A chat upstream counts only at the end, if at all. Short of that it is an estimate."""
         if self._told and (self._told.prompt or self._told.completion):
             return self._told
-        written = self._round.tokens if self._round else self._events
-        return Usage(self._prompt or _estimate(self._request), written)
+        if self._round:
+            return Usage(self._round.prompt_tokens, self._round.tokens)
+        return Usage(self._prompt or _estimate(self._request), self._events)
 
 
 def _estimate(request: Request) -> int:

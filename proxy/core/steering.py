@@ -16,6 +16,9 @@ class Steering(Protocol):
     to use `keep` sets it at the start."""
 
     @property
+    def prompt_tokens(self) -> int: ...
+
+    @property
     def ids(self) -> Sequence[int] | None:
         """The output so far. None if the worker has left some out."""
 

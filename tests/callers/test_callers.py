@@ -155,6 +155,22 @@ async def test_hanging_up_frees_the_place_and_is_charged(model):
         await refused(proxy, "leaver", "tokens_per_minute")
 
 
+async def test_a_round_that_nobody_reads_is_charged_its_true_prompt(model, tmp_path):
+    (tmp_path / "late.py").write_text(
+        "from proxy import InvalidRequest\n"
+        "async def refuse(request, call_next):\n"
+        "    async with await call_next(request):\n"
+        "        raise InvalidRequest('Not after all.')\n"
+    )
+    tables = {"callers": [caller("unread")], "plugins": [{"use": f"{tmp_path}/late.py:refuse"}]}
+    async with stack(model, "Noon.", **tables) as proxy:
+        with pytest.raises(openai.BadRequestError, match="Not after all"):
+            await chat(proxy, "unread")
+        page = await scrape(proxy)
+    charged = value(page, "proxy_caller_tokens_total", caller="unread", kind="input")
+    assert charged == len(proxy.worker.requests[0].ids)
+
+
 @pytest.mark.parametrize("where", ["sqlite", "redis"])
 async def test_records_follow_the_name_and_a_key_keeps_its_own(model, tmp_path, where, request):
     redis = request.getfixturevalue("redis_server") if where == "redis" else None

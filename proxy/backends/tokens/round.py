@@ -120,6 +120,10 @@ class TokenRound:
         return self._unread is None and self.lease.caught_up()
 
     @property
+    def prompt_tokens(self) -> int:
+        return self._decoder.prompt
+
+    @property
     def ids(self) -> Sequence[int] | None:
         return self._decoder.ids if self._decoder.exact else None
 
