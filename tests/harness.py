@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import socket
+import ssl
 import sys
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from pathlib import Path
 import aiohttp
 import openai
 import openai.lib.streaming.chat
+import trustme
 
 from proxy.testing import ScriptedWorker, running_proxy
 from tests.open_responses import checking_client
@@ -42,6 +44,14 @@ def chat_bytes(fields, version=b"1.1", headers=b"", withheld=0):
         b"content-type: application/json\r\ncontent-length: %d\r\n\r\n%b"
         % (version, headers, len(body) + withheld, body)
     )
+
+
+def certified(folder):
+    """The `[server]` keys for TLS on 127.0.0.1, and a client's context that trusts them."""
+    authority, trust, pem = trustme.CA(), ssl.create_default_context(), str(folder / "server.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    authority.configure_trust(trust)
+    return {"cert_file": pem, "key_file": pem}, trust
 
 
 @dataclass

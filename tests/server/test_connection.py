@@ -24,11 +24,11 @@ NO_RESUMES = {"model_settings": {"pool": {"resumes": 0}}}
 
 
 @asynccontextmanager
-async def connected(proxy):
+async def connected(proxy, **options):
     sock = socket.socket()
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     sock.connect(("127.0.0.1", urlsplit(proxy.url).port))
-    reader, writer = await asyncio.open_connection(sock=sock)
+    reader, writer = await asyncio.open_connection(sock=sock, **options)
     try:
         yield reader, writer
     finally:

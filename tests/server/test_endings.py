@@ -8,7 +8,7 @@ import pytest
 from prometheus_client import REGISTRY
 
 from proxy.testing import Reply, ScriptedWorker
-from tests.harness import ASK, clients, eventually, model_table, server, stack
+from tests.harness import ASK, chat_bytes, clients, eventually, model_table, server, stack
 from tests.server.test_connection import HEALTH, connected, raw_post
 
 pytestmark = pytest.mark.parametrize("http", ["hypercorn", "uvicorn"])
@@ -106,10 +106,7 @@ async def test_requests_on_one_connection_share_no_context(model, http, tmp_path
         stack(model, "One.", "Two.", limits={"idle_timeout": 2}, **tables) as proxy,
         connected(proxy) as (reader, writer),
     ):
-        body = b'{"model": "m", "messages": [{"role": "user", "content": "Hi"}]}'
-        head = b"POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\n"
-        head += b"content-type: application/json\r\ncontent-length: %d\r\n\r\n" % len(body)
-        writer.write((head + body) * 2)
+        writer.write(chat_bytes({}) * 2)
         replies = await asyncio.wait_for(reader.read(), 60)
     assert replies.count(b"x-proxy-warning: clean") == 2
 

@@ -2,17 +2,14 @@
 
 import asyncio
 import json
-import socket
-import ssl
 from contextlib import asynccontextmanager
-from urllib.parse import urlsplit
 
 import h11
 import pytest
-import trustme
 
 from proxy.testing import Reply
-from tests.harness import chat_bytes, stack
+from tests.harness import certified, chat_bytes, stack
+from tests.server.test_connection import connected
 
 TEXT = "High water is at noon, and low water comes six hours later."
 SERVERS = pytest.mark.parametrize("http", ["hypercorn", "uvicorn"])
@@ -27,16 +24,12 @@ def served(model, tmp_path):
     async def serve(*replies, http, tls=False, **tables):
         server, secure = {"http": http, "flush_interval": 0, "keep_alive_interval": 0.1}, {}
         if tls:
-            authority, pem = trustme.CA(), str(tmp_path / "server.pem")
-            authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
-            secure = {"ssl": ssl.create_default_context(), "server_hostname": "127.0.0.1"}
-            authority.configure_trust(secure["ssl"])
-            server |= {"cert_file": pem, "key_file": pem}
-        async with stack(model, *replies, server=server, **tables) as proxy:
-            sock = socket.socket()
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-            sock.connect(("127.0.0.1", urlsplit(proxy.url).port))
-            reader, writer = await asyncio.open_connection(sock=sock, **secure)
+            files, trust = certified(tmp_path)
+            server, secure = server | files, {"ssl": trust, "server_hostname": "127.0.0.1"}
+        async with (
+            stack(model, *replies, server=server, **tables) as proxy,
+            connected(proxy, **secure) as (reader, writer),
+        ):
             try:
                 yield proxy, reader, writer
             finally:

@@ -1,11 +1,8 @@
-import ssl
-
 import aiohttp
 import pytest
-import trustme
 
 from proxy.core.errors import ConfigError
-from tests.harness import ASK, stack
+from tests.harness import ASK, certified, stack
 
 CHAT = "/v1/chat/completions"
 BODY = {"model": "m", "messages": ASK}
@@ -70,11 +67,8 @@ async def test_an_origin_and_a_host_can_be_allowed(model):
 
 @pytest.mark.parametrize("http", ["hypercorn", "uvicorn"])
 async def test_tls(model, tmp_path, http):
-    authority, pem = trustme.CA(), str(tmp_path / "server.pem")
-    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
-    context = ssl.create_default_context()
-    authority.configure_trust(context)
-    async with guarded(model, cert_file=pem, key_file=pem, http=http) as proxy:
+    files, context = certified(tmp_path)
+    async with guarded(model, **files, http=http) as proxy:
         assert proxy.url.startswith("https://")
         async with proxy.http.post(CHAT, json=BODY, ssl=context) as reply:
             assert (await reply.json())["choices"][0]["message"]["content"] == "Noon."

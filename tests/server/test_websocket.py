@@ -2,17 +2,15 @@
 
 import asyncio
 import json
-import ssl
 from contextlib import asynccontextmanager
 
 import pytest
-import trustme
 from prometheus_client import REGISTRY
 from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from proxy.testing import Reply, ScriptedWorker
-from tests.harness import stack
+from tests.harness import certified, stack
 from tests.server.reloading import following, models, until
 from tests.server.test_budget import KB, chat, post, waiting
 
@@ -85,10 +83,8 @@ async def test_the_handshake_is_guarded(model, http):
 
 
 async def test_over_tls(model, http, tmp_path):
-    authority, trust, pem = trustme.CA(), ssl.create_default_context(), tmp_path / "both.pem"
-    authority.configure_trust(trust)
-    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
-    server = {"http": http, "cert_file": str(pem), "key_file": str(pem)}
+    files, trust = certified(tmp_path)
+    server = {"http": http, **files}
     async with stack(model, "Noon.", server=server) as proxy, opened(proxy, ssl=trust) as socket:
         assert (await turn(socket, 500 * KB))["status"] == "completed"
         await socket.close()
